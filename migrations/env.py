@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import context
 
-from replaydb._engine import dialect, files, migrate, schema  # noqa: F401  (migrate registers the Alembic impl)
+from replaydb._engine.storage import dialect, schema, store_file
 
 
 def _in_catalog(name: str | None, kind: str, parents: Any) -> bool:
@@ -34,5 +34,5 @@ if "connection" in context.config.attributes:
     _run(context.config.attributes["connection"])
 else:
     path = Path(context.get_x_argument(as_dictionary=True).get("path", "dev.duckdb"))
-    with files.attached(path.resolve()) as duck, dialect.sqlalchemy_connection(duck) as own_connection:
+    with store_file.attached(path.resolve()) as duck, dialect.sqlalchemy_connection(duck) as own_connection:
         _run(own_connection)

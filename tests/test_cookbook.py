@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb
-from replaydb._engine import guard
+from replaydb._engine.query import guard
 from support import ROOT
 
 PAGE = (ROOT / "docs" / "sql.md").read_text("utf-8")

@@ -8,7 +8,7 @@ import pytest
 
 import replaydb
 from frozen import format_0001
-from replaydb._engine import migrate
+from replaydb._engine.storage import migrate
 from support import kill, python_command
 
 REVISION = '''

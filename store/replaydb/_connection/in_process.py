@@ -20,7 +20,7 @@ from replaydb._connection.session import Session
 from replaydb._errors import Closed
 
 if TYPE_CHECKING:
-    from replaydb._engine.clients import Client
+    from replaydb._engine.commit.clients import Client
     from replaydb._engine.engine import Engine
 
 _HANDOVER_SECONDS = 3.0

@@ -25,12 +25,12 @@ def repair(path: str | os.PathLike[str]) -> Repair:
 
     The file and its log are first copied to a folder beside them.
     """
-    from replaydb._engine import care
+    from replaydb._engine.maintenance import repair as repairing
 
     seat = Seat(resolved(path))
     seat.take("repairing it", 3.0)
     try:
-        return Repair(*care.repair(seat.path))
+        return Repair(*repairing.repair(seat.path))
     finally:
         seat.leave()
 

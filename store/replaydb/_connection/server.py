@@ -15,7 +15,7 @@ from replaydb import _platform
 from replaydb._connection.election import Seat
 from replaydb._connection.endpoint import GREETING_SECONDS
 from replaydb._connection.wire import GREETING_BYTES, Broken, Channel
-from replaydb._engine.clients import Client
+from replaydb._engine.commit.clients import Client
 from replaydb._engine.engine import Engine
 from replaydb._errors import Error
 from replaydb._protocol import VERSION, Envelope, Failure, Goodbye, Hello, Reply, Welcome

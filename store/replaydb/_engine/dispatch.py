@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from replaydb._engine.clients import Client
+from replaydb._engine.commit.clients import Client
 from replaydb._protocol import Message
 
 if TYPE_CHECKING:
-    from replaydb._engine.services import Services
+    from replaydb._engine.open_store import Services
 
 F = TypeVar("F", bound=Callable[..., Any])
 

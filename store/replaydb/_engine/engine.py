@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from replaydb._engine import handlers  # noqa: F401  (fills HANDLERS)
-from replaydb._engine.clients import DEFAULT_LEASE, Client
-from replaydb._engine.context import Stale
+from replaydb._engine.commit.clients import DEFAULT_LEASE, Client
 from replaydb._engine.dispatch import HANDLERS, Call
-from replaydb._engine.services import Services
+from replaydb._engine.open_store import Services
+from replaydb._engine.rows.context import Stale
 from replaydb._errors import AccessDenied, BadFile, Closed, Error
 from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
 

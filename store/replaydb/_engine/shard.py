@@ -10,13 +10,14 @@ import numpy as np
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
-from replaydb._engine import care, files, schema
-from replaydb._engine.collection import Collection
-from replaydb._engine.context import Stale
-from replaydb._engine.cursor import Cursor, name_of
 from replaydb._engine.dispatch import Call
 from replaydb._engine.engine import Engine
 from replaydb._engine.handlers.rows import filtered
+from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.maintenance.backup import write_backup
+from replaydb._engine.rows.context import Stale
+from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import StorageFailed
 from replaydb._pure.arrays import Array
 
@@ -34,11 +35,11 @@ class Stamp(NamedTuple):
 def create(path: Path, stamp: Stamp) -> None:
     counters = [*zip(_COUNTERS, stamp, strict=True), ("next_id", _BEYOND_ALL_IDS if stamp.number else 1)]
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        files.upgrade(draft := Path(scratch) / "new.duckdb")
-        with files.attached(draft) as duck:
+        store_file.upgrade(draft := Path(scratch) / "new.duckdb")
+        with store_file.attached(draft) as duck:
             Cursor(duck).execute(sa.insert(schema.counters).values(counters))
-            duck.execute(f"CHECKPOINT {files.ALIAS}")
-        files.replace(draft, path)
+            duck.execute(f"CHECKPOINT {store_file.ALIAS}")
+        store_file.replace(draft, path)
 
 
 def stamp_in(cursor: Cursor) -> Stamp | None:
@@ -106,4 +107,4 @@ def _backup(call: Call, folder: Path) -> None:
             f"Shards are backed up to a folder, and {folder} cannot be one: {error.strerror}."
         ) from None
     call.store.publish()
-    care.backup(call.store.database, call.store.journal, folder / call.store.database.path.name)
+    write_backup(call.store.database, call.store.journal, folder / call.store.database.path.name)

@@ -1,11 +1,11 @@
 """Readers and writers of the files that users import and export."""
 
-from .chunk import Chunk, Column, find_column
-from .formats import open_source, write_chunks
-from .formatting import csv_header, csv_lines, json_lines, plain_rows
-from .origin import Origin
-from .source import Source
-from .trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
+from replaydb._files.chunk import Chunk, Column, find_column
+from replaydb._files.formats import open_source, write_chunks
+from replaydb._files.formatting import csv_header, csv_lines, json_lines, plain_rows
+from replaydb._files.origin import Origin
+from replaydb._files.source import Source
+from replaydb._files.trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
 
 __all__ = [
     "Chunk",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._errors import InvalidInput
-from .chunk import Array, Chunk, Column, distinct, object_array
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Array, Chunk, Column, distinct, object_array
 
 
 def flatten(column: Column, values: Array, present: Array) -> tuple[Array, Array]:

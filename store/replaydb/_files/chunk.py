@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InvalidInput
-from .limits import CHUNK_BYTES
+from replaydb._errors import InvalidInput
+from replaydb._files.limits import CHUNK_BYTES
 
 FieldPath = tuple[str, ...]
 Array = NDArray[Any]

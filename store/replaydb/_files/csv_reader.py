@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidInput
-from .chunk import Array, Chunk, distinct, listed, shown
-from .csv_rows import Row, find_layout, read_rows
-from .csv_types import CellProfile, CellType, NumberHabits, decide, trimmed
-from .encoding import detect_encoding
-from .formatting import GUARDED_CELL
-from .limits import TEXT_BATCH_BYTES
-from .source import Source
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Array, Chunk, distinct, listed, shown
+from replaydb._files.csv_rows import Row, find_layout, read_rows
+from replaydb._files.csv_types import CellProfile, CellType, NumberHabits, decide, trimmed
+from replaydb._files.encoding import detect_encoding
+from replaydb._files.formatting import GUARDED_CELL
+from replaydb._files.limits import TEXT_BATCH_BYTES
+from replaydb._files.source import Source
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 

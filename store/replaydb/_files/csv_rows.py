@@ -14,10 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import InvalidInput
-from .chunk import shown
-from .json_types import MISSING_WORDS
-from .limits import MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import shown
+from replaydb._files.json_types import MISSING_WORDS
+from replaydb._files.limits import MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
 
 # In order of preference: where two fit, the commas are more likely to be inside the cells.
 _SEPARATORS = "\t;|,"

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._errors import InvalidInput
-from .chunk import Array, Column, shown
-from .formatting import GUARDED_CELL
-from .json_types import MISSING_WORDS, IntegerRange, ValueProfile, fill
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Array, Column, shown
+from replaydb._files.formatting import GUARDED_CELL
+from replaydb._files.json_types import MISSING_WORDS, IntegerRange, ValueProfile, fill
 
 _SPACES = "\u00a0\u202f\u2009'\u2019"  # thousands marks that no list of numbers would use
 

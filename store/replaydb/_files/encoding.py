@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._errors import InvalidInput
+from replaydb._errors import InvalidInput
 
 _BLOCK = 2**20
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's

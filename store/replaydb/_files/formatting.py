@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from .chunk import distinct
+from replaydb._files.chunk import distinct
 
 # Spreadsheets skip leading white space, and some take the full-width signs for the plain ones. Apostrophes
 # are allowed for so that the reader can always remove exactly the one that was added.

@@ -12,14 +12,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .._errors import InvalidInput
-from .chunk import Chunk, Column, FieldPath, distinct, listed, shown
-from .encoding import detect_encoding
-from .json_scanner import Scanner
-from .json_types import ValueProfile, fill
-from .limits import MAX_COLUMNS, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
-from .source import Source
-from .spool import Spool
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Chunk, Column, FieldPath, distinct, listed, shown
+from replaydb._files.encoding import detect_encoding
+from replaydb._files.json_scanner import Scanner
+from replaydb._files.json_types import ValueProfile, fill
+from replaydb._files.limits import MAX_COLUMNS, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
+from replaydb._files.source import Source
+from replaydb._files.spool import Spool
 
 # A row's place in the file, its value, and the length of its text.
 Record = tuple[str, Any, int]

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from .._errors import InvalidInput
-from .chunk import shown
-from .limits import MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import shown
+from replaydb._files.limits import MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP
 
 _BLOCK = 2**18
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidInput
-from .chunk import Array, Column, FieldPath, object_array, shown
-from .limits import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Array, Column, FieldPath, object_array, shown
+from replaydb._files.limits import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
 
 # Among numbers these mean "no value". Among text they are text: "none" is a common choice of setting.
 MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "-"])

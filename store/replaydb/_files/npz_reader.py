@@ -17,10 +17,10 @@ import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
-from .._errors import InvalidInput
-from .arrow import unflatten
-from .chunk import NUMERIC_DTYPES, Array, Chunk, Column, FieldPath, listed, object_array, spans
-from .limits import (
+from replaydb._errors import InvalidInput
+from replaydb._files.arrow import unflatten
+from replaydb._files.chunk import NUMERIC_DTYPES, Array, Chunk, Column, FieldPath, listed, object_array, spans
+from replaydb._files.limits import (
     CHUNK_BYTES,
     MAX_COLUMNS,
     MAX_DEPTH,
@@ -29,9 +29,9 @@ from .limits import (
     TOO_DEEP,
     TOO_MANY_COLUMNS,
 )
-from .npz_writer import MemberNote
-from .origin import decode_origin
-from .source import Source
+from replaydb._files.npz_writer import MemberNote
+from replaydb._files.origin import decode_origin
+from replaydb._files.source import Source
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,11 +16,11 @@ import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
-from .._errors import InvalidInput
-from .arrow import flatten, unflatten
-from .chunk import Array, Chunk, Column, distinct
-from .limits import CHUNK_BYTES
-from .spool import Spool
+from replaydb._errors import InvalidInput
+from replaydb._files.arrow import flatten, unflatten
+from replaydb._files.chunk import Array, Chunk, Column, distinct
+from replaydb._files.limits import CHUNK_BYTES
+from replaydb._files.spool import Spool
 
 _PIECE_BYTES = CHUNK_BYTES // 4
 _LONGEST_COMMENT = 2**16 - 1

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from .chunk import FieldPath
+from replaydb._files.chunk import FieldPath
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._errors import InvalidInput
-from .arrow import from_arrow, nested_batch, no_rows
-from .chunk import Chunk, Column, FieldPath, object_array
-from .formatting import json_text, plain_values
-from .limits import CHUNK_BYTES, MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
-from .origin import decode_origin
-from .source import Source
+from replaydb._errors import InvalidInput
+from replaydb._files.arrow import from_arrow, nested_batch, no_rows
+from replaydb._files.chunk import Chunk, Column, FieldPath, object_array
+from replaydb._files.formatting import json_text, plain_values
+from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
+from replaydb._files.origin import decode_origin
+from replaydb._files.source import Source
 
 # Parquet's lists have no length, so the shapes travel in the file's metadata.
 _COLUMNS_KEY = b"replaydb.columns"

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from .._errors import AccessDenied, Error, FileMissing, InvalidInput
-from .chunk import Chunk, Column, FieldPath
-from .limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
-from .origin import Origin
+from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput
+from replaydb._files.chunk import Chunk, Column, FieldPath
+from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
+from replaydb._files.origin import Origin
 
 
 class Source(ABC):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import InvalidInput
-from .chunk import Array, Chunk, Column, FieldPath, distinct, find_column, listed, loose, shown
-from .source import Source
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Array, Chunk, Column, FieldPath, distinct, find_column, listed, loose, shown
+from replaydb._files.source import Source
 
 _PARAMS = "params_"
 _OBJECTIVE = re.compile(r"values?(_.+)?")

@@ -42,7 +42,7 @@ class Subject(Reader):
 
     def column(self, path: Path) -> str:
         """A field in SQL, where names that differ only in case have suffixes. The view's alias must be `v`."""
-        from replaydb._engine.views import distinct_name
+        from replaydb._engine.storage.views import distinct_name
 
         if self.kind == "episodes" and path[0] == "obs":
             return self._member("v.next_obs", path)  # a step stores the observation that it led to

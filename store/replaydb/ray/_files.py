@@ -118,16 +118,17 @@ class _Founder:
 
 
 def _draft(folder: str, numbers: list[int], count: int, store: int) -> None:
-    from replaydb._engine import files, shard
+    from replaydb._engine import shard
+    from replaydb._engine.storage import store_file
 
     Path(folder).mkdir(parents=True, exist_ok=True)
     for number in numbers:
-        files.check_before_opening(Path(folder) / file_name(number, count), readonly=False, create=True)
+        store_file.check_before_opening(Path(folder) / file_name(number, count), readonly=False, create=True)
         shard.create(Path(folder) / f".{file_name(number, count)}", shard.Stamp(number, count, store))
 
 
 def _publish(folder: str, numbers: list[int], count: int) -> None:
-    from replaydb._engine import files
+    from replaydb._engine.storage import store_file
 
     for number in numbers:
-        files.replace(Path(folder) / f".{file_name(number, count)}", Path(folder) / file_name(number, count))
+        store_file.replace(Path(folder) / f".{file_name(number, count)}", Path(folder) / file_name(number, count))

@@ -180,7 +180,7 @@ class Router:
     # SQL
 
     def _query(self, query: p.Query) -> p.Page:
-        from replaydb._engine import gather
+        from replaydb._engine.query import cross_shard
 
         deadline = time.monotonic() + query.timeout
         late = Timeout(f"The query took over {query.timeout:g} s and was stopped. Narrow it, or raise timeout.")
@@ -204,7 +204,7 @@ class Router:
                     self._group.some(dict.fromkeys(shards, p.Cancel(token)))
 
         self._group.first.call(p.ListNames("episodes"))  # a closed store must say so, whatever the query reads
-        self._results[query.token] = gather.run(query, fetch, self._memory)
+        self._results[query.token] = cross_shard.run(query, fetch, self._memory)
         try:
             return self._next_page(p.NextPage(query.token))
         except Timeout:

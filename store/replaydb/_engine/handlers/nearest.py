@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._engine import schema
-from replaydb._engine.catalog import Entry
-from replaydb._engine.collection import Collection
-from replaydb._engine.cursor import Cursor, name_of
 from replaydb._engine.dispatch import Call, handles
-from replaydb._engine.embeddings import Embeddings
+from replaydb._engine.embeddings.field import Embeddings
 from replaydb._engine.handlers.rows import filtered
-from replaydb._engine.rowset import RowSet
-from replaydb._engine.search import ACTION, RANK, SCORE
+from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.search.collection import ACTION, RANK, SCORE
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import InvalidInput
 from replaydb._pure import actions
 from replaydb._pure.arrays import Array, from_bytes

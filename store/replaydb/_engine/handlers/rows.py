@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 
 from replaydb import _protocol as p
-from replaydb._engine.collection import Collection
 from replaydb._engine.dispatch import Call, handles
+from replaydb._engine.kinds.buffer import Collection
 from replaydb._errors import InvalidInput
 from replaydb._pure.arrays import Array, from_bytes
 from replaydb._pure.rows import Packed, Rows

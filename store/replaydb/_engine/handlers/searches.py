@@ -1,12 +1,12 @@
 """Results, claims and the queue."""
 
 from replaydb import _protocol as p
-from replaydb._engine import ledger
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import received, wait_until
 from replaydb._engine.handlers.state import write_state
-from replaydb._engine.ledger import Attempt
-from replaydb._engine.search import ACTION
+from replaydb._engine.kinds.search import ledger
+from replaydb._engine.kinds.search.collection import ACTION
+from replaydb._engine.kinds.search.ledger import Attempt
 from replaydb._errors import ClaimLost, InvalidInput
 from replaydb._pure import actions, cells
 from replaydb._pure.settings import OWN_FIELDS

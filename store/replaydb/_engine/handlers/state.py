@@ -3,8 +3,8 @@
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
-from replaydb._engine import schema
 from replaydb._engine.dispatch import Call, handles
+from replaydb._engine.storage import schema
 
 
 def write_state(call: Call, request: p.SetState) -> None:

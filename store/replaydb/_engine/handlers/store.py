@@ -7,13 +7,14 @@ import duckdb
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
-from replaydb._engine import care, schema
-from replaydb._engine.cursor import Cursor
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import append
 from replaydb._engine.handlers.searches import apply_record
 from replaydb._engine.handlers.state import write_state
-from replaydb._engine.recount import Recount
+from replaydb._engine.maintenance.backup import compact_file, write_backup
+from replaydb._engine.maintenance.check import Recount
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import AccessDenied, StorageFailed
 
 
@@ -157,9 +158,9 @@ def backup(call: Call, request: p.Backup) -> None:
     if not call.client.holder.process:
         raise AccessDenied("A backup is written on the server's disk, so run `replaydb backup` on that host.")
     call.store.publish()
-    care.backup(call.store.database, call.store.journal, Path(request.destination))
+    write_backup(call.store.database, call.store.journal, Path(request.destination))
 
 
 @handles(p.Compact, locked=False)
 def compact(call: Call, request: p.Compact) -> None:
-    care.compact(call.store.database, call.store.journal)
+    compact_file(call.store.database, call.store.journal)

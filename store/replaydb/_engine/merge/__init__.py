@@ -8,11 +8,11 @@ from pathlib import Path
 import duckdb
 
 from replaydb import _platform
-from replaydb._engine import catalog, files, schema
-from replaydb._engine.cursor import Cursor, name_of
+from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.merge import plan, sources
 from replaydb._engine.merge.copying import Copier
-from replaydb._engine.recount import Recount
+from replaydb._engine.storage import catalog, schema, store_file
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import BadFile, InvalidInput, StorageFailed
 from replaydb._protocol import USER_STATE, Stats
 
@@ -21,15 +21,17 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
     """The caller holds every file's lock."""
     if out.exists():
         raise InvalidInput(f"{out} exists already. Remove it, or give another path.")
-    files.check_before_opening(out, readonly=False, create=True)
+    store_file.check_before_opening(out, readonly=False, create=True)
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.merging-") as scratch:
-            files.upgrade(draft := Path(scratch) / "merged.duckdb")
-            with closing(files.connect(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s")) as duck:
+            store_file.upgrade(draft := Path(scratch) / "merged.duckdb")
+            with closing(
+                store_file.connect(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s")
+            ) as duck:
                 totals = _fill(Cursor(duck), paths, partial, first_state)
-                duck.execute(f"CHECKPOINT {files.ALIAS}")
+                duck.execute(f"CHECKPOINT {store_file.ALIAS}")
             _platform.sync(draft)
-            files.replace(draft, out)
+            store_file.replace(draft, out)
     except duckdb.Error as error:
         raise StorageFailed(f"Nothing was merged. Check the disk's room and memory_limit: {error}") from error
     return totals

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from replaydb._engine.catalog import Entry
-from replaydb._engine.cursor import Cursor
 from replaydb._engine.merge.sources import Source
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput
 from replaydb._pure import fields, shares
 from replaydb._pure.embedding import stored_layout

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from replaydb._engine import schema
-from replaydb._engine.catalog import Entry
-from replaydb._engine.cursor import Cursor, name_of
 from replaydb._engine.merge.plan import Part
-from replaydb._engine.table import RowTable
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.row_table import RowTable
 from replaydb._pure.arrays import from_npy, to_npy
 from replaydb._pure.codes.codec import Codec
 from replaydb._pure.embedding import CODE

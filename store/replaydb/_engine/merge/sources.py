@@ -7,10 +7,10 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from replaydb._engine import catalog, files, schema
-from replaydb._engine.catalog import Entry
-from replaydb._engine.cursor import Cursor, name_of
 from replaydb._engine.shard import Stamp, stamp_in
+from replaydb._engine.storage import catalog, schema, store_file
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import BadFile, FileMissing, InvalidInput
 
 
@@ -45,10 +45,10 @@ def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[S
 
 
 def _attached(cursor: Cursor, number: int, path: Path) -> Source:
-    files.check_before_opening(path, readonly=True, create=False)
-    if files.needs_upgrade(path):
+    store_file.check_before_opening(path, readonly=True, create=False)
+    if store_file.needs_upgrade(path):
         raise BadFile(f"{path} is in an older format. Run `replaydb upgrade {path}` first.")
-    files.attach(cursor.duck, path, f"source_{number}", writable=False)
+    store_file.attach(cursor.duck, path, f"source_{number}", writable=False)
     cursor.execute(f"USE source_{number}")
     entries, stamp = catalog.load(cursor), stamp_in(cursor)
     used = [
@@ -59,7 +59,7 @@ def _attached(cursor: Cursor, number: int, path: Path) -> Source:
     if stamp is None or not stamp.number:  # only the first shard counts ids
         used.append(f"SELECT value FROM {name_of(schema.counters)} WHERE name = 'next_id'")
     highest = max(value or 0 for (value,) in cursor.all(" UNION ALL ".join(used)))
-    cursor.execute(f"USE {files.ALIAS}")
+    cursor.execute(f"USE {store_file.ALIAS}")
     return Source(number, path, entries, stamp, highest)
 
 

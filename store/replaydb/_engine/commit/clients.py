@@ -1,0 +1,122 @@
+"""Who is using the store, whether they are alive, and how far their writes have come."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from replaydb import _platform
+from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._protocol import Hello
+
+DEFAULT_LEASE = 60.0
+_RECEIPT_MICROSECONDS = 30 * 86400 * 10**6  # how long a vanished client's receipt is kept
+_ID_RESERVE = 2**22
+
+
+class Holder(NamedTuple):
+    """Enough to tell, even after a restart, whether whoever holds a claim or an episode is still there."""
+
+    client: str
+    worker: str
+    process: str  # empty for a remote client, which holds by lease
+
+
+@dataclass(eq=False)
+class Client:
+    holder: Holder
+    readonly: bool
+    applied: int = 0
+    committed: int = 0
+    last_seen: float = field(default_factory=time.monotonic)
+
+    def drain(self, changes: Changes) -> None:
+        """The number of the last write commits with the data, so a resent write is recognised."""
+        applied = self.applied
+        changes.put(schema.receipts, self.holder.client, applied, now())
+        changes.on_commit.append(lambda: setattr(self, "committed", max(applied, self.committed)))
+
+
+class Clients:
+    def __init__(self, journal: Journal, cursor: Cursor, lease: float) -> None:
+        self.lease = lease
+        self.present: dict[str, Client] = {}
+        self._journal = journal
+        self._started = time.monotonic()
+        self._absent: dict[str, Client] = {}  # remote clients whose lease ran out, and who may yet return
+        self._receipts = {name: (last, when) for name, last, when in cursor.all(sa.select(schema.receipts))}
+
+    def join(self, hello: Hello) -> Client:
+        if hello.client not in self.present:
+            # A pid means nothing if the client lives in another container, so then it holds by lease.
+            process = hello.process if _platform.is_running(hello.process) else ""
+            last, _ = self._receipts.pop(hello.client, (0, 0))
+            fresh = Client(Holder(hello.client, hello.worker, process), hello.readonly, last, last)
+            self.present[hello.client] = self._absent.pop(hello.client, fresh)
+        self.seen(client := self.present[hello.client])
+        return client
+
+    def seen(self, client: Client) -> None:
+        client.last_seen = time.monotonic()
+        if client.holder.client in self._absent:
+            self.present[client.holder.client] = self._absent.pop(client.holder.client, client)
+
+    def leave(self, client: Client) -> None:
+        """For good: it will never send a write again."""
+        self.present.pop(client.holder.client, None)
+        if client.applied:
+            changes = self._journal.changes
+            changes.sources.pop(client, None)
+            changes.remove(schema.receipts, client.holder.client)
+            self._forget_old_receipts()
+
+    def _forget_old_receipts(self) -> None:
+        for name in [name for name, (_, when) in self._receipts.items() if now() - when > _RECEIPT_MICROSECONDS]:
+            del self._receipts[name]
+            self._journal.changes.remove(schema.receipts, name)
+
+    def is_alive(self, holder: Holder) -> bool:
+        """It may be asked without the lock."""
+        if holder.process:
+            return _platform.is_running(holder.process)
+        client = self.present.get(holder.client) or self._absent.get(holder.client)
+        return time.monotonic() - (client.last_seen if client else self._started) < self.lease
+
+    def lose(self, holder: Holder) -> None:
+        if (client := self.present.get(holder.client)) and holder.process:
+            self.leave(client)
+        elif client:
+            self._absent[holder.client] = self.present.pop(holder.client)
+
+
+class Ids:
+    """Hands out ranges of row ids. The stored counter runs ahead, so that few ranges wait for a commit."""
+
+    def __init__(self, journal: Journal, cursor: Cursor) -> None:
+        self._journal = journal
+        stored = cursor.one(sa.select(schema.counters.c.value).where(schema.counters.c.name == "next_id"))
+        self.next: int = stored or 1
+        self._bounds = [(self.next, 0)]  # stored values, each with the commit that holds it
+
+    def reserve(self, count: int) -> tuple[int, int]:
+        """The first id, and the commit to wait for before using any."""
+        first, self.next = self.next, self.next + count
+        if self.next + _ID_RESERVE // 2 > self._bounds[-1][0]:
+            self._store(self.next + _ID_RESERVE)
+        self._bounds = [bound for bound in self._bounds if bound[0] >= self.next]
+        return first, self._bounds[0][1]
+
+    def settle(self) -> None:
+        """At a clean close, give back what was never handed out."""
+        if self._bounds[-1][0] > self.next:
+            self._bounds = []
+            self._store(self.next)
+
+    def _store(self, value: int) -> None:
+        changes = self._journal.changes
+        changes.put(schema.counters, "next_id", value)
+        self._bounds.append((value, changes.generation))

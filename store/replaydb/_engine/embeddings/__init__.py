@@ -1,0 +1,1 @@
+"""A collection's embedding field and its codes."""

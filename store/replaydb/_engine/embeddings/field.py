@@ -1,0 +1,123 @@
+"""A collection's embedding field: encoding on arrival, decoding on the way out, and compressing on eviction."""
+
+from collections.abc import Callable
+
+import numpy as np
+import sqlalchemy as sa
+
+from replaydb._engine.commit.pending import Changes
+from replaydb._engine.embeddings.evicted_codes import Compressed
+from replaydb._engine.embeddings.scan_columns import Coded
+from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._pure.arrays import Array, from_npy, to_npy
+from replaydb._pure.codes.codec import Codec
+from replaydb._pure.embedding import CODE, check_vectors
+from replaydb._pure.fields import Spec
+from replaydb._pure.rows import Rows
+
+_ROTATION_SEED = 0  # so that a run repeats exactly; decoding relies only on the stored arrays
+
+
+class Embeddings:
+    """It exists once the field's length is known. Every method needs the engine's lock."""
+
+    def __init__(
+        self, context: Context, entry: Entry, vector: Spec, rowset: RowSet, scores: Callable[[Array], Array]
+    ) -> None:
+        """`scores` turns the index's merits back into scores."""
+        self.vector, self.layout = vector, entry.layout
+        self.codec: Codec | None = None  # made with the first code
+        self.whole = Coded(context.memory, rowset)
+        self.compressed = Compressed(context, entry)
+        self._context, self._entry, self._rowset, self._scores = context, entry, rowset, scores
+        self._saved_revision = 0
+
+    def load(self, cursor: Cursor) -> None:
+        self.compressed.load(cursor)
+        arrays = schema.arrays.c
+        if stored := cursor.all(sa.select(arrays.name, arrays.value).where(arrays.collection == self._entry.id)):
+            self._saved_revision = self._adopt(Codec.from_arrays({k: from_npy(v) for k, v in stored})).revision
+
+    def close(self) -> None:
+        self.whole.close()
+        self.compressed.close()
+        self._context.memory.need(self, 0)
+
+    def _adopt(self, codec: Codec) -> Codec:
+        self.codec = codec
+        self._context.memory.need(self, 2 * sum(array.nbytes for array in codec.fixed_arrays().values()))
+        return codec
+
+    def encoded(self, rows: Rows) -> Rows:
+        """Users' rows as they are stored. Rows that are in that form already are returned as they are."""
+        if CODE in rows.layout.number:
+            return rows
+        path, settings = self.vector.path, self._entry.settings
+        check_vectors(path[0], rows)
+        stored, absent = rows.conformed(self._rowset.layout), rows.absent(path)
+        if not absent.all():
+            codec = self.codec or self._adopt(
+                Codec(self.vector.elements, settings.bits, settings.quantize_prod, _ROTATION_SEED)
+            )
+            present = np.flatnonzero(~absent) if absent.any() else slice(None)
+            codes = stored.stored(CODE)
+            codes[present] = codec.encode(rows.stored(path)[present])
+            stored.assign(CODE, codes, absent)
+            if codec.revision != self._saved_revision:
+                self._context.journal.expect(self)  # the means commit with the codes that name them
+        return stored
+
+    def drain(self, changes: Changes) -> None:
+        assert self.codec is not None
+        arrays = self.codec.changing_arrays() | ({} if self._saved_revision else self.codec.fixed_arrays())
+        for name, array in arrays.items():
+            changes.put(schema.arrays, f"{self._entry.id}/{name}", self._entry.id, name, to_npy(array))
+        self._saved_revision = self.codec.revision
+
+    def decoded(self, stored: Rows) -> Rows:
+        """Stored rows as users see them."""
+        rows = stored.conformed(self.layout)
+        if not self._entry.settings.keep_exact:
+            absent = stored.absent(CODE)
+            vectors = rows.stored(self.vector.path)
+            if not absent.all():
+                vectors[~absent] = self._vectors(stored.stored(CODE)[~absent])
+            rows.assign(self.vector.path, vectors, absent)
+        return rows
+
+    def remains(self, positions: Array) -> Rows:
+        """Compressed rows as users see them: the score, the decoded vector, and every other field absent."""
+        index, score = self.compressed.rows.index, (self._entry.settings.score or "",)
+        rows = Rows.blank(self.layout, index.id[positions].astype(np.int64))
+        rows.assign(self.vector.path, self._vectors(index.extra["code"][positions]))
+        if score in self.layout.number:
+            scores = index.extra["score"][positions]
+            absent = np.isnan(scores)
+            rows.assign(score, _nearest_values(np.where(absent, 0, scores), rows.stored(score).dtype), absent)
+        return rows
+
+    def _vectors(self, codes: Array) -> Array:
+        assert self.codec is not None
+        vectors, dtype = self.codec.decode(codes), np.dtype(self.vector.dtype)
+        return _nearest_values(vectors.clip(-65504, 65504) if dtype == np.float16 else vectors, dtype)
+
+    def compress(self, positions: Array) -> None:
+        """These rows are about to be evicted."""
+        index = self._rowset.index
+        if len(positions := positions[index.extra["has_code"][positions]]):
+            ranked = "merit" in index.extra
+            scores = self._scores(index.extra["merit"][positions]) if ranked else np.full(len(positions), np.nan)
+            self.compressed.add(index.id[positions].astype(np.int64), scores, index.extra["code"][positions])
+
+
+def _nearest_values(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    if dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+    top = float(high) if high < 2**53 else np.nextafter(float(high), 0)  # as a float, `high` would round up
+    nearest: Array = np.rint(values.astype(np.float64)).clip(float(low), top).astype(dtype)
+    return nearest

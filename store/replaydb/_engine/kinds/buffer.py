@@ -1,0 +1,252 @@
+"""A buffer's live state: its rows, held within its limits. Searches and episode sets extend it."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from replaydb._engine.embeddings.field import Embeddings
+from replaydb._engine.embeddings.scan_columns import code_columns
+from replaydb._engine.kinds.staging import Pools
+from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.eviction_log import EvictionLog
+from replaydb._engine.rows.rowset import Derived, RowSet
+from replaydb._engine.selectors.eviction_order import Victims
+from replaydb._engine.selectors.priorities import Priorities
+from replaydb._engine.selectors.sampling import Sampler
+from replaydb._engine.selectors.top_k import Leaders
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._errors import InvalidInput, NotFound
+from replaydb._protocol import Drawn, Sample, Stats, Weight
+from replaydb._pure import merit
+from replaydb._pure.arrays import Array
+from replaydb._pure.flow import Flow
+from replaydb._pure.rows import Rows
+
+
+class Collection:
+    """Every method needs the engine's lock. `use` says whether a read counts for LRU."""
+
+    def __init__(self, context: Context, entry: Entry) -> None:
+        self.context, self.entry, self.settings = context, entry, entry.settings
+        self.rows = RowSet(context, entry.table(), self._derived() + code_columns(entry.stored_layout))
+        self.layout = entry.layout  # as users see the rows; an embedding is stored otherwise
+        self.embeddings = Embeddings(context, entry, entry.vector, self.rows, self.scores) if entry.vector else None
+        self.index = self.rows.index
+        self.pools = Pools(context, entry)
+        self.priorities = Priorities(context, self.rows, self.settings.alpha, self.drawable)
+        self.evictions = EvictionLog(context.journal, self.rows, self.scores if self.settings.score else None)
+        self.sampler = Sampler(context, self.rows, self.priorities)
+        self._tracks_use = self.settings.evict == "lru"
+
+    def load(self, cursor: Cursor) -> None:
+        settings, ranker = self.settings, self.context.ranker
+        self.priorities.prepare(cursor)
+        self.rows.load(cursor, recency=True)
+        self.priorities.load(cursor)
+        self.evictions.load(cursor)
+        self._load_parts(cursor)
+        if self.embeddings:
+            self.embeddings.load(cursor)
+        self.leaders = Leaders(self.rows, ranker, settings.keep_best) if settings.score else None
+        self.victims = Victims(self.rows, ranker, settings.evict, self.leaders, settings.keep_best)
+        self.flow = Flow(settings, len(self))
+
+    def _load_parts(self, cursor: Cursor) -> None:
+        self.pools.load(cursor)
+
+    def close(self) -> None:
+        for part in (self.rows, self.pools, self.priorities):
+            part.close()
+        if self.embeddings:
+            self.embeddings.close()
+
+    def rowsets(self) -> list[RowSet]:
+        return [self.rows, *self.pools.rowsets()]
+
+    def _derived(self) -> list[Derived]:
+        name, goal = self.settings.score, self.settings.goal
+        if name is None:
+            return []
+
+        def merits(rows: Rows) -> Array:
+            if (name,) not in rows.layout.number:
+                return np.full(len(rows), merit.UNRANKED)
+            return merit.merits(rows.stored((name,)), rows.absent((name,)), goal)
+
+        return [Derived("merit", np.int64, [(name,)], merits)]
+
+    def scores(self, merits: Array) -> Array:
+        dtype = next((spec.dtype for spec in self.rows.layout.specs if spec.path == (self.settings.score,)), "")
+        return merit.scores_of(merits, self.settings.goal, dtype)
+
+    def __len__(self) -> int:
+        return self.index.count
+
+    def drawable(self) -> Array:
+        return self.index.alive
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.pools.nbytes + (self.embeddings.compressed.rows.nbytes if self.embeddings else 0)
+
+    def stats(self) -> Stats:
+        entry, settings, codes = self.entry, self.settings, self.embeddings.compressed if self.embeddings else None
+        return Stats(
+            entry.name, entry.kind, len(self), self.nbytes, settings.budget, settings.capacity, self.evictions.total,
+            compressed=len(codes.rows) if codes else 0, codes_dropped=codes.dropped.total if codes else 0,
+            staged=len(self.pools), staged_dropped=self.pools.dropped,
+        )  # fmt: skip
+
+    # Writing
+
+    def conformed(self, rows: Rows) -> Rows:
+        layout = self.layout
+        if rows.layout is not layout and (unknown := rows.layout.number.keys() - layout.number.keys()):
+            raise InvalidInput(f"{self.entry.name!r} has no field {'.'.join(min(unknown))!r}; it was made anew.")
+        return rows.conformed(layout)
+
+    def encoded(self, rows: Rows) -> Rows:
+        return self.embeddings.encoded(rows) if self.embeddings else rows
+
+    def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
+        """`calls` says how the rows were grouped when the user gave them."""
+        settings = self.settings
+        ranked = settings.evict == "worst" or settings.keep_best
+        order_matters = bool(ranked and settings.budget and rows.blobs)
+        if self.embeddings:
+            rows = self.embeddings.encoded(rows)
+            if self.embeddings.compressed.limit:
+                order_matters = bool(ranked or rows.blobs)
+        if len(calls) > 1 and order_matters and self._would_evict(rows):
+            # Only here could batching change who is evicted, which would make a run depend on timing.
+            for start, stop in pairwise(np.cumsum([0, *calls]).tolist()):
+                self.append(rows.between(start, stop))
+        elif len(rows):
+            span = self.rows.append(rows)
+            if settings.budget and self.rows.size_of(span) > settings.budget:
+                self.evict_oversized(np.arange(span.start, span.stop))
+            self.enforce_limits()
+            self.context.announce()
+
+    def _would_evict(self, rows: Rows) -> bool:
+        nbytes = self.nbytes + len(rows) * rows.layout.fixed_bytes + int(rows.variable_bytes().sum())
+        return nbytes > (self.settings.budget or np.inf) or len(self) + len(rows) > (self.settings.capacity or np.inf)
+
+    def evict_oversized(self, positions: Array) -> None:
+        """Rows that were accepted before the budget shrank must not push all the others out."""
+        if self.settings.budget and len(large := positions[self.rows.sizes(positions) > self.settings.budget]):
+            self._evict(large)
+
+    def stage(self, pool: str, rows: Rows) -> None:
+        self.pools.stage(pool, self.encoded(rows))
+        self.enforce_limits()
+
+    def enforce_limits(self) -> None:
+        """The one eviction path. It frees exactly as much as the limits require."""
+        budget, capacity, rows = self.settings.budget, self.settings.capacity, self.rows
+        if self.embeddings:
+            self.embeddings.compressed.trim()
+        while capacity is not None and len(self) > capacity:
+            self._evict(self.victims.pop(len(self) - capacity))
+        while budget is not None and (excess := self.nbytes - budget) > 0:
+            spare = len(rows)
+            if self.embeddings:  # codes go before the keep_best rows do, and before the only row
+                spare = max(0, spare - max(self.settings.keep_best, 1))
+                if not spare and len(self.embeddings.compressed.rows):
+                    self.embeddings.compressed.free(excess)
+                    continue
+            if not len(rows):
+                self.pools.drop_oldest(excess)
+                continue
+            victims = self.victims.pop(min(spare or 1, -(-excess * len(rows) // rows.nbytes)))
+            if len(victims) > 1 and rows.layout.variable:
+                needed = int(rows.sizes(victims).cumsum().searchsorted(excess)) + 1
+                self.victims.give_back(victims[needed:])
+                victims = victims[:needed]
+            self._evict(victims)
+
+    def _evict(self, positions: Array) -> None:
+        if self.embeddings:
+            self.embeddings.compress(positions)
+        self.evictions.evict(positions)
+
+    def set_priorities(self, ids: Array, priorities: Array) -> int:
+        if len(ids) != len(priorities):
+            raise InvalidInput(f"There must be one priority for each id; got {len(priorities)} for {len(ids)}.")
+        if len(ids) and not 0 <= priorities.min() <= priorities.max() <= 1e30:
+            wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
+            raise InvalidInput(
+                f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td)."
+            )
+        positions = self.index.find_ids(ids)
+        if positions.min(initial=0) < 0:
+            positions, priorities = positions[positions >= 0], priorities[positions >= 0]
+        if len(positions):
+            self.priorities.set(positions, priorities)
+        return len(positions)
+
+    # Reading
+
+    def deliver(self, positions: Array, use: bool) -> Rows:
+        """The last step of every read, since it may release the lock."""
+        self.touch(positions, use)
+        return self.decoded(self.rows.read(positions))
+
+    def decoded(self, rows: Rows) -> Rows:
+        return self.embeddings.decoded(rows) if self.embeddings else rows
+
+    def touch(self, positions: Array, use: bool) -> None:
+        if use and self._tracks_use and len(positions):
+            self.rows.touch(positions)
+
+    def positions_of(self, ids: Array, skip_missing: bool) -> Array:
+        positions = self.index.find_ids(ids)
+        if len(missing := ids[positions < 0]) and not skip_missing:
+            raise NotFound(
+                f"{self.entry.name!r} holds no row with id {missing[0]} ({len(missing):,} of {len(ids):,} ids are "
+                "missing): it was evicted, or never added. Pass skip_missing=True to get the others."
+            )
+        found: Array = positions[positions >= 0]
+        return found
+
+    def get(self, ids: Array, skip_missing: bool, use: bool) -> Drawn:
+        return Drawn(self.deliver(self.positions_of(ids, skip_missing), use).pack())
+
+    def ids(self, allowed: Array | None) -> Array:
+        positions = np.flatnonzero(self.drawable()[: self.index.end]) if allowed is None else allowed
+        return self.index.id[positions].astype(np.int64)
+
+    def ranked_at_least(self, positions: Array, min_rank: float | None) -> Array:
+        return positions
+
+    def top_k(self, count: int, allowed: Array | None, min_rank: float | None, use: bool) -> Drawn:
+        if self.leaders is None:
+            raise InvalidInput(f"top_k needs a score. Name its field: db.buffer({self.entry.name!r}, score=...).")
+        return Drawn(self.deliver(self.ranked_at_least(self.leaders.top(count, allowed), min_rank), use).pack())
+
+    def sample(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
+        if request.min_rank is not None:
+            allowed = self.candidates(request, allowed)
+        draw = self.sampler.draw(request, allowed)
+        self.touch(draw.positions, use)
+        self.count_samples(len(draw.positions))
+        return draw.with_rows(self.decoded(self.sampler.read(draw)))
+
+    def candidates(self, request: Sample, allowed: Array | None) -> Array:
+        """Every position that the sample could pick."""
+        return self.ranked_at_least(self.index.live() if allowed is None else allowed, request.min_rank)
+
+    def weigh(self, request: Sample, allowed: Array | None) -> Weight:
+        if allowed is None and request.min_rank is None and not request.whole:
+            tree = self.priorities.tree() if request.prioritized else None
+            return Weight(len(self), tree.total() if tree else 0.0, tree.least() if tree else np.inf)
+        positions = self.candidates(request, allowed)
+        weights = self.priorities.weights(positions) if request.prioritized else np.zeros(0)
+        return Weight(len(positions), float(weights.sum()), float(weights[weights > 0].min(initial=np.inf)))
+
+    def count_samples(self, count: int) -> None:
+        if self.settings.samples_per_insert:
+            self.flow.sampled(count)
+            self.context.announce()

@@ -1,0 +1,68 @@
+"""Every episode's stream, length, return and end, which outlive its steps."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from replaydb._engine.commit.clients import Holder
+from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.cursor import Cursor
+
+
+@dataclass(slots=True)
+class Episode:
+    id: int
+    collection: int
+    stream: str
+    status: str
+    length: int
+    total_reward: float
+    started: int
+    ended: int | None
+    holder: Holder
+
+
+class EpisodeLog:
+    def __init__(self, journal: Journal, cursor: Cursor) -> None:
+        self._journal = journal
+        self._unsaved: dict[int, Episode] = {}
+        self._committing: dict[int, Episode] = {}
+        stored = cursor.all(sa.select(schema.episodes).where(schema.episodes.c.status == "open"))
+        self.open = {row[0]: _episode(row) for row in stored}
+
+    def begin(self, episode: int, collection: int, stream: str, holder: Holder) -> None:
+        self._save(Episode(episode, collection, stream, "open", 0, 0.0, now(), None, holder))
+
+    def advance(self, episode: int, steps: int, reward: float, status: str) -> None:
+        """Add steps. An episode that was taken for interrupted, as when a lease ran out, opens again."""
+        found = self.open.get(episode) or self._unsaved.get(episode) or self._committing.get(episode)
+        if found is None:
+            query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
+            found = next(map(_episode, self._journal.read(lambda cursor: cursor.all(query))), None)
+        if found is not None:
+            found.length += steps
+            found.total_reward += reward
+            found.status, found.ended = status, None if status == "open" else now()
+            self._save(found)
+
+    def interrupt(self, episode: int) -> None:
+        if episode in self.open:
+            self.advance(episode, 0, 0.0, "interrupted")
+
+    def _save(self, episode: Episode) -> None:
+        self._unsaved[episode.id] = self.open[episode.id] = episode
+        if episode.status != "open":
+            del self.open[episode.id]
+        self._journal.expect(self)
+
+    def drain(self, changes: Changes) -> None:
+        self._committing, self._unsaved = self._unsaved, {}
+        for e in self._committing.values():
+            row = (e.id, e.collection, e.stream, e.status, e.length, e.total_reward, e.started, e.ended, *e.holder)
+            changes.put(schema.episodes, *row)
+
+
+def _episode(row: tuple) -> Episode:  # type: ignore[type-arg]
+    return Episode(*row[:8], Holder(*row[8:]))  # type: ignore[call-arg]

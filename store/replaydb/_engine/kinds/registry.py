@@ -1,0 +1,200 @@
+"""The collections by name: loading them on first use, and creating, changing and dropping them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.episode_log import EpisodeLog
+from replaydb._engine.kinds.episodes import EpisodeCollection
+from replaydb._engine.kinds.search.claim_notes import ClaimNotes
+from replaydb._engine.kinds.search.claims import Claims
+from replaydb._engine.kinds.search.collection import SearchCollection
+from replaydb._engine.rows.context import Context
+from replaydb._engine.storage import catalog, schema
+from replaydb._engine.storage.catalog import Entry
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._errors import InvalidInput, NotFound
+from replaydb._protocol import Define, Description, Open
+from replaydb._pure import settings as settings_rules
+from replaydb._pure.arguments import label
+from replaydb._pure.fields import Spec, check_specs, merge
+from replaydb._pure.settings import OWN_FIELDS, Kind, Settings
+
+_ARTICLES = {"buffer": "a buffer", "search": "a search", "episodes": "an episode set"}
+
+_DDL_BYTES = 2**16  # about what a view and its comments add to the write-ahead log
+
+Plan = tuple[Kind, Settings, tuple[Spec, ...]]
+
+
+class Registry:
+    """Every method needs the lock, and those that take a cursor need the journal's exclusive section.
+
+    A change of settings or fields is made in the file, and the collection is then loaded again. That is
+    rare, and leaves one way to arrive at a live state.
+    """
+
+    def __init__(self, context: Context, claim_notes: ClaimNotes) -> None:
+        self.settings_version = 0
+        self.loaded: dict[str, Collection] = {}
+        self._context, self._claim_notes = context, claim_notes
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the live state and start again from the file."""
+        for name in list(self.loaded):
+            self._unload(name)
+        journal = self._context.journal
+        self.entries = journal.read(catalog.load)
+        searches = {entry.id for entry in self.entries.values() if entry.kind == "search"}
+        self.claims = journal.read(lambda cursor: Claims(journal, cursor, self._claim_notes, searches))
+        self.episode_log = journal.read(lambda cursor: EpisodeLog(journal, cursor))
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            names = ", ".join(map(repr, list(self.entries)[:10])) + ", ..." * (len(self.entries) > 10)
+            raise NotFound(f"The store has nothing named {name!r}. It holds {names or 'nothing yet'}.")
+        return self.entries[name]
+
+    def get(self, name: str) -> Collection:
+        if (collection := self.loaded.get(name)) is None:
+            entry = self.entry(name)
+            collection = self.loaded[name] = self._context.journal.read(lambda cursor: self._load(cursor, entry))
+        return collection
+
+    def search(self, name: str) -> SearchCollection:
+        if not isinstance(collection := self.get(name), SearchCollection):
+            raise _other_kind(collection.entry, "search")
+        return collection
+
+    def episodes(self, name: str) -> EpisodeCollection:
+        if not isinstance(collection := self.get(name), EpisodeCollection):
+            raise _other_kind(collection.entry, "episodes")
+        return collection
+
+    def load_prioritized(self) -> None:
+        logged = sa.select(schema.usage.c.collection).where(schema.usage.c.kind == "priority").distinct()
+        for (collection,) in self._context.journal.read(lambda cursor: cursor.all(logged)):
+            self.get(self.name_of(collection))
+
+    def name_of(self, collection: int) -> str:
+        return next(entry.name for entry in self.entries.values() if entry.id == collection)
+
+    def _load(self, cursor: Cursor, entry: Entry) -> Collection:
+        collection: Collection
+        if entry.kind == "search":
+            collection = SearchCollection(self._context, entry, self.claims)
+        elif entry.kind == "episodes":
+            collection = EpisodeCollection(self._context, entry, self.episode_log)
+        else:
+            collection = Collection(self._context, entry)
+        try:
+            collection.load(cursor)
+        except BaseException:
+            collection.close()
+            raise
+        return collection
+
+    def _unload(self, name: str) -> None:
+        if (collection := self.loaded.pop(name, None)) is not None:
+            collection.close()
+        self._context.version += 1
+        self._context.announce()
+
+    def describe(self, name: str) -> Description:
+        entry = self.entry(name)
+        return Description(entry.kind, entry.settings, entry.layout.key, entry.sql_name)
+
+    def plan(self, request: Open | Define) -> Plan | None:
+        """What the collection would become, or None if it is so already. It raises if the change is refused."""
+        if isinstance(request, Define):
+            entry = self.entry(request.name)
+            plan = entry.kind, entry.settings, _with_learned(entry, request.fields)
+        elif request.kind is None:
+            self.entry(request.name)
+            return None
+        else:
+            plan = _opened(self.entries.get(label("A collection's name", request.name)), request, request.kind)
+        stored = self.entries.get(request.name)
+        if stored and plan == (stored.kind, stored.settings, stored.specs):
+            return None
+        check_specs(plan[2])
+        settings_rules.check_fields(*plan)
+        return plan
+
+    def change(self, cursor: Cursor, request: Open | Define) -> None:
+        if (plan := self.plan(request)) is None:
+            return
+        kind, settings, specs = plan
+        self._context.journal.spill(always=True)
+        old = self.entries.get(request.name)
+        entry = old or catalog.create(cursor, self.entries, request.name, kind, settings)
+        self.entries[request.name] = catalog.save(cursor, entry, settings, specs)
+        self._context.journal.changes.nbytes += _DDL_BYTES
+        self._unload(request.name)
+        if old:
+            self.settings_version += old.settings != settings
+            if settings.budget or old.settings != settings:
+                self.get(request.name).enforce_limits()
+
+    def clear(self, cursor: Cursor, name: str) -> None:
+        self._delete(cursor, name, catalog.clear)
+
+    def drop(self, cursor: Cursor, name: str) -> None:
+        number = self.entry(name).id
+        self._claim_notes.discard()  # without the ledger, those that have ended would seem to be running
+        for claim in [claim for claim in self.claims.by_token.values() if claim.collection == number]:
+            self.claims.end(claim.token)
+        for episode in [episode for episode in self.episode_log.open.values() if episode.collection == number]:
+            del self.episode_log.open[episode.id]
+        self._delete(cursor, name, catalog.drop)
+        del self.entries[name]
+        self.settings_version += 1
+
+    def _delete(self, cursor: Cursor, name: str, delete: Callable[[Cursor, Entry], Any]) -> None:
+        self._context.journal.changes.freed_bytes += self.get(name).nbytes
+        delete(cursor, self.entry(name))
+        self._unload(name)
+
+
+def _other_kind(entry: Entry, wanted: str) -> InvalidInput:
+    return InvalidInput(
+        f"{entry.name!r} is {_ARTICLES[entry.kind]}, not {_ARTICLES[wanted]}. "
+        f"Open it with db.{entry.kind}({entry.name!r}), or use another name."
+    )
+
+
+def _with_learned(entry: Entry, offered: tuple[Spec, ...]) -> tuple[Spec, ...]:
+    check_specs(offered)
+    specs = merge(entry.specs, offered)
+    if entry.settings.declared and len(specs) > len(entry.specs):
+        raise InvalidInput(
+            f"Field {specs[len(entry.specs)].name!r} is not one of the fields declared for {entry.name!r}: "
+            f"{', '.join(spec.name for spec in entry.specs)}."
+        )
+    return specs
+
+
+def _opened(entry: Entry | None, request: Open, kind: Kind) -> Plan:
+    if entry and entry.kind != kind:
+        raise _other_kind(entry, kind)
+    changes = request.settings | ({} if request.fields is None else {"declared": True})
+    settings = settings_rules.changed(kind, entry.settings if entry else None, changes)
+    own = OWN_FIELDS[kind]
+    specs = entry.specs if entry else own
+    if request.fields is None:
+        return kind, settings, specs
+    declared = {spec.path: spec for spec in request.fields}
+    if clash := {spec.path[0] for spec in own} & {path[0] for path in declared}:
+        raise settings_rules.reserved_name(min(clash))
+    for spec in specs[len(own) :]:
+        wanted = declared.get(spec.path)
+        if wanted is None or wanted.describe() != spec.describe():
+            raise InvalidInput(
+                f"Field {spec.name!r} is stored as {spec.describe()}, but fields= "
+                f"{'leaves it out' if wanted is None else 'says ' + wanted.describe()}. "
+                "Omit fields=, or use another name."
+            )
+    return kind, settings, own + tuple(({spec.path: spec for spec in specs[len(own) :]} | declared).values())

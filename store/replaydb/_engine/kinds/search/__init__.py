@@ -1,0 +1,1 @@
+"""A search: a buffer with a ledger, claims and a queue."""

@@ -1,0 +1,1 @@
+"""Backup, compaction, repair and checks."""

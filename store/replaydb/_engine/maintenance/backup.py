@@ -1,0 +1,99 @@
+"""Copying the open file: to a backup, or over itself without its free space."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+import duckdb
+import sqlalchemy as sa
+
+from replaydb import _platform
+from replaydb._engine.commit.committer import Journal
+from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage.database import Database
+from replaydb._engine.storage.row_groups import WideTables
+from replaydb._errors import FileMissing, InvalidInput, QueryFailed, StorageFailed
+
+Pause = Callable[[], AbstractContextManager[None]]  # keeps commits off
+
+
+def write_backup(database: Database, journal: Journal, destination: Path) -> None:
+    """Copy one snapshot of the store while writers go on."""
+    if not destination.parent.is_dir():
+        raise FileMissing(f"The folder {destination.parent} does not exist. Create it first.")
+    if destination in store_file.logs_of(database.path):
+        raise InvalidInput(f"{destination} is the name of the store's own log. Give another path.")
+    if destination.exists() or store_file.log_of(destination).exists():
+        raise InvalidInput(f"{destination} exists already. Remove it, or give another path.")
+    draft = _copy(database, journal.checkpoints.wide, journal.leading)
+    partial = destination.with_name(f".{destination.name}.partial")
+    try:
+        shutil.copymode(database.path, draft)
+        shutil.move(draft, partial)
+        _platform.sync(partial)
+        store_file.replace(partial, destination)
+    except OSError as error:
+        raise StorageFailed(f"Could not write {destination}: {error.strerror}.") from None
+    finally:
+        _remove(draft, partial)
+
+
+def compact_file(database: Database, journal: Journal) -> None:
+    """Rewrite the file without its free space. Until the last rename, a kill leaves the old file whole."""
+    with journal.quiet():
+        reason = QueryFailed("The query was cancelled because the file is being compacted. Run it again.")
+        database.cancel(lambda reader: reader.yields, reason)
+        draft = _copy(database, journal.checkpoints.wide, nullcontext)
+        try:
+            database.checkpoint()  # the old file must not depend on its log once that is removed
+            if draft.stat().st_size < database.path.stat().st_size:  # a copy of a tiny store is larger
+                with database.closed(reason):
+                    store_file.replace(draft, database.path)
+        except (duckdb.Error, OSError) as error:
+            raise StorageFailed(f"Could not compact {database.path}, which is unchanged: {error}") from error
+        finally:
+            _remove(draft)
+
+
+def _copy(database: Database, wide: WideTables, still: Pause) -> Path:
+    while True:
+        alias = f"copy_{os.urandom(6).hex()}"
+        draft = database.scratch / f"{alias}.duckdb"
+        try:
+            _copy_to(draft, alias, database, wide, still)
+            return draft
+        except duckdb.Error as error:
+            _remove(draft)
+            if not database.relieve(error):
+                raise StorageFailed(
+                    f"Could not copy the store, which needs room for a second file beside it: {error}"
+                ) from error
+
+
+def _copy_to(draft: Path, alias: str, database: Database, wide: WideTables, still: Pause) -> None:
+    with database.reading() as source, database.reading() as target:
+        duck, everything = target.cursor.duck, f"COPY FROM DATABASE {store_file.ALIAS} TO {alias}"
+        try:
+            store_file.attach(duck, draft, alias)
+            if wide.exist(source.cursor):
+                source.cursor.duck.execute("BEGIN TRANSACTION READ ONLY")
+                with still():  # so that the tables are defined as they are in the snapshot
+                    source.cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
+                    duck.execute(f"{everything} (SCHEMA)")
+                wide.copy(source.cursor, target.cursor, alias)
+            else:
+                duck.execute(f"BEGIN; {everything}; COMMIT")
+            duck.execute(f"CHECKPOINT {alias}")
+        finally:
+            source.cursor.roll_back()
+            target.cursor.roll_back()
+            duck.execute(f"DETACH DATABASE IF EXISTS {alias}")
+
+
+def _remove(*drafts: Path) -> None:
+    for draft in drafts:
+        for file in (draft, *store_file.logs_of(draft)):
+            with suppress(OSError):
+                file.unlink()

@@ -1,0 +1,150 @@
+"""Totals counted afresh from the file: to check the live state, and to sum up searches without loading them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from replaydb._engine.kinds.search import ledger
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.catalog import CODES_PART, Entry
+from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.store_file import quote
+from replaydb._protocol import Stats
+
+
+@dataclass
+class _Rows:
+    count: int = 0
+    nbytes: int = 0
+    missized: int = 0
+    repeated: int = 0
+    highest_id: int = 0
+
+
+class Recount:
+    def __init__(self, cursor: Cursor, entries: Iterable[Entry], *, thorough: bool) -> None:
+        """`thorough` measures every variable value, where otherwise the stored sizes are trusted."""
+        self._cursor, self._entries = cursor, list(entries)
+        self._parts: dict[int, dict[str | None, _Rows]] = defaultdict(dict)
+        alike = defaultdict(list)
+        for entry in self._entries:
+            sizes = [column.stored_size() for column in entry.columns if column.spec.variable]
+            size = " + ".join(sizes or ["0"]) if thorough else "variable_bytes"
+            alike[entry.table_name, size, entry.stored_layout.fixed_bytes].append(entry.id)
+            if entry.vector:
+                codes = entry.codes_table()
+                alike[codes.name, "variable_bytes", codes.layout.fixed_bytes].append(entry.id)
+        for (table, size, fixed), ids in alike.items():
+            repeated = "2 * count(*) - count(DISTINCT seq) - count(DISTINCT if(part = 'recent', seq, id))"
+            for collection, part, *totals in cursor.all(
+                f"SELECT collection, part, count(*), sum({size} + {fixed}), count(*) FILTER ({size} != variable_bytes),"
+                f" {repeated if thorough else 0}, max(id) FROM {table} "
+                f"WHERE collection IN ({', '.join(map(str, ids))}) GROUP BY ALL"
+            ):
+                self._parts[collection][part] = _Rows(*totals)
+        self._evicted = self._by_collection("part", "sum(row_count)", name_of(schema.evictions))
+        self._queued = self._by_collection("NULL", "count(*)", name_of(schema.queue))
+        self._episodes = self._by_collection("NULL", "count(*)", name_of(schema.episodes))
+        self._running = self._by_collection(
+            "NULL", "count(*)", f"{name_of(schema.claims)} ANTI JOIN {name_of(schema.attempts)} USING (token)"
+        )
+        best = ", ".join(ledger.BEST_SQL.format(goal) for goal in ("max", "min"))
+        self._ledgers = {
+            collection: totals
+            for collection, *totals in cursor.all(
+                f"SELECT collection, count(DISTINCT digest) FILTER (final), sum({ledger.SIZE_SQL}), {best} "
+                f"FROM {name_of(schema.attempts)} GROUP BY ALL"
+            )
+        }
+
+    def _by_collection(self, part: str, total: str, source: str) -> dict[int, dict[str | None, int]]:
+        found: dict[int, dict[str | None, int]] = defaultdict(lambda: defaultdict(int))
+        for collection, name, value in self._cursor.all(
+            f"SELECT collection, {part}, {total} FROM {source} GROUP BY ALL"
+        ):
+            found[collection][name] = value
+        return found
+
+    def stats(self, entry: Entry) -> Stats:
+        parts, evicted, settings = self._parts[entry.id], self._evicted[entry.id], entry.settings
+        main, compressed = parts.get(None, _Rows()), parts.get(CODES_PART, _Rows())
+        pools = [rows for part, rows in parts.items() if part and part.startswith("pool:")]
+        evaluated, ledger_bytes, highest, lowest = self._ledgers.get(entry.id, (0, 0, None, None))
+        steps = entry.kind == "episodes" and self._cursor.one(f"SELECT count(*) FROM main.{quote(entry.sql_name)}")
+        return Stats(
+            entry.name,
+            entry.kind,
+            rows=steps if entry.kind == "episodes" else main.count,
+            bytes=main.nbytes + compressed.nbytes + sum(pool.nbytes for pool in pools),
+            budget=settings.budget,
+            capacity=settings.capacity,
+            evicted=evicted[None],
+            compressed=compressed.count,
+            codes_dropped=evicted[CODES_PART],
+            staged=sum(pool.count for pool in pools),
+            staged_dropped=sum(count for part, count in evicted.items() if part and part.startswith("pool:")),
+            evaluated=evaluated,
+            ledger_bytes=ledger_bytes,
+            best=highest if settings.goal == "max" else lowest,
+            running=self._running[entry.id][None],
+            queued=self._queued[entry.id][None],
+            episodes=self._episodes[entry.id][None],
+        )
+
+    def problems(self, live: dict[str, Stats], next_id: int) -> Iterator[str]:
+        for entry in self._entries:
+            for problem in self._problems_of(entry, live.get(entry.name), next_id):
+                yield f"{entry.name!r}: {problem}"
+        yield from self._search_problems()
+
+    def _problems_of(self, entry: Entry, live: Stats | None, next_id: int) -> Iterator[str]:
+        stored = self.stats(entry)
+        for total in Stats.__struct_fields__ if live else ():
+            if getattr(live, total) != getattr(stored, total):
+                yield f"{total} is {getattr(live, total)} in memory but {getattr(stored, total)} in the file."
+        for total, limit in (("bytes", "budget"), ("rows", "capacity")):
+            if getattr(stored, total) > (getattr(stored, limit) or float("inf")):
+                yield f"{getattr(stored, total):,} {total} exceed the {limit} of {getattr(stored, limit):,}."
+        if entry.vector:
+            yield from self._code_problems(entry)
+        for rows in self._parts[entry.id].values():
+            if rows.missized:
+                yield f"{rows.missized:,} rows are not of the size that is stored for them."
+            if rows.repeated:
+                yield f"{rows.repeated:,} ids or arrival numbers are used twice."
+            if rows.highest_id >= next_id:
+                yield f"id {rows.highest_id} was never reserved, so it could be given out again."
+
+    def _code_problems(self, entry: Entry) -> Iterator[str]:
+        mine, codes = f"WHERE collection = {entry.id}", name_of(schema.codes)
+        ((coded, missized, twins, arrays),) = self._cursor.all(
+            f"""SELECT count(code), count(*) FILTER (octet_length(code) != {entry.stored_columns[-1].spec.nbytes}),
+                (SELECT count(*) FROM {codes} {mine} AND id IN (SELECT id FROM {entry.table_name} {mine}
+                    AND part IS NULL)), (SELECT count(*) FROM {name_of(schema.arrays)} {mine})
+            FROM (SELECT code FROM {entry.table_name} {mine} UNION ALL SELECT code FROM {codes} {mine})"""
+        )
+        if missized:
+            yield f"{missized:,} embedding codes have the wrong length."
+        if twins:
+            yield f"{twins:,} rows are both whole and compressed."
+        if coded and not arrays:
+            yield f"the arrays that decode its {coded:,} embedding codes are missing."
+
+    def _search_problems(self) -> Iterator[str]:
+        searches = [entry for entry in self._entries if entry.kind == "search"]
+        if not searches:
+            return
+        score, rank = (column.name for column in searches[0].columns[1:3])  # the same in every search
+        reference = "(c.settings ->> 'reference')::DOUBLE"
+        expected = f"""CASE WHEN {reference} IS NULL THEN NULL WHEN (c.settings ->> 'goal') = 'max'
+            THEN r.{score} / {reference} WHEN r.{score} <= 0 THEN 'inf'::DOUBLE ELSE {reference} / r.{score} END"""
+        for name, unledgered, misranked in self._cursor.all(
+            f"""SELECT c.name, count(*) FILTER (r.{score} IS DISTINCT FROM l.score),
+                count(*) FILTER (r.{rank} IS DISTINCT FROM {expected})
+            FROM {searches[0].table_name} r JOIN {name_of(schema.collections)} c ON c.id = r.collection
+            LEFT JOIN meta.ledger l ON l.collection = c.name AND l._id = r.id WHERE r.part IS NULL GROUP BY ALL"""
+        ):
+            if unledgered:
+                yield f"{name!r}: {unledgered:,} samples disagree with the ledger about their score."
+            if misranked:
+                yield f"{name!r}: {misranked:,} samples have a rank that does not follow from their score."

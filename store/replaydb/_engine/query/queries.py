@@ -1,0 +1,212 @@
+"""Running users' SQL. Results are spooled, so a slow reader holds no snapshot."""
+
+import errno
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from replaydb._engine.query import guard
+from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.database import Database, Reader, gave_way
+from replaydb._engine.storage.views import fold
+from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
+from replaydb._protocol import Filter, Page, Query
+from replaydb._pure.arrays import NO_POSITIONS, Array
+
+PAGE_BYTES = 8 * 2**20
+FILTER_SECONDS = 60.0
+_WRITERS_RESERVE = 256 * 2**20  # of the disk, which no result may take
+
+
+@dataclass(eq=False)
+class _Running:
+    client: str
+    token: str
+    seconds: float
+    reader: Reader
+    started: float = field(default_factory=time.monotonic)
+    spooling: bool = False
+    unwanted: bool = False
+
+
+@dataclass
+class _Result:
+    client: str
+    file: IO[bytes]
+    page_sizes: deque[int]
+
+
+class Queries:
+    def __init__(self, database: Database, view_names: Callable[[], list[str]]) -> None:
+        self._database, self._view_names = database, view_names
+        self.widest_row: Callable[[], int] = lambda: 1
+        self._running: set[_Running] = set()
+        self._results: dict[str, _Result] = {}
+        self._cancelled: deque[str] = deque(maxlen=256)  # a cancel may overtake its query
+
+    def run(self, client: str, query: Query) -> Page:
+        with self._guarded(client, query.token, query.sql, query.timeout, query.tables) as running:
+            pages = _pages(_batches(running.reader.cursor, query.sql, query.params, self.widest_row()))
+            first, rest = next(pages), self._spool(running, pages)
+        if rest:
+            self._results[query.token] = rest
+        return Page(first, more=rest is not None)
+
+    def _spool(self, running: _Running, pages: Iterator[bytes]) -> _Result | None:
+        if (page := next(pages, None)) is None:
+            return None
+        running.spooling, scratch, sizes = True, self._database.scratch, deque[int]()
+        with ExitStack() as on_failure:
+            with _needing_room():
+                file = on_failure.enter_context(tempfile.TemporaryFile(dir=scratch))
+            while page is not None:
+                with _needing_room():
+                    if shutil.disk_usage(scratch).free < _WRITERS_RESERVE:
+                        raise OSError(errno.ENOSPC, "what is left of the disk is kept for writers")
+                    sizes.append(file.write(page))
+                    file.flush()
+                page = next(pages, None)
+            on_failure.pop_all()
+        file.seek(0)
+        return _Result(running.client, file, sizes)
+
+    def free_disk(self) -> bool:
+        """Drop the results that are on disk or on their way there. Returns whether there were any."""
+        readers, tokens = {query.reader for query in list(self._running) if query.spooling}, list(self._results)
+        for token in tokens:
+            self.cancel(token)
+        return self._database.cancel(readers.__contains__, gave_way("disk space", "free some space")) or bool(tokens)
+
+    def next_page(self, token: str) -> Page:
+        if (result := self._results.get(token)) is None:
+            raise QueryFailed("The rest of the result was lost to a change of owner or a full disk. Run it again.")
+        page = Page(result.file.read(result.page_sizes.popleft()), more=bool(result.page_sizes))
+        if not page.more:
+            self._results.pop(token).file.close()
+        return page
+
+    def matching(self, client: str, view: str, filter: Filter) -> Array:
+        """The arrival numbers of the rows that a filter selects, in order. Its token is the client's name."""
+        sql = f"SELECT _seq FROM main.{store_file.quote(view)} WHERE (\n{filter.where}\n)"
+        with self._guarded(client, client, sql, FILTER_SECONDS, {}) as running:
+            found = [batch.column(0) for batch in _batches(running.reader.cursor, sql, filter.params)]
+        if any(column.type != pa.int64() or column.null_count for column in found):
+            raise QueryFailed("where= must be one condition, such as 'reward > ?'.")
+        return np.unique(np.concatenate([NO_POSITIONS, *(column.to_numpy() for column in found)]))
+
+    def cancel(self, token: str) -> None:
+        for query in list(self._running):
+            query.unwanted |= query.token == token
+        self._cancelled.append(token)
+        self.stop_overdue()
+        if result := self._results.pop(token, None):
+            result.file.close()
+
+    def forget(self, client: str) -> None:
+        running = [(query.client, query.token) for query in list(self._running)]
+        for owner, token in running + [(result.client, token) for token, result in list(self._results.items())]:
+            if owner == client:
+                self.cancel(token)
+
+    def stop_overdue(self) -> None:
+        for query in list(self._running):
+            if query.unwanted or (query.token != query.client and query.token in self._cancelled):
+                query.reader.cancel(QueryFailed("The query was cancelled."))
+            elif time.monotonic() - query.started > query.seconds:
+                query.reader.cancel(
+                    Timeout(f"The query took over {query.seconds:g} s and was stopped. Narrow it, or raise timeout.")
+                )
+
+    @contextmanager
+    def _guarded(
+        self, client: str, token: str, sql: str, seconds: float, tables: Mapping[str, bytes]
+    ) -> Iterator[_Running]:
+        with ExitStack() as stack:
+            try:
+                reader = stack.enter_context(self._database.reading(yields=True))
+            except duckdb.Error as error:  # even a new cursor needs memory
+                raise _failed(error) from None
+            cursor = reader.cursor
+            self._running.add(running := _Running(client, token, seconds, reader))
+            try:
+                cursor.duck.execute(
+                    f"SET search_path = '{store_file.ALIAS}.main,{store_file.ALIAS}.{schema.VIEWS_SCHEMA}';"
+                    f"SET operator_memory_limit = '{self._database.query_memory}B';"
+                    "SET VARIABLE replaydb_live = true"
+                )
+                for name, data in tables.items():
+                    cursor.duck.register(name, _table(name, data))
+                guard.check(
+                    cursor, sql, self._database.path.name,
+                    lambda name: fold(name) in map(fold, [*tables, *self._view_names()]),
+                )  # fmt: skip
+                cursor.duck.execute("BEGIN TRANSACTION READ ONLY")
+                yield running
+            except Error:
+                raise
+            except (duckdb.Error, pa.ArrowException, OSError) as error:
+                self._database.note(error)
+                raise reader.cancelled or _failed(error) from None
+            finally:
+                self._running.discard(running)
+
+
+def _failed(error: Exception) -> Error:
+    advice = "\nNarrow the query, or raise memory_limit." * ("Out of Memory" in str(error))
+    return QueryFailed(str(error).partition("\n\nPossible solutions")[0] + advice)
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageFailed(f"There is no room for the query's result ({error.strerror}). Add a LIMIT.") from None
+
+
+def _table(name: str, data: bytes) -> Any:
+    try:
+        table = pa.ipc.open_stream(data).read_all()
+        table.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise InvalidInput(f"The table {name!r} did not arrive as valid Arrow data: {error}") from None
+    return table
+
+
+def _batches(cursor: Cursor, sql: str, params: Any, row_bytes: int = 1) -> Any:
+    rows = min(8192, max(16, PAGE_BYTES // row_bytes))
+    return cursor.duck.sql(sql, params=params or None).to_arrow_reader(rows)
+
+
+def _pages(batches: Any) -> Iterator[bytes]:
+    """At least one page, so that an empty result still has its columns."""
+    held, nbytes, sent = [], 0, False
+    for batch in batches:
+        step = max(1, len(batch) * PAGE_BYTES // max(batch.nbytes, 1))
+        for start in range(0, len(batch), step):
+            held.append(piece := batch.slice(start, step))
+            nbytes += piece.nbytes
+            if nbytes >= PAGE_BYTES // 2:
+                yield _stream(batches.schema, held)
+                held, nbytes, sent = [], 0, True
+    if held or not sent:
+        yield _stream(batches.schema, held)
+
+
+def _stream(columns: Any, batches: list[Any]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, columns) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data

@@ -1,0 +1,1 @@
+"""Sets of rows: an index, a cache and a table kept in step."""

@@ -1,0 +1,39 @@
+"""The services that every part of one engine shares."""
+
+import threading
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from replaydb._engine.commit.committer import Journal
+from replaydb._engine.rows.cache import Memory
+from replaydb._engine.storage.sql_order import Ranker
+
+
+@dataclass
+class Context:
+    journal: Journal
+    memory: Memory
+    ranker: Ranker = field(default_factory=Ranker)
+    rng: np.random.Generator = field(default_factory=np.random.default_rng)
+    version: int = 0  # grows whenever something that SQL can see changes
+    waiters: int = 0
+
+    def __post_init__(self) -> None:
+        self._progress = threading.Condition(self.journal.lock)
+
+    def wait(self, seconds: float) -> None:
+        """Give up the lock until something that might end a wait has happened."""
+        self.waiters += 1
+        try:
+            self._progress.wait(seconds)
+        finally:
+            self.waiters -= 1
+
+    def announce(self) -> None:
+        if self.waiters:
+            self._progress.notify_all()
+
+
+class Stale(Exception):
+    """The collection was reloaded while the lock was released, so the request must start again."""

@@ -1,0 +1,67 @@
+"""The record of what was evicted, so that totals survive and plots are not drawn from survivors only."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._pure.arrays import Array
+
+_MOST_ENTRIES = 8192  # for one set of rows; beyond it, neighbours are merged
+_TABLE = name_of(schema.evictions)
+
+
+class EvictionLog:
+    def __init__(self, journal: Journal, rowset: RowSet, scores: Callable[[Array], Array] | None = None) -> None:
+        """`scores` turns the index's merits back into scores."""
+        self.total = 0
+        self._journal, self._rowset, self._scores = journal, rowset, scores
+        self._entries = self._rows = self._bytes = 0
+        self._merits: list[Array] = []
+
+    def load(self, cursor: Cursor) -> None:
+        query = f"SELECT count(*), coalesce(sum(row_count), 0) FROM {_TABLE} WHERE {self._rowset.table.scope}"
+        ((self._entries, self.total),) = cursor.all(query)
+
+    def evict(self, positions: Array, counted: int | None = None) -> None:
+        if self._scores:
+            self._merits.append(self._rowset.index.extra["merit"][positions])
+        self.count(len(positions) if counted is None else counted, self._rowset.remove(positions))
+
+    def count(self, rows: int, nbytes: int) -> None:
+        self.total += rows
+        self._rows += rows
+        self._bytes += nbytes
+        self._journal.expect(self)
+
+    def drain(self, changes: Changes) -> None:
+        scores = self._scores(np.concatenate(self._merits)) if self._scores and self._merits else np.zeros(0)
+        scores = scores[~np.isnan(scores)]
+        with np.errstate(all="ignore"):
+            summary = [float(f(scores)) if len(scores) else None for f in (np.min, np.sum, np.max)]
+        table = self._rowset.table
+        row = (table.collection, table.part, now(), self._rows, self._bytes, len(scores), *summary)
+        changes.add(schema.evictions, self._journal.next_number(), *row)
+        self._rows, self._bytes, self._merits = 0, 0, []
+        self._entries += 1
+        if self._entries > _MOST_ENTRIES:
+            changes.steps.append(self._merge)
+            self._entries //= 2
+
+    def _merge(self, cursor: Cursor) -> None:
+        """Merge entries into equal spans of time, so that the whole run keeps one resolution."""
+        scope = self._rowset.table.scope
+        merged = cursor.all(
+            f"""SELECT min(number), any_value(collection), any_value(part), max(time), sum(row_count)::BIGINT,
+                sum(bytes)::BIGINT, sum(scored)::BIGINT, min(score_min), sum(score_sum), max(score_max)
+            FROM (SELECT *, (time - min(time) OVER ()) // ((max(time) OVER () - min(time) OVER ())
+                // {_MOST_ENTRIES // 2} + 1) AS span FROM {_TABLE} WHERE {scope})
+            GROUP BY span"""
+        )
+        cursor.execute(f"DELETE FROM {_TABLE} WHERE {scope}")
+        columns = map(list, zip(*merged, strict=True))
+        cursor.insert(_TABLE, dict(zip(schema.evictions.columns.keys(), columns, strict=True)))

@@ -1,0 +1,287 @@
+"""The one write path and the one read path for rows: an index, a cache and a table kept in step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.rows.cache import Cache
+from replaydb._engine.rows.context import Context, Stale
+from replaydb._engine.rows.index import UNCACHED, Index
+from replaydb._engine.rows.packed_log import UsageLog
+from replaydb._engine.storage import row_groups
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.row_table import CHUNK_BYTES, Arrival, RowTable
+from replaydb._errors import InvalidInput
+from replaydb._protocol import MAX_BATCH_BYTES
+from replaydb._pure.arrays import Array, last_of_each
+from replaydb._pure.fields import Path
+from replaydb._pure.rows import Rows
+
+_ARRIVAL_BYTES = 600  # what the Python objects of one uncommitted request take
+
+
+@dataclass(frozen=True)
+class Derived:
+    """An extra column of the index that is computed from some of a row's fields."""
+
+    name: str
+    dtype: Any
+    needs: Sequence[Path]
+    compute: Callable[[Rows], Array]
+    shape: tuple[int, ...] = ()
+
+
+class Watcher:
+    """Keeps something in step with a RowSet."""
+
+    def added(self, span: slice) -> None: ...
+
+    def removing(self, positions: Array) -> None: ...
+
+    def replacing(self, positions: Array) -> None: ...
+
+    def replaced(self, positions: Array) -> None: ...
+
+    def renumbered(self) -> None: ...
+
+
+class RowSet:
+    """Every method needs the engine's lock."""
+
+    def __init__(self, context: Context, table: RowTable, derived: Sequence[Derived] = ()) -> None:
+        self.table, self.layout = table, table.layout
+        self.index = Index(self._account)
+        self.cache = Cache(context.memory, self.index, self.layout)
+        self.watchers: list[Watcher] = []
+        self.nbytes = 0
+        self.next_seq = 0
+        self.new_priority = 1.0
+        self.rewrites = 0  # how often a live row's values were replaced
+        self.closed = False
+        self._context, self._journal, self._derived = context, context.journal, derived
+        self._tick = 0
+        self._recency = UsageLog(context.journal, table, self.index, "tick", lambda: self.index.tick)
+        self._arrivals: list[Arrival] = []
+        self._committing: list[Arrival] = []
+        self._gone: list[Array] = []
+        self._outdated: list[Array] = []
+        self._freed_bytes = 0
+        self._saved_below = 0  # arrival numbers under this may be in the file
+        if self.layout.variable:
+            self.index.add_column("variable_bytes", np.int32)
+        for column in derived:
+            self.index.add_column(column.name, column.dtype, column.shape)
+
+    def __len__(self) -> int:
+        return self.index.count
+
+    def load(self, cursor: Cursor, *, recency: bool = False) -> None:
+        index = self.index
+        needed = {path for column in self._derived for path in column.needs}
+        fields = [column for column in self.table.columns if column.spec.path in needed]
+        stored = [name for name in ("variable_bytes", "priority") if name in index.extra]
+        for system, rows in self.table.scan(cursor, ["seq", "tick", *stored], fields):
+            for name, values in (("seq", system["seq"]), ("tick", system["tick"]), ("id", rows.ids)):
+                index.allow(name, int(values.max(initial=0)))
+            span = index.append(system["seq"], rows.ids, system["tick"])
+            for name in stored:
+                index.extra[name][span] = system[name]
+            self._derive(span, rows)
+        index.sort()
+        self.nbytes = self.size_of(slice(0, index.end))
+        for positions, ticks in self._recency.replay(cursor) if recency else ():
+            index.allow("tick", int(ticks.max(initial=0)))
+            np.maximum.at(index.tick, positions, ticks.astype(index.tick.dtype))
+        self._tick = int(index.tick.max(initial=0))
+        self.skip_past(max(int(index.seq.max(initial=-1)), self._recency.highest_seq))
+
+    def skip_past(self, seq: int) -> None:
+        """A log may still name an evicted row, so its number must not be given to another."""
+        self.next_seq = self._saved_below = max(self.next_seq, seq + 1)
+
+    def close(self) -> None:
+        self.closed = True
+        self.cache.close()
+        self._context.memory.need(self, 0)
+
+    def _account(self) -> None:
+        self._context.memory.need(self, self.index.nbytes)
+
+    def _derive(self, where: slice | Array, rows: Rows) -> None:
+        for column in self._derived:
+            self.index.extra[column.name][where] = column.compute(rows)
+
+    def sizes(self, positions: Array) -> Array:
+        if not self.layout.variable:
+            return np.full(len(positions), self.layout.fixed_bytes)
+        sizes: Array = self.index.extra["variable_bytes"][positions].astype(np.int64) + self.layout.fixed_bytes
+        return sizes
+
+    def size_of(self, where: slice | Array) -> int:
+        count = where.stop - where.start if isinstance(where, slice) else len(where)
+        variable = self.index.extra["variable_bytes"][where].sum(dtype=np.int64) if self.layout.variable else 0
+        return int(count * self.layout.fixed_bytes + variable)
+
+    def _next_tick(self) -> int:
+        self._tick += 1
+        self.index.allow("tick", self._tick)
+        return self._tick
+
+    def append(self, rows: Rows) -> slice:
+        index, first = self.index, self.next_seq
+        if index.sparse:
+            index.compact()
+            for watcher in self.watchers:
+                watcher.renumbered()
+        self.next_seq += len(rows)
+        index.allow("seq", self.next_seq)
+        index.allow("id", rows.ids.item() if len(rows) == 1 else int(rows.ids.max()))
+        seqs = np.arange(first, self.next_seq)
+        span = index.append(seqs, rows.ids, self._next_tick())
+        self._store(span, seqs, rows, self.new_priority)
+        for watcher in self.watchers:
+            watcher.added(span)
+        return span
+
+    def replace(self, positions: Array, rows: Rows) -> None:
+        """Give live rows new values. They keep their ids and their places in the order of arrival."""
+        index = self.index
+        for watcher in self.watchers:
+            watcher.replacing(positions)
+        self._forget(positions, self._outdated)
+        index.tick[positions] = self._next_tick()
+        priorities = index.extra["priority"][positions] if "priority" in index.extra else np.ones(len(rows))
+        for offset, priority in enumerate(priorities.tolist()):
+            one = positions[offset : offset + 1]
+            self._store(one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
+        self.rewrites += 1
+        for watcher in self.watchers:
+            watcher.replaced(positions)
+
+    def _store(self, where: slice | Array, seqs: Array, rows: Rows, priority: float) -> None:
+        if rows.blobs:
+            self.index.extra["variable_bytes"][where] = rows.variable_bytes()
+        self._derive(where, rows)
+        nbytes = self.size_of(where)
+        self.nbytes += nbytes
+        self.cache.admit(where, rows)
+        self._arrivals.append(Arrival(seqs, rows, self._tick, now(), priority))
+        self._journal.expect(self, nbytes + _ARRIVAL_BYTES)
+        self._context.version += 1
+
+    def remove(self, positions: Array) -> int:
+        """Returns the bytes that they took. Positions stay valid until the next append."""
+        for watcher in self.watchers:
+            watcher.removing(positions)
+        nbytes = self._forget(positions, self._gone)
+        self.index.remove(positions)
+        self._journal.expect(self)
+        self._context.version += 1
+        return nbytes
+
+    def _forget(self, positions: Array, into: list[Array]) -> int:
+        nbytes = self.size_of(positions)
+        self.nbytes -= nbytes
+        self._freed_bytes += nbytes
+        self.cache.release(positions)
+        into.append(self.index.seq[positions])
+        return nbytes
+
+    def touch(self, positions: Array) -> None:
+        tick = self._next_tick()
+        self.index.tick[positions] = tick
+        self._recency.note(positions, tick)
+
+    def read(self, positions: Array, *, unlock: bool = True, admit: bool = True) -> Rows:
+        """These rows. With `unlock`, others may have changed the positions by the time it returns."""
+        index = self.index
+        if len(positions) * self.layout.fixed_bytes > MAX_BATCH_BYTES or (
+            self.layout.variable and self.size_of(positions) > MAX_BATCH_BYTES
+        ):
+            raise InvalidInput(f"One call returns at most {MAX_BATCH_BYTES >> 30} GiB of rows. Ask for fewer.")
+        slots, ids = index.slot.take(positions), index.id.take(positions)
+        if self.cache.count == index.count or slots.min(initial=0) != UNCACHED:
+            return self.cache.gather(slots, ids)
+        rows = Rows.blank(self.layout, ids)
+        hits, misses = np.flatnonzero(slots != UNCACHED), np.flatnonzero(slots == UNCACHED)
+        rows.put(hits, self.cache.gather(slots[hits], ids[hits]))
+        seqs, places = np.unique(index.seq[positions[misses]].astype(np.int64), return_inverse=True)
+        rewrites = self.rewrites
+        fetched = self._fetch(seqs, unlock)
+        if admit and not self.closed and self.rewrites == rewrites:
+            found = index.find_seqs(seqs)
+            wanted = np.flatnonzero((found >= 0) & (index.slot[found] == UNCACHED))
+            self.cache.admit(found[wanted], fetched.take(wanted))
+        rows.put(misses, fetched.take(places))
+        return rows
+
+    def _fetch(self, seqs: Array, unlock: bool) -> Rows:
+        arrivals = self._committing + self._arrivals
+        unsaved = np.concatenate([arrival.seqs for arrival in arrivals]) if arrivals else seqs[:0]
+        in_file = ~np.isin(seqs, unsaved)
+        if in_file.all():
+            return self._fetch_saved(seqs, unlock)
+        rows = Rows.blank(self.layout, np.zeros(len(seqs), np.int64))
+        starts = np.cumsum([0] + [len(arrival.seqs) for arrival in arrivals])
+        offsets = np.flatnonzero(np.isin(unsaved, seqs))
+        holders, firsts = np.unique(starts.searchsorted(offsets, "right") - 1, return_index=True)
+        for holder, some in zip(holders, np.split(offsets, firsts[1:]), strict=True):  # later versions win
+            rows.put(seqs.searchsorted(unsaved[some]), arrivals[holder].rows.take(some - starts[holder]))
+        if in_file.any():
+            rows.put(np.flatnonzero(in_file), self._fetch_saved(seqs[in_file], unlock))
+        return rows
+
+    def _fetch_saved(self, seqs: Array, unlock: bool) -> Rows:
+        pieces = row_groups.fetches(seqs, self.nbytes // max(len(self), 1), self._context.memory.limit)
+        return self._journal.read(partial(self.table.fetch, pieces=pieces), unlock=unlock)
+
+    def chunk_rows(self) -> int:
+        """How many rows make a piece of a large read."""
+        return max(1, CHUNK_BYTES * len(self) // max(self.nbytes, 1))
+
+    def warm(self) -> bool:
+        """Bring every row into the cache if they all fit, and say whether they do. It may release the lock."""
+        if self.cache.count == len(self):
+            return True
+        if not self.cache.reserve(len(self), self.nbytes - len(self) * self.layout.fixed_bytes):
+            return False
+        index = self.index
+        seqs = index.seq[: index.end][index.alive[: index.end] & (index.slot[: index.end] == UNCACHED)]
+        step = 4 * self.chunk_rows()
+        for start in range(0, len(seqs), step):
+            positions = index.find_seqs(seqs[start : start + step])
+            self.read(positions[positions >= 0])
+            self.still_current()
+        return True
+
+    def still_current(self) -> None:
+        if self.closed:
+            raise Stale
+
+    def drain(self, changes: Changes) -> None:
+        arrivals, gone, outdated, saved_below = self._arrivals, self._gone, self._outdated, self._saved_below
+        self._committing, self._arrivals, self._gone, self._outdated = arrivals, [], [], []
+        self._saved_below = self.next_seq
+        changes.freed_bytes += self._freed_bytes
+        self._freed_bytes = 0
+        self._context.memory.settle()
+
+        def write(cursor: Cursor) -> None:
+            seqs = [arrival.seqs for arrival in arrivals]
+            if doomed := gone + outdated + (seqs if changes.uncertain else []):
+                numbers = np.unique(np.concatenate(doomed)).astype(np.int64)
+                if len(numbers := numbers if changes.uncertain else numbers[numbers < saved_below]):
+                    self.table.delete(cursor, numbers)
+            if arrivals:
+                every = np.concatenate(seqs)
+                keep = np.sort(last_of_each(every)) if outdated else np.arange(len(every))
+                if gone:
+                    keep = keep[~np.isin(every[keep], np.concatenate(gone))]
+                self.table.insert(cursor, arrivals, keep)
+
+        changes.steps.append(write)
+        changes.on_commit.append(lambda: setattr(self, "_committing", []))

@@ -1,0 +1,123 @@
+"""Which rows to evict next. SQL picks many at a time, and rows that changed since are skipped."""
+
+import heapq
+
+import numpy as np
+
+from replaydb._engine.rows.rowset import RowSet, Watcher
+from replaydb._engine.selectors.top_k import Leaders
+from replaydb._engine.storage.sql_order import Ranker
+from replaydb._pure.arrays import NO_POSITIONS, Array
+
+# A policy is an order: the index column to go by, and whether to take it (and its ties) from the end.
+POLICIES = {"lru": ("tick", False), "fifo": ("seq", False), "worst": ("merit", True)}
+
+_FEW = 8
+_MOST_LATE = 2**14
+
+
+class Victims(Watcher):
+    def __init__(
+        self, rowset: RowSet, ranker: Ranker, policy: str, leaders: Leaders | None = None, keep_best: int = 0
+    ) -> None:
+        self._index, self._ranker, self._leaders = rowset.index, ranker, leaders
+        self._column, self._reversed = POLICIES[policy]
+        self._keep_best = 0 if self._reversed else keep_best  # under "worst" the best go last anyway
+        self.renumbered()
+        rowset.watchers.append(self)
+
+    def renumbered(self) -> None:
+        self._queue = self._queue_keys = NO_POSITIONS
+        self._next = 0
+        self._late: list[tuple[int, int]] = []  # a heap of rows that belong before the queue's end
+        self._kept: set[int] = set()
+        self._kept_version = -1
+
+    def pop(self, count: int) -> Array:
+        """Up to `count` rows in order, and at least one. The caller removes them or gives them back."""
+        if self._keep_best:
+            self._refresh_kept()
+        while True:
+            if self._next < len(self._queue) or self._late:
+                victims = self._pop_singly(count) if self._late or count < _FEW else self._pop_many(count)
+                if len(victims):
+                    return victims
+            elif not self._refill(count):
+                assert self._leaders is not None
+                return self._leaders.top(self._index.count)[::-1][:count]  # the limit wins over keep_best
+
+    def give_back(self, positions: Array) -> None:
+        """Put rows in their place if that is before the queue's end. The next query finds the others."""
+        if not len(self._queue) or not len(positions):
+            return
+        keys = self._keys(positions)
+        last = self._entry(self._queue_keys.item(-1), self._queue.item(-1))
+        early = keys <= last[0]
+        if len(self._late) + early.sum() > _MOST_LATE:
+            self._queue, self._next, self._late = NO_POSITIONS, 0, []
+            return
+        for key, position in zip(keys[early].tolist(), positions[early].tolist(), strict=True):
+            if (entry := self._entry(key, position)) <= last:
+                heapq.heappush(self._late, entry)
+
+    def added(self, span: slice) -> None:
+        if self._reversed:  # in the other orders a new row is always last
+            self.give_back(np.arange(span.start, span.stop))
+
+    def replaced(self, positions: Array) -> None:
+        if self._reversed:
+            self.give_back(positions)
+
+    def _entry(self, key: int, position: int) -> tuple[int, int]:
+        return key, -position if self._reversed else position
+
+    def _values(self) -> Array:
+        return self._index.extra["merit"] if self._reversed else getattr(self._index, self._column)
+
+    def _keys(self, where: Array | slice) -> Array:
+        return ~self._values()[where] if self._reversed else self._values()[where]
+
+    def _refresh_kept(self) -> None:
+        assert self._leaders is not None
+        if self._kept_version != self._leaders.version:
+            kept = set(self._leaders.top(self._keep_best).tolist())
+            self.give_back(np.array(list(self._kept - kept), np.int64))
+            self._kept, self._kept_version = kept, self._leaders.version
+
+    def _refill(self, count: int) -> bool:
+        index = self._index
+        eligible = index.alive[: index.end].copy()
+        eligible[list(self._kept)] = False
+        keys = self._keys(slice(0, index.end))
+        wanted = max(count, 4096, index.count // 16)  # a share of the rows, so the scan is O(1) a victim
+        self._queue = self._ranker.first(keys, eligible, wanted, later_first=self._reversed)
+        self._queue_keys, self._next = keys[self._queue], 0
+        return bool(len(self._queue))
+
+    def _pop_many(self, count: int) -> Array:
+        span = slice(self._next, self._next + count)
+        positions = self._queue[span]
+        self._next += len(positions)
+        valid = self._index.alive[positions] & (self._keys(positions) == self._queue_keys[span])
+        if self._kept:
+            valid &= ~np.isin(positions, list(self._kept))
+        victims: Array = positions[valid]
+        return victims
+
+    def _pop_singly(self, count: int) -> Array:
+        values, alive, late = self._values(), self._index.alive, self._late
+        victims: dict[int, None] = {}
+        while len(victims) < count:
+            entry = None
+            if self._next < len(self._queue):
+                entry = self._entry(self._queue_keys.item(self._next), self._queue.item(self._next))
+            if late and (entry is None or late[0] < entry):
+                entry = heapq.heappop(late)
+            elif entry is None:
+                break
+            else:
+                self._next += 1
+            key, position = ~entry[0] if self._reversed else entry[0], abs(entry[1])
+            if values.item(position) == key and alive.item(position) and position not in self._kept:
+                victims[position] = None
+        return np.array(list(victims), np.int64)

@@ -1,0 +1,110 @@
+"""Priorities for prioritized replay (Schaul et al. 2016). Rows cost nothing here until the first is set."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.packed_log import UsageLog
+from replaydb._engine.rows.rowset import RowSet, Watcher
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._pure.arrays import Array
+from replaydb._pure.sumtree import SumTree
+
+
+class Priorities(Watcher):
+    def __init__(self, context: Context, rowset: RowSet, alpha: float, drawable: Callable[[], Array]) -> None:
+        """`drawable` gives the index column that says which rows may be drawn."""
+        self._context, self._rowset, self._index = context, rowset, rowset.index
+        self._alpha, self._drawable = alpha, drawable
+        self._log = UsageLog(context.journal, rowset.table, rowset.index, "priority", self._values)
+        self._tree: SumTree | None = None
+        self._stale: list[Array] = []  # positions whose weight in the tree is out of date
+        self._unpublished = False
+
+    def _values(self) -> Array:
+        return self._index.extra["priority"]
+
+    def _activate(self) -> None:
+        if "priority" not in self._index.extra:
+            self._index.add_column("priority", np.float64)[:] = 1.0
+            self._index.add_column("unpublished", bool)  # the table's column is behind the log
+            self._rowset.watchers.append(self)
+
+    def prepare(self, cursor: Cursor) -> None:
+        """Before the rows load: if there are priorities, have them loaded too."""
+        scope = self._rowset.table.scope
+        if cursor.one(f"SELECT 1 FROM {name_of(schema.usage)} WHERE {scope} AND kind = 'priority' LIMIT 1"):
+            self._activate()
+
+    def load(self, cursor: Cursor) -> None:
+        if "priority" in self._index.extra:
+            published = self._values().copy()
+            for positions, priorities in self._log.replay(cursor):
+                self._values()[positions] = priorities
+            self._index.extra["unpublished"][:] = published != self._values()
+            self._unpublished = bool(self._index.extra["unpublished"].any())
+            self._rowset.new_priority = max(1.0, self._log.peak)
+            self._rowset.skip_past(self._log.highest_seq)
+
+    def close(self) -> None:
+        self._context.memory.need(self, 0)
+
+    def get(self, positions: Array) -> Array:
+        return self._values()[positions] if "priority" in self._index.extra else np.ones(len(positions))
+
+    def set(self, positions: Array, priorities: Array) -> None:
+        self._activate()
+        self._values()[positions] = priorities
+        self._index.extra["unpublished"][positions] = self._unpublished = True
+        self._log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
+        self._log.note(positions, priorities)
+        self._context.version += 1
+        self.reweigh(positions)
+
+    def publish(self) -> None:
+        """Bring the table's column up to date, for SQL to see."""
+        if self._unpublished:
+            index = self._index
+            positions = np.flatnonzero(index.extra["unpublished"][: index.end] & index.alive[: index.end])
+            index.extra["unpublished"][:] = self._unpublished = False
+            update = partial(
+                self._rowset.table.set_priorities, seqs=index.seq[positions], priorities=self._values()[positions]
+            )
+            changes = self._context.journal.changes
+            changes.last_steps.append(update)
+            changes.nbytes += 16 * len(positions)
+
+    def added(self, span: slice) -> None:
+        self._values()[span] = self._rowset.new_priority
+        self.reweigh(np.arange(span.start, span.stop))
+
+    def reweigh(self, positions: Array) -> None:
+        if self._tree is not None:
+            self._stale.append(positions)
+            if len(self._stale) > 4096:
+                self.renumbered()
+
+    removing = reweigh
+
+    def renumbered(self) -> None:
+        self._tree, self._stale = None, []
+
+    def weights(self, where: Array | slice) -> Array:
+        self._activate()
+        priorities = self._values()[where]
+        weights: Array = (priorities**self._alpha if self._alpha else priorities > 0) * self._drawable()[where]
+        return weights.astype(np.float64, copy=False)
+
+    def tree(self) -> SumTree:
+        index = self._index
+        if self._tree is None or len(self._tree.weights) < index.end:
+            self._tree, self._stale = SumTree(self.weights(slice(0, index.end)), index.capacity), []
+            self._context.memory.need(self, self._tree.nbytes)
+        elif self._stale:
+            positions = self._stale[0] if len(self._stale) == 1 else np.concatenate(self._stale)
+            self._stale = []
+            self._tree.update(positions, self.weights(positions))
+        return self._tree

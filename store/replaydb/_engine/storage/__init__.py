@@ -1,0 +1,1 @@
+"""The DuckDB file: its connections, tables and views. Nothing here knows the live state."""

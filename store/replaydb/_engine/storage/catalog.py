@@ -1,0 +1,184 @@
+"""The collections in the file, their settings and fields, and the DDL that changes them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import sqlalchemy as sa
+
+from replaydb._engine.storage import schema, views
+from replaydb._engine.storage.columns import Column
+from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, RowTable
+from replaydb._errors import InvalidInput
+from replaydb._pure.embedding import CODE, stored_layout, vector_spec
+from replaydb._pure.fields import Spec
+from replaydb._pure.rows import Layout
+from replaydb._pure.settings import Kind, Settings
+
+CODES_PART = "codes"
+_SEARCHES_TABLE = "searches"  # a table each made 3,150 small searches 140 times larger
+_NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: int
+    name: str
+    kind: Kind
+    sql_name: str
+    rows_table: str
+    settings: Settings
+    columns: tuple[Column, ...] = field(default=())
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return tuple(column.spec for column in self.columns)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.specs)
+
+    @property
+    def vector(self) -> Spec | None:
+        return vector_spec(self.settings.embedding, self.specs)
+
+    @property
+    def stored_layout(self) -> Layout:
+        return stored_layout(self.layout, self.settings.embedding, self.settings.bits, self.settings.keep_exact)
+
+    @property
+    def stored_columns(self) -> tuple[Column, ...]:
+        """What the table really has: with an embedding, its code, and the vector only if it is kept."""
+        by_path = {column.spec.path: column for column in self.columns}
+        return tuple(
+            Column(spec, "code", "blob") if spec.path == CODE else by_path[spec.path]
+            for spec in self.stored_layout.specs
+        )
+
+    @property
+    def shared(self) -> bool:
+        return self.rows_table == _SEARCHES_TABLE
+
+    @property
+    def table_name(self) -> str:
+        return f"{schema.ROWS_SCHEMA}.{self.rows_table}"
+
+    def table(self, part: str | None = None) -> RowTable:
+        return RowTable(self.table_name, self.id, part, self.stored_columns)
+
+    def codes_table(self) -> RowTable:
+        """What evicted rows left behind. The entry must have a vector."""
+        score = Column(Spec(("score",), "float64"), "score", "scalar")
+        return RowTable(name_of(schema.codes), self.id, CODES_PART, (score, self.stored_columns[-1]))
+
+
+def load(cursor: Cursor) -> dict[str, Entry]:
+    fields = defaultdict(list)
+    for collection, _, path, dtype, shape, compress, widens, column in cursor.all(
+        sa.select(schema.fields).order_by(schema.fields.c.position)
+    ):
+        spec = Spec(tuple(msgspec.json.decode(path)), dtype, tuple(msgspec.json.decode(shape)), compress, widens)
+        fields[collection].append((spec, column))
+    entries = {}
+    for number, name, kind, sql_name, table, settings in cursor.all(
+        sa.select(schema.collections).order_by(schema.collections.c.id)
+    ):
+        shared = table == _SEARCHES_TABLE
+        columns = tuple(Column(spec, column, Column.form_for(spec, shared)) for spec, column in fields[number])
+        stored = msgspec.json.decode(settings, type=Settings)
+        entries[name] = Entry(number, name, kind, sql_name, table, stored, columns)
+    return entries
+
+
+def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, settings: Settings) -> Entry:
+    """An entry with its table and no fields. `save` completes it."""
+    number = max((entry.id for entry in entries.values()), default=0) + 1
+    sql_name = views.distinct_name(name, {views.fold(entry.sql_name) for entry in entries.values()})
+    entry = Entry(number, name, kind, sql_name, _SEARCHES_TABLE if kind == "search" else f"rows_{number}", settings)
+    cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
+    return entry
+
+
+def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]) -> Entry:
+    """Store these settings and fields. `specs` starts with the old fields, of which some may have widened."""
+    kept = {(column.spec.path, column.spec.dtype): column for column in old.columns}
+    taken, columns = {column.name for column in old.columns}, []
+    for spec in specs:
+        same = kept.get((spec.path, spec.dtype))
+        columns.append(column := Column(spec, same.name, same.form) if same else Column.free(spec, old.shared, taken))
+        taken.add(column.name)
+    entry = replace(old, settings=settings, columns=tuple(columns))
+    had, stored = {column.name for column in old.stored_columns}, entry.stored_columns
+    for column in stored:
+        if column.name not in had:
+            cursor.execute(f"ALTER TABLE {old.table_name} ADD COLUMN IF NOT EXISTS {column.name} {column.sql_type}")
+    for before, after in zip(old.columns, columns, strict=False):
+        if before.name != after.name and after in stored:
+            _widen(cursor, entry, before, after)
+    if settings.reference != old.settings.reference:
+        _rerank(cursor, entry)
+    _write_entry(cursor, entry)
+    views.create(cursor, entry)
+    return entry
+
+
+def _write_entry(cursor: Cursor, entry: Entry) -> None:
+    cursor.execute(sa.delete(schema.collections).where(schema.collections.c.id == entry.id))
+    cursor.execute(sa.delete(schema.fields).where(schema.fields.c.collection == entry.id))
+    row = (entry.id, entry.name, entry.kind, entry.sql_name, entry.rows_table, _json(entry.settings))
+    cursor.execute(sa.insert(schema.collections).values(row))
+    fields = [
+        (entry.id, position, _json(spec.path), spec.dtype, _json(spec.shape), spec.compress, spec.widens, column.name)
+        for position, (spec, column) in enumerate(zip(entry.specs, entry.columns, strict=True))
+    ]
+    if fields:
+        cursor.execute(sa.insert(schema.fields).values(fields))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _widen(cursor: Cursor, entry: Entry, before: Column, after: Column) -> None:
+    scope = f"collection = {entry.id}"
+    values = before.name if before.form == "scalar" else f"unnest({before.name})"
+    inexact = cursor.one(
+        f"SELECT v FROM (SELECT {values} AS v FROM {entry.table_name} WHERE {scope}) "
+        "WHERE v::DOUBLE::HUGEINT != v LIMIT 1"
+    )
+    if inexact is not None:
+        raise InvalidInput(
+            f"Field {before.spec.name!r} is int64 and holds {inexact}, which float64 would round, so it cannot "
+            "widen to take a float. Give an integer, or use another field."
+        )
+    cursor.execute(f"UPDATE {entry.table_name} SET {after.name} = {before.name}, {before.name} = NULL WHERE {scope}")
+
+
+def _rerank(cursor: Cursor, entry: Entry) -> None:
+    score, rank = (next(c.name for c in entry.columns if c.spec.path == (name,)) for name in ("score", "rank"))
+    ratio = f"{score} / $1" if entry.settings.goal == "max" else f"if({score} <= 0, 'inf'::DOUBLE, $1 / {score})"
+    cursor.execute(
+        f"UPDATE {entry.table_name} SET {rank} = if($1::DOUBLE IS NULL OR isnan({score}), NULL, {ratio}) "
+        f"WHERE collection = {entry.id}",
+        [entry.settings.reference],
+    )
+
+
+def clear(cursor: Cursor, entry: Entry) -> None:
+    """Delete the rows. The records of what happened (ledger, episodes, evictions) stay."""
+    cursor.execute(f"DELETE FROM {entry.table_name} WHERE collection = {entry.id}")
+    for table in (schema.usage, schema.codes):
+        cursor.execute(sa.delete(table).where(table.c.collection == entry.id))
+
+
+def drop(cursor: Cursor, entry: Entry) -> None:
+    views.drop(cursor, entry)
+    if entry.shared:
+        clear(cursor, entry)
+    else:
+        cursor.execute(f"DROP TABLE {entry.table_name}")
+    for table in schema.metadata.tables.values():
+        if table not in _NOT_PER_COLLECTION:
+            cursor.execute(sa.delete(table).where(table.c.collection == entry.id))
+    cursor.execute(sa.delete(schema.collections).where(schema.collections.c.id == entry.id))

@@ -1,0 +1,94 @@
+"""One set of rows in the file: a collection's main rows, its on-policy window, a staged pool or its codes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from replaydb._engine.storage.columns import Column
+from replaydb._engine.storage.cursor import GIVEN, Cursor
+from replaydb._engine.storage.store_file import literal
+from replaydb._pure.arrays import Array
+from replaydb._pure.rows import Layout, Rows
+
+SYSTEM_COLUMNS_DDL = (
+    "collection BIGINT, part VARCHAR, seq BIGINT, id BIGINT, tick BIGINT, time BIGINT, priority DOUBLE, "
+    "variable_bytes BIGINT"
+)
+CHUNK_BYTES = 8 * 2**20  # how much of a large read or write is converted at a time
+
+
+@dataclass(slots=True)
+class Arrival:
+    """Rows that came in one request and are not yet committed."""
+
+    seqs: Array
+    rows: Rows
+    tick: int
+    time: int
+    priority: float
+
+
+class RowTable:
+    def __init__(self, name: str, collection: int, part: str | None, columns: Sequence[Column]) -> None:
+        self.name, self.collection, self.part, self.columns = name, collection, part, columns
+        self.layout = Layout.of([column.spec for column in columns])
+        self.scope = f"collection = {collection} AND part {'IS NULL' if part is None else '= ' + literal(part)}"
+
+    def insert(self, cursor: Cursor, arrivals: Sequence[Arrival], keep: Array) -> None:
+        """Write those of the arrivals' rows, counted in order, that `keep` lists."""
+        counts = [len(arrival.seqs) for arrival in arrivals]
+        every = Rows.concatenate([arrival.rows for arrival in arrivals])
+        sizes = every.variable_bytes()
+        system = {
+            "seq": np.concatenate([arrival.seqs for arrival in arrivals]),
+            "id": every.ids,
+            "variable_bytes": sizes,
+        }
+        for name in ("tick", "time", "priority"):
+            system[name] = np.repeat([getattr(arrival, name) for arrival in arrivals], counts)
+        step = max(1, 4 * CHUNK_BYTES // (self.layout.width + 64 + int(sizes.mean())))
+        for start in range(0, len(keep), step):
+            which = keep[start : start + step]
+            rows = every.between(start, start + step) if len(keep) == len(every) else every.take(which)
+            columns: dict[str, Any] = {name: values[which] for name, values in system.items()}
+            columns["collection"] = np.full(len(rows), self.collection)
+            if self.part is not None:
+                columns["part"] = pa.repeat(self.part, len(rows))
+            cursor.insert(self.name, columns | {column.name: column.to_arrow(rows) for column in self.columns})
+
+    def delete(self, cursor: Cursor, seqs: Array) -> None:
+        cursor.delete(self.name, "seq", seqs, self.scope)
+
+    def set_priorities(self, cursor: Cursor, seqs: Array, priorities: Array) -> None:
+        with cursor.given(key=seqs, value=priorities):
+            cursor.execute(f"UPDATE {self.name} SET priority = value FROM {GIVEN} WHERE seq = key AND {self.scope}")
+
+    def fetch(self, cursor: Cursor, pieces: Sequence[Array]) -> Rows:
+        """The rows with these arrival numbers, which are sorted and distinct. Each piece takes one statement."""
+        seqs = np.concatenate(pieces)
+        rows, found = Rows.blank(self.layout, np.zeros(len(seqs), np.int64)), 0
+        for piece in pieces:
+            with cursor.among("seq", piece) as (condition, _):
+                for system, some in self.scan(cursor, ["seq"], self.columns, condition):
+                    rows.put(seqs.searchsorted(system["seq"]), some)
+                    found += len(some)
+        if found != len(seqs):
+            raise LookupError(f"{self.name} has {found} of {len(seqs)} rows that are live")
+        return rows
+
+    def scan(
+        self, cursor: Cursor, system: Sequence[str], columns: Sequence[Column], condition: str = "true"
+    ) -> Iterator[tuple[dict[str, Array], Rows]]:
+        """System columns and fields, in pieces and in no promised order."""
+        layout = Layout.of([column.spec for column in columns])
+        selected = ", ".join(["id", *system, *(column.name for column in columns)])
+        query = f"SELECT {selected} FROM {self.name} WHERE {self.scope} AND {condition}"
+        batch_rows = 2048 if layout.variable else min(2**18, max(2048, CHUNK_BYTES // (layout.width + 1)))
+        for batch in cursor.batches(query, batch_rows):
+            rows = Rows.blank(layout, batch.column("id").to_numpy())
+            for column in columns:
+                column.from_arrow(batch.column(column.name), rows)
+            yield {name: batch.column(name).to_numpy() for name in system}, rows

@@ -1,0 +1,223 @@
+"""Attaching the file: creating it, telling what it is, and saying clearly why it cannot be opened."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from replaydb import _platform
+from replaydb._engine.storage import schema
+from replaydb._errors import AccessDenied, BadFile, Busy, Error, FileMissing, StorageFailed
+
+ALIAS = "store"
+ALLOW_NETWORK = "REPLAYDB_ALLOW_NETWORK_FS"
+
+_CONFIG = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "checkpoint_threshold": "1000TB",  # the journal checkpoints, so that a commit's failure is only its own
+    # These cost several times the CPU on floats and random bytes, and the budget counts plain sizes anyway.
+    "disabled_compression_methods": "alp,alprd,rle,fsst,dict_fsst,dictionary,zstd",
+    "max_vacuum_tasks": 0,  # only the engine's own checkpoints may merge row groups: see wide.py
+    "write_buffer_row_group_count": 1,
+    "allocator_flush_threshold": "16MB",
+    "allocator_bulk_deallocation_flush_threshold": "32MB",
+    "fsync_mode": "FULL",
+    "async_threads": 2,
+}
+# Space is reclaimed a row group at a time, and only in this storage version.
+_WRITABLE = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 16384"
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def log_of(path: Path) -> Path:
+    return path.with_name(path.name + ".wal")
+
+
+def claim_notes_of(path: Path) -> Path:
+    return path.with_name(path.name + ".claims")
+
+
+def logs_of(path: Path) -> list[Path]:
+    """The log, those that DuckDB keeps during a checkpoint and while recovering from one, and the claim notes."""
+    logs = [path.with_name(f"{path.name}.wal{suffix}") for suffix in ("", ".checkpoint", ".recovery")]
+    return [*logs, claim_notes_of(path)]
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return any(sign in str(error) for sign in ("No space left", "File too large", "quota exceeded", "not enough space"))
+
+
+def attach(duck: duckdb.DuckDBPyConnection, path: Path, alias: str, *, writable: bool = True) -> None:
+    options = _WRITABLE if writable else "READ_ONLY"
+    duck.execute(f"ATTACH {literal(str(path))} AS {alias} (TYPE duckdb, {options})")
+
+
+def connect(path: Path, *, writable: bool = True, **config: str | int) -> duckdb.DuckDBPyConnection:
+    duck = duckdb.connect(":memory:", config={**_CONFIG, **config})  # type: ignore[dict-item]
+    try:
+        attach(duck, path, ALIAS, writable=writable)
+        duck.execute(f"USE {ALIAS}")
+    except duckdb.Error as error:
+        duck.close()
+        raise _explained(path, error) from error
+    return duck
+
+
+@contextmanager
+def attached(path: Path, *, writable: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
+    duck = connect(path, writable=writable)
+    try:
+        yield duck
+    finally:
+        duck.close()
+
+
+def _explained(path: Path, error: duckdb.Error) -> Error:
+    text = str(error)
+    if "Could not set lock" in text or "already open" in text or isinstance(error, duckdb.ResourceInUseException):
+        holder = re.search(r"(?:held in|already open in)\s+(.*?\(PID \d+\))", text, re.DOTALL)
+        return Busy(
+            f"{path} is open in {holder[1] if holder else 'another DuckDB connection'}. Close it there. "
+            "To query a live run, use `replaydb sql` or db.sql(), which share the file."
+        )
+    if "Permission denied" in text or "Read-only file system" in text:
+        return _not_writable(path)
+    if is_disk_full(error):
+        return StorageFailed(f"There is no room to open {path}. Free some disk space. DuckDB said: {text}")
+    if "WAL" in text.replace(str(path), ""):
+        return BadFile(
+            f"The write-ahead log of {path} is damaged. Run `replaydb repair {path}`, which keeps a copy "
+            f"and recovers the commits before the damage. DuckDB said: {text}"
+        )
+    if "newer version" in text:
+        return _too_new(path, "a newer DuckDB")
+    return BadFile(f"{path} is damaged and cannot be opened. Restore it from a backup. DuckDB said: {text}")
+
+
+def _not_writable(path: Path) -> Error:
+    return AccessDenied(f"{path} or its folder cannot be written. Open it with readonly=True, or copy it.")
+
+
+def _too_new(path: Path, writer: str) -> Error:
+    return BadFile(f"{path} was written by {writer}. Upgrade the replaydb package to open it.")
+
+
+def write_refusal(path: Path) -> Error | None:
+    """Why the file may only be read, if so."""
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        return _not_writable(path)
+    if (kind := _platform.network_file_system(path)) and not os.environ.get(ALLOW_NETWORK):
+        return AccessDenied(
+            f"{path} is on a network file system ({kind}), whose locks may not keep two hosts from writing "
+            "at once. Use a local disk, with `replaydb serve` for other hosts. If only this host will ever "
+            f"open the file, set {ALLOW_NETWORK}=1."
+        )
+    return None
+
+
+def make_scratch(path: Path, writable: bool) -> Path:
+    """An empty folder for spills and files in the making, beside the file so that renames are atomic."""
+    if writable:
+        scratch = path.with_name(f".{path.name}.scratch")
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir(mode=0o700)
+            return scratch
+        except OSError as error:
+            if not path.exists():  # a store on a full disk must still open
+                raise StorageFailed(f"Cannot make a folder beside {path}: {error.strerror}.") from None
+    return Path(tempfile.mkdtemp(prefix="replaydb-"))
+
+
+def check_before_opening(path: Path, *, readonly: bool, create: bool) -> bool:
+    """Refuse what cannot be a store, touching nothing. Returns whether there is a database already."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise AccessDenied(f"Cannot reach {path}: {error.strerror}. Check the path and its permissions.") from None
+    if path.is_dir():
+        raise BadFile(f"{path} is a folder. Give the path of a file, such as {path / 'run.duckdb'}.")
+    if not path.parent.is_dir():
+        raise FileMissing(f"The folder {path.parent} does not exist. Create it first.")
+    if not path.exists() and not create:
+        raise FileMissing(f"{path} does not exist. Check the path; only opening it for writing creates it.")
+    if not readonly and (refusal := write_refusal(path)):
+        raise refusal
+    if not path.exists() or (create and path.is_file() and not path.stat().st_size and not log_of(path).exists()):
+        return False
+    if not path.is_file() or _header(path)[8:12] != b"DUCK":
+        raise BadFile(f"{path} is not a database. Give another path, or load its data with `replaydb import`.")
+    return True
+
+
+def _header(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(12)
+    except PermissionError:
+        raise AccessDenied(f"{path} cannot be read. Check its permissions, or who has it open.") from None
+
+
+def needs_upgrade(path: Path) -> bool:
+    """Whether the store is of an older format. It looks read-only, so that a refused file is untouched."""
+    with attached(path, writable=False) as duck:
+        try:
+            found = duck.execute(f"FROM {schema.CATALOG_SCHEMA}.alembic_version").fetchall()
+        except duckdb.CatalogException:
+            found = []
+        except duckdb.Error as error:
+            raise _explained(path, error) from error
+    if len(found) != 1:
+        raise BadFile(f"{path} is a DuckDB database of another program, not a replaydb store. Give another path.")
+    if found[0][0] == schema.REVISION:
+        return False
+    from replaydb._engine.storage import migrate
+
+    if found[0][0] not in migrate.known_revisions():
+        raise _too_new(path, f"a newer release of replaydb (format {found[0][0]}; this one reads {schema.REVISION})")
+    return True
+
+
+def upgrade(path: Path) -> None:
+    from sqlalchemy.exc import DBAPIError
+
+    from replaydb._engine.storage import migrate
+
+    try:
+        with attached(path) as duck:
+            migrate.upgrade(duck)
+            duck.execute(f"CHECKPOINT {ALIAS}")
+    except (duckdb.Error, DBAPIError) as error:
+        raise StorageFailed(f"Could not bring {path} to the current format: {error}") from error
+
+
+def create(path: Path, scratch: Path) -> None:
+    """Make the file elsewhere and move it in, so that a kill never leaves half a store."""
+    draft = scratch / "new.duckdb"
+    upgrade(draft)
+    replace(draft, path)
+
+
+def replace(draft: Path, path: Path) -> None:
+    if path.exists():
+        shutil.copymode(path, draft)
+    for log in logs_of(path):  # a log left by another file of this name must not be replayed
+        log.unlink(missing_ok=True)
+    draft.replace(path)
+    _platform.sync(path.parent)

@@ -1,0 +1,112 @@
+"""The view that carries each collection's name in SQL."""
+
+from __future__ import annotations
+
+import functools
+import string
+from typing import TYPE_CHECKING, Any
+
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.store_file import literal, quote
+from replaydb._pure.fields import nest
+
+if TYPE_CHECKING:
+    from replaydb._engine.storage.catalog import Entry
+
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+_COMMENTS = {
+    "_id": "The row's id, as in batch.ids",
+    "_seq": "Order of arrival",
+    "_time": "When the row arrived, UTC",
+    "_bytes": "What the row costs the budget",
+    "_priority": "Its priority for prioritized sampling",
+}
+_CODE_COMMENT = "Its embedding's packed code"
+_KIND_COMMENTS = {
+    "buffer": {},
+    "search": {
+        "action": "The action, for JSON operators such as action ->> 'lr'",
+        "action_str": "The action as canonical JSON text",
+        "score": "The latest score of the action",
+        "rank": "The score as a share of the reference; NULL without one",
+        "on_policy": "Whether the policy proposed it",
+    },
+    "episodes": {
+        "episode": "The episode's id, as in meta.episodes",
+        "step": "Counts the episode's steps from 0",
+        "terminated": "The episode reached a terminal state in this step",
+        "truncated": "The episode was cut off after this step",
+    },
+}
+
+
+@functools.lru_cache(maxsize=2**16)
+def fold(name: str) -> str:
+    """The name as DuckDB compares it, which ignores the case of ASCII letters even inside quotes."""
+    return name.translate(_ASCII_LOWER)
+
+
+def distinct_name(name: str, taken: set[str]) -> str:
+    """The name, or `name_2`, `name_3`... if a name in `taken` differs from it only in case. Adds it there."""
+    candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, len(taken) + 2))
+    chosen = next(candidate for candidate in candidates if fold(candidate) not in taken)
+    taken.add(fold(chosen))
+    return chosen
+
+
+def create(cursor: Cursor, entry: Entry) -> None:
+    fields = nest((column.spec.path, column.readable("r")) for column in entry.stored_columns)
+    code = {"_code": fields.pop("_code")} if entry.vector else {}
+    source = f"{entry.table_name} r WHERE r.collection = {entry.id} AND r.part IS NULL"
+    if isinstance(score := fields.get(entry.settings.score or ""), str):
+        fields[entry.settings.score or ""] = f"if(isnan({score}::DOUBLE), NULL, {score})"  # NaN would sort as best
+    if entry.kind == "search":
+        fields = {"action": f"{fields['action_str']}::JSON", **fields}
+    elif entry.kind == "episodes":
+        fields, source = _steps(entry, fields)
+    system = {
+        "_seq": "r.seq",
+        "_time": "make_timestamp(r.time)",
+        "_bytes": f"r.variable_bytes + {entry.stored_layout.fixed_bytes}",
+        "_priority": "r.priority",
+        **code,
+    }
+    taken = {"_id", *system}
+    selected = [f"{_expression(value)} AS {quote(distinct_name(name, taken))}" for name, value in fields.items()]
+    selected = ["r.id AS _id", *selected, *(f"{value} AS {name}" for name, value in system.items())]
+    view = f"main.{quote(entry.sql_name)}"
+    cursor.duck.execute(f"CREATE OR REPLACE VIEW {view} AS SELECT {', '.join(selected)} FROM {source}")
+    for name, comment in (_COMMENTS | _KIND_COMMENTS[entry.kind] | dict.fromkeys(code, _CODE_COMMENT)).items():
+        cursor.duck.execute(f"COMMENT ON COLUMN {view}.{quote(name)} IS {literal(comment)}")
+
+
+def drop(cursor: Cursor, entry: Entry) -> None:
+    cursor.duck.execute(f"DROP VIEW main.{quote(entry.sql_name)}")
+
+
+def _steps(entry: Entry, fields: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """A row holds the observation that its step led to, and is a step only if the rows before it are there."""
+    episode, step = (column.name for column in entry.columns[:2])
+
+    def row_before(alias: str, distance: int) -> str:
+        return (
+            f"{entry.table_name} {alias} ON {alias}.{episode} = r.{episode} AND {alias}.{step} + {distance} = r.{step}"
+        )
+
+    source = f"{entry.table_name} r JOIN {row_before('previous', 1)}"
+    if entry.settings.frame_stack > 1:
+        source += f" SEMI JOIN {row_before('oldest', entry.settings.frame_stack)}"
+    if "obs" in fields:
+        before = nest((column.spec.path, column.readable("previous")) for column in entry.columns)
+        fields = {name: fields[name] for name in list(fields)[:4]} | {"next_obs": fields["obs"]} | fields
+        fields["obs"] = before["obs"]
+    return fields, source
+
+
+def _expression(value: str | dict[str, Any]) -> str:
+    if isinstance(value, str):
+        return value
+    taken: set[str] = set()
+    members = (f"{quote(distinct_name(name, taken))} := {_expression(inner)}" for name, inner in value.items())
+    return f"struct_pack({', '.join(members)})"
