@@ -1,7 +1,9 @@
 """A persistent replay store for reinforcement learning and long black-box searches. Start with `open`."""
 
-from replaydb._connection.merging import merge
-from replaydb._connection.offline import Repair, repair, upgrade
+from replaydb._admin.merge import merge
+from replaydb._admin.repair import Repair, repair, upgrade
+from replaydb._core.codes.quantizer import Quantizer
+from replaydb._core.rows.fields import Field
 from replaydb._errors import (
     AccessDenied,
     BadFile,
@@ -22,8 +24,8 @@ from replaydb._errors import (
 )
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
-from replaydb._handles.episode_writer import EpisodeWriter
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
+from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.imported import Imported
 from replaydb._handles.job import Job
 from replaydb._handles.opening import open
@@ -32,8 +34,6 @@ from replaydb._handles.search import Search
 from replaydb._handles.state import State
 from replaydb._handles.store import Store
 from replaydb._protocol import VERSION, Stats
-from replaydb._pure.codes.quantizer import Quantizer
-from replaydb._pure.fields import Field
 
 __version__ = VERSION
 __all__ = [

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from replaydb import _errors
-from replaydb._pure.fields import Spec
-from replaydb._pure.rows import Packed
-from replaydb._pure.settings import Kind, Settings
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Packed
+from replaydb._core.settings import Kind, Settings
 
 VERSION = "0.1.0"
 MAX_BATCH_BYTES = 2**30  # the rows of one call

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core import arguments
+from replaydb._core.arguments import Rng
+from replaydb._core.extras import needs_extra
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.search import Search
-from replaydb._pure import arguments
-from replaydb._pure.arguments import Rng
-from replaydb._pure.extras import needs_extra
 
 with needs_extra("torch", "torch"):
     import torch

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from replaydb._core import arguments
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.store import Store
-from replaydb._pure import arguments
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -8,7 +8,7 @@ import pytest
 
 import replaydb
 from replaydb import Field
-from replaydb._pure.fields import flatten
+from replaydb._core.rows.fields import flatten
 
 FIELDS = {
     "half": "float16", "big": "uint64", "flag": "bool", "Q": "float32", "q": "int8", "text": str, "blob": bytes,

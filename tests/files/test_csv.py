@@ -179,7 +179,7 @@ def test_a_bad_option_is_refused(read, option):
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("replaydb._files.csv_rows.MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr("replaydb._files.csv.rows.MAX_ROW_BYTES", 1000)
     with pytest.raises(InvalidInput, match=r"line 2 is larger .* quote left open"):
         read('a,b\n1,"x\n' + "1,2\n" * 1000)
 

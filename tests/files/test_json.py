@@ -31,14 +31,14 @@ SAVED_AS = {
 @pytest.mark.parametrize("block", [3, 2**18], ids=["cut anywhere", "whole"])
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_every_layout_gives_the_same_rows(read, monkeypatch, name, block):
-    monkeypatch.setattr("replaydb._files.json_scanner._BLOCK", block)
+    monkeypatch.setattr("replaydb._files.json.scanner._BLOCK", block)
     table = read(SAVED_AS[name], name)
     assert table.values == VALUES
     assert table.types == {"name": "text", "n": "int64", "obs.pos": ("float64", 2)}
 
 
 def test_a_number_cut_by_the_buffer_is_read_whole(read, monkeypatch):
-    monkeypatch.setattr("replaydb._files.json_scanner._BLOCK", 7)
+    monkeypatch.setattr("replaydb._files.json.scanner._BLOCK", 7)
     numbers = [n * 1234.5678e-9 for n in range(50)]
     assert read(json.dumps({"x": numbers}), "a.json").values == {"x": numbers}
 
@@ -111,6 +111,6 @@ def test_a_broken_or_ambiguous_file_is_refused_with_its_cause(read, content, mes
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("replaydb._files.json_scanner.MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr("replaydb._files.json.scanner.MAX_ROW_BYTES", 1000)
     with pytest.raises(InvalidInput, match="line 2 is larger than the limit"):
         read('{"a": 1}\n{"a": "' + "x" * 2000 + '"}', "a.jsonl")

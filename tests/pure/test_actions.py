@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replaydb
-from replaydb._pure.actions import canonical, digest
-from replaydb._pure.sizes import format_size, parse_size
+from replaydb._core.actions import canonical, digest
+from replaydb._core.sizes import format_size, parse_size
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

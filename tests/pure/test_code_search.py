@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from replaydb._core.codes import scan
+from replaydb._core.codes.codec import Codec
+from replaydb._core.codes.diverse import diverse_top_k
+from replaydb._core.codes.ranking import best_first
+from replaydb._core.codes.scan import METRICS, exact_similarities, nearest
 from replaydb._errors import InvalidInput
-from replaydb._pure.codes import scan
-from replaydb._pure.codes.codec import Codec
-from replaydb._pure.codes.diverse import diverse_top_k
-from replaydb._pure.codes.ranking import best_first
-from replaydb._pure.codes.scan import METRICS, exact_similarities, nearest
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from replaydb._core.codes.codebook import lloyd_max_codebook
+from replaydb._core.codes.codec import Codec
+from replaydb._core.codes.quantizer import Quantizer
 from replaydb._errors import InvalidInput
-from replaydb._pure.codes.codebook import lloyd_max_codebook
-from replaydb._pure.codes.codec import Codec
-from replaydb._pure.codes.quantizer import Quantizer
 
 pytestmark = pytest.mark.filterwarnings("error")
 

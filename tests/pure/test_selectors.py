@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from frequencies import follows
-from replaydb._pure import merit
-from replaydb._pure.digests import DigestMap
-from replaydb._pure.idmap import IdMap
-from replaydb._pure.order import LiveOrder
-from replaydb._pure.sumtree import SumTree
+from replaydb._core import score_keys
+from replaydb._core.structures.digests import DigestMap
+from replaydb._core.structures.idmap import IdMap
+from replaydb._core.structures.live_order import LiveOrder
+from replaydb._core.structures.sumtree import SumTree
 
 
 def test_live_order_selects_the_kth_live_position():
@@ -79,7 +79,7 @@ def test_the_digest_map_keeps_the_latest_result_through_folds():
 )
 @pytest.mark.parametrize("goal", ["min", "max"])
 def test_merits_sort_best_first_and_turn_back_into_scores(ascending, goal):
-    merits = merit.merits(ascending, np.zeros(len(ascending), bool), goal)
+    merits = score_keys.merits(ascending, np.zeros(len(ascending), bool), goal)
     best_first = merits if goal == "min" else merits[::-1]
-    assert (best_first[:-1] < best_first[1:]).all() and (merits < merit.UNRANKED).all()
-    assert (merit.scores_of(merits, goal, ascending.dtype.name) == ascending.astype(float)).all()
+    assert (best_first[:-1] < best_first[1:]).all() and (merits < score_keys.UNRANKED).all()
+    assert (score_keys.scores_of(merits, goal, ascending.dtype.name) == ascending.astype(float)).all()

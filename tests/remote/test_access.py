@@ -12,9 +12,9 @@ import pytest
 
 import replaydb
 from replaydb import _protocol as p
-from replaydb._connection import gate, handshake
 from replaydb._connection.endpoint import Endpoint
-from replaydb._connection.tcp import TcpAddress
+from replaydb._connection.tcp import handshake, listener
+from replaydb._connection.tcp.client import TcpAddress
 from replaydb._connection.wire import Channel
 from served import Served, make_certificate
 from support import eventually, run_cli, run_python
@@ -84,7 +84,7 @@ def test_an_untrusted_certificate_is_refused(server, tmp_path):
 def test_a_trusted_certificate_for_another_name_is_refused(tmp_path):
     certificate, key = make_certificate(tmp_path, "elsewhere", "DNS:elsewhere.invalid")
     endpoint = Endpoint("127.0.0.1", 0)
-    door = gate.Gate(endpoint, {}, gate.tls_context(endpoint, certificate, key, False), 1)
+    door = listener.Gate(endpoint, {}, listener.tls_context(endpoint, certificate, key, False), 1)
     door.open(lambda *_: None)
     with pytest.raises(replaydb.AccessDenied, match="mismatch"):
         replaydb.open(str(door.endpoint), token=WRONG, tls=certificate)
@@ -96,15 +96,15 @@ def test_off_loopback_both_sides_need_tls_unless_told_otherwise(host):
     """Only the rules are asked: nothing listens, connects or looks a name up."""
     endpoint = Endpoint.parse(f"{host}:1")
     with pytest.raises(replaydb.InvalidInput, match="needs TLS"):
-        gate.tls_context(endpoint, None, None, no_tls=False)
-    assert gate.tls_context(endpoint, None, None, no_tls=True) is None
+        listener.tls_context(endpoint, None, None, no_tls=False)
+    assert listener.tls_context(endpoint, None, None, no_tls=True) is None
     assert TcpAddress.of(str(endpoint), False, WRONG, None, 1).tls is True
     assert TcpAddress.of(str(endpoint), False, WRONG, False, 1).tls is False
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "localhost"])
 def test_loopback_needs_no_tls(host):
-    assert gate.tls_context(Endpoint.parse(host), None, None, no_tls=False) is None
+    assert listener.tls_context(Endpoint.parse(host), None, None, no_tls=False) is None
     assert TcpAddress.of(f"replaydb://{host}", False, WRONG, None, 1).tls is False
 
 
@@ -188,7 +188,7 @@ def test_silent_connections_hold_up_nobody_and_are_limited(server):
     with ExitStack() as stack:
         silent = [
             stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            for _ in range(gate.MAX_STRANGERS + 20)
+            for _ in range(listener.MAX_STRANGERS + 20)
         ]
         with server.open() as db:
             assert len(db["b"]) == 1
@@ -196,8 +196,8 @@ def test_silent_connections_hold_up_nobody_and_are_limited(server):
 
 
 def test_a_stranger_that_is_slow_or_long_winded_is_cut_off(monkeypatch):
-    monkeypatch.setattr(gate, "GREETING_SECONDS", 0.5)
-    door = gate.Gate(Endpoint("127.0.0.1", 0), {}, None, 1)
+    monkeypatch.setattr(listener, "GREETING_SECONDS", 0.5)
+    door = listener.Gate(Endpoint("127.0.0.1", 0), {}, None, 1)
     door.open(lambda *_: None)
     with socket.create_connection(door.endpoint) as slow, socket.create_connection(door.endpoint) as long:
         long.sendall((2**20).to_bytes(4, "little"))
@@ -211,7 +211,7 @@ def test_a_stranger_that_is_slow_or_long_winded_is_cut_off(monkeypatch):
 
 def test_a_full_or_plain_server_says_so():
     key, done = TcpAddress.of("replaydb://localhost", False, WRONG, None, 1).token.key, threading.Event()
-    door = gate.Gate(Endpoint("127.0.0.1", 0), {"write": key}, None, 1)
+    door = listener.Gate(Endpoint("127.0.0.1", 0), {"write": key}, None, 1)
     door.open(lambda *_: done.wait())
     with socket.create_connection(door.endpoint) as first:
         assert handshake.knock(Channel(first), key, "the server") == "write"

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from replaydb._cli.tables import Figure, print_table
 from replaydb._cli.text import counted, printable
-from replaydb._pure.sizes import format_size
+from replaydb._core.sizes import format_size
 from replaydb._report.monitor import Progress, Reading
 
 _PIPED_ROWS = 40

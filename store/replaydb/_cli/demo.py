@@ -13,7 +13,7 @@ from rich.table import Table
 
 import replaydb
 from replaydb._cli.app import FAILED, INTERRUPTED, app, err, out, say, warn
-from replaydb._pure.sizes import format_size, parse_size
+from replaydb._core.sizes import format_size, parse_size
 from replaydb.demo._graph_file import read_graph
 from replaydb.demo._placement import Graph, Placement
 from replaydb.demo._transformer import transformer

@@ -22,10 +22,10 @@ from replaydb._cli.tables import (
     print_table,
 )
 from replaydb._cli.text import counted
+from replaydb._core.sizes import format_size
 from replaydb._handles import display
 from replaydb._handles.store import SQL_TIMEOUT
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._pure.sizes import format_size
 
 WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition.")]
 
@@ -79,7 +79,7 @@ def _print_totals(collections: Sequence[replaydb.Stats]) -> None:
 
 
 def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes, json: bool) -> None:
-    from replaydb._pure.settings import DEFAULTS
+    from replaydb._core.settings import DEFAULTS
 
     stats, encoder = collection.stats(), collection._encoder.current()
     settings, specs = msgspec.structs.asdict(encoder.settings), encoder.packer.layout.specs

@@ -14,8 +14,8 @@ import replaydb
 from replaydb._cli import dashboard
 from replaydb._cli.app import FAILED, MemoryOption, StoreArgument, app, out, say, warn
 from replaydb._cli.tables import print_json
+from replaydb._core.sizes import format_size
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._pure.sizes import format_size
 from replaydb._report.monitor import Monitor
 from replaydb._report.page import MOST_SECTIONS, Report
 

@@ -17,7 +17,7 @@ from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goa
 from replaydb._cli.progress import progress_bar
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
-from replaydb._pure import arguments, settings
+from replaydb._core import arguments, settings
 
 _MOST_JOBS = 256
 _MOST_MESSAGES = 10

@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
+from replaydb._admin.merge import merge as merge_stores
 from replaydb._cli.app import app, err
-from replaydb._connection import gate, merging, tokens
+from replaydb._connection import tokens
 from replaydb._connection.address import memory_bytes, resolved
 from replaydb._connection.endpoint import DEFAULT_PORT, Endpoint
+from replaydb._connection.tcp import listener
+from replaydb._core import arguments
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._pure import arguments
 
 _Memory = Annotated[str, typer.Option(metavar="SIZE", help="How much memory the store may use.")]
 
@@ -34,13 +36,13 @@ def serve(
     lease: Annotated[float, typer.Option(help="Seconds of silence after which a client's claims are lost.")] = 60.0,
     max_connections: Annotated[
         int, typer.Option(min=1, max=8192, help="The most connections at once.")
-    ] = gate.DEFAULT_MAX_CONNECTIONS,
+    ] = listener.DEFAULT_MAX_CONNECTIONS,
     memory_limit: _Memory = DEFAULT_MEMORY_LIMIT,
 ) -> None:
     """Hold a store for other hosts, which open replaydb://HOST:PORT. SIGTERM or Ctrl-C commits and ends it."""
     file, endpoint, memory = resolved(path), Endpoint.parse(listen), memory_bytes(memory_limit)
     lease = arguments.number("--lease", lease, 2, 30 * 86400)
-    tls = gate.tls_context(endpoint, tls_cert, tls_key, no_tls)
+    tls = listener.tls_context(endpoint, tls_cert, tls_key, no_tls)
     for token in filter(None, (token_file, readonly_token_file)):
         if tokens.create_if_missing(token):
             err.print(f"Wrote a new token to {token}", soft_wrap=True)
@@ -50,10 +52,10 @@ def serve(
     def announce(bound: Endpoint) -> None:
         print(f"Serving {file} {'with' if tls else 'without'} TLS at {bound}", flush=True)
 
-    from replaydb._connection import serving  # it loads DuckDB
+    from replaydb._connection.tcp import serving
 
     keys = serving.keys_from(token_file, readonly_token_file)
-    serving.serve(file, gate.Gate(endpoint, keys, tls, max_connections), memory, lease, announce)
+    serving.serve(file, listener.Gate(endpoint, keys, tls, max_connections), memory, lease, announce)
 
 
 @app.command()
@@ -67,5 +69,5 @@ def merge(
     memory_limit: _Memory = DEFAULT_MEMORY_LIMIT,
 ) -> None:
     """Write one new store from several stores or shards, which are left as they are."""
-    totals = merging.merge(out, stores, partial=partial, first_state=first_state, memory_limit=memory_limit)
+    totals = merge_stores(out, stores, partial=partial, first_state=first_state, memory_limit=memory_limit)
     print(f"Merged {sum(stats.rows for stats in totals):,} rows into {out}. Collections: {len(totals):,}.")

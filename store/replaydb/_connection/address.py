@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from replaydb._connection.link import Connection
+from replaydb._core.arguments import brief
+from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import InvalidInput, InvalidType
-from replaydb._pure.arguments import brief
-from replaydb._pure.sizes import Size, parse_size
 
 _LEAST_MEMORY = 16 * 2**20
 

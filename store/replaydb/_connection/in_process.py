@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from replaydb import _protocol as p
 from replaydb._connection.address import Address
-from replaydb._connection.election import Seat
 from replaydb._connection.link import Connection
+from replaydb._connection.local.election import Seat
 from replaydb._connection.session import Session
 from replaydb._errors import Closed
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from replaydb._core.rows.layout import Packed
 from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply
-from replaydb._pure.rows import Packed
 
 
 class Staged(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from replaydb import _platform
 from replaydb import _protocol as p
-from replaydb._connection import lifecycle
+from replaydb._connection import process_hooks
 from replaydb._connection.address import Address
 from replaydb._connection.link import Link, LinkDown
 from replaydb._connection.outbox import Outbox, Staged
@@ -34,7 +34,7 @@ class Session:
         self._link, self._patience = link, patience
         self._closed = False
         self._reset()
-        lifecycle.track(self)
+        process_hooks.track(self)
 
     def _reset(self) -> None:
         """Become a new client, with nothing pending and nothing held."""
@@ -59,7 +59,7 @@ class Session:
                 raise Closed(f"{self.address.location} has been closed. Open it again to go on.")
             if self._hello is None:
                 worker, identity = f"{socket.gethostname()}:{os.getpid()}", _platform.process_identity(os.getpid())
-                lifecycle.flush_at_exit()
+                process_hooks.flush_at_exit()
                 sender = threading.Thread(target=self._send_in_background, args=(self._outbox,), daemon=True)
                 with suppress(RuntimeError):  # no thread can start while the interpreter exits
                     sender.start()
@@ -227,7 +227,7 @@ class Session:
         self._closed = True
         self._reset()
         self._link.close()
-        lifecycle.untrack(self)
+        process_hooks.untrack(self)
 
     def close(self) -> None:
         try:
@@ -235,4 +235,4 @@ class Session:
         finally:
             if self._hello is None and not self.reopens:
                 self._closed = True
-                lifecycle.untrack(self)
+                process_hooks.untrack(self)

@@ -10,6 +10,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
+from replaydb._core.arrays import Array
 from replaydb._engine.dispatch import Call
 from replaydb._engine.engine import Engine
 from replaydb._engine.handlers.rows import filtered
@@ -19,7 +20,6 @@ from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import StorageFailed
-from replaydb._pure.arrays import Array
 
 # Shard 0 gives out every id, so the others' counters start above any that it will reach.
 _BEYOND_ALL_IDS = 2**62

@@ -3,9 +3,9 @@
 from replaydb._files.chunk import Chunk, Column, find_column
 from replaydb._files.formats import open_source, write_chunks
 from replaydb._files.formatting import csv_header, csv_lines, json_lines, plain_rows
+from replaydb._files.optuna_trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
 from replaydb._files.origin import Origin
 from replaydb._files.source import Source
-from replaydb._files.trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
 
 __all__ = [
     "Chunk",

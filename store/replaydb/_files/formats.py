@@ -14,12 +14,12 @@ import numpy as np
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._files.arrow import flat_batch, flat_names, nested_batch
 from replaydb._files.chunk import Chunk, Column
-from replaydb._files.csv_reader import CsvSource
+from replaydb._files.csv.reader import CsvSource
 from replaydb._files.formatting import csv_header, csv_lines, json_lines
-from replaydb._files.json_reader import JsonSource
+from replaydb._files.json.reader import JsonSource
 from replaydb._files.limits import TEXT_BATCH_BYTES
-from replaydb._files.npz_reader import NpzSource
-from replaydb._files.npz_writer import write_npz
+from replaydb._files.npz.reader import NpzSource
+from replaydb._files.npz.writer import write_npz
 from replaydb._files.origin import Origin
 from replaydb._files.parquet import ParquetSource, write_parquet
 from replaydb._files.source import Source, file_errors

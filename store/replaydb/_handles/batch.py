@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Path, flatten, nest
+from replaydb._core.rows.layout import Packed
 from replaydb._errors import NotFound
 from replaydb._protocol import Drawn
-from replaydb._pure.arrays import Array
-from replaydb._pure.fields import Path, flatten, nest
-from replaydb._pure.rows import Packed
 
 
 class Batch:

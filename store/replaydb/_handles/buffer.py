@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._core.arrays import Array
+from replaydb._core.rows import packing
+from replaydb._core.rows.fields import flatten, nest
+from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.nearest import EmbeddingTable
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
-from replaydb._pure import arguments, packing
-from replaydb._pure.arrays import Array
-from replaydb._pure.fields import flatten, nest
-from replaydb._pure.rows import Rows
 
 Columns = Mapping[str, Any] | Batch
 

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._connection import lifecycle
+from replaydb._connection import process_hooks
 from replaydb._connection.address import Address
 from replaydb._connection.link import Connection
+from replaydb._core import arguments
+from replaydb._core.arguments import Rng
+from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.rows.fields import Field, nest
+from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidType
 from replaydb._handles import display
 from replaydb._handles.batch import Batch
 from replaydb._handles.encoder import Encoder
 from replaydb._handles.params import Params, filter_of
 from replaydb._handles.waiting import DEFAULT_TIMEOUT, wait_for
-from replaydb._pure import arguments
-from replaydb._pure.arguments import Rng
-from replaydb._pure.arrays import Array, from_bytes
-from replaydb._pure.fields import Field, nest
-from replaydb._pure.rows import Rows
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -44,7 +44,7 @@ class Collection:
 
     @classmethod
     def _restore(cls, address: Address, name: str) -> Self:
-        return cls(lifecycle.connection_for(address), name, None)
+        return cls(process_hooks.connection_for(address), name, None)
 
     def stats(self) -> p.Stats:
         """The totals, as of now."""

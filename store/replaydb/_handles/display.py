@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
+from replaydb._core.sizes import format_size
 from replaydb._protocol import Stats
-from replaydb._pure.sizes import format_size
 
 _MOST_ROWS = 40
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._connection.link import Connection
+from replaydb._core import embedding
+from replaydb._core.rows import packing
+from replaydb._core.rows.cells import Outgrown
+from replaydb._core.rows.fields import MAX_ROW_BYTES, Spec, merge
+from replaydb._core.rows.layout import Layout, Packed, Rows
+from replaydb._core.rows.packing import Packer, Values
 from replaydb._errors import InvalidInput
-from replaydb._pure import embedding, packing
-from replaydb._pure.cells import Outgrown
-from replaydb._pure.fields import MAX_ROW_BYTES, Spec, merge
-from replaydb._pure.packing import Packer, Values
-from replaydb._pure.rows import Layout, Packed, Rows
 
 T = TypeVar("T")
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.codes import diverse
+from replaydb._core.codes.scan import METRICS, Metric
+from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.collection import Table
 from replaydb._handles.params import Params, filter_of
-from replaydb._pure import arguments
-from replaydb._pure.arrays import NO_POSITIONS, Array
-from replaydb._pure.codes import diverse
-from replaydb._pure.codes.scan import METRICS, Metric
-from replaydb._pure.rows import Rows
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

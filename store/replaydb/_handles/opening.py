@@ -7,12 +7,12 @@ from replaydb import _protocol as p
 from replaydb._connection.address import Address, memory_bytes, resolved
 from replaydb._connection.endpoint import SCHEME
 from replaydb._connection.in_process import InProcessAddress
-from replaydb._connection.local import LocalAddress
+from replaydb._connection.local.launch import LocalAddress
 from replaydb._connection.session import RECONNECT_SECONDS
+from replaydb._core import arguments
+from replaydb._core.sizes import Size
 from replaydb._errors import InvalidInput
 from replaydb._handles.store import Store
-from replaydb._pure import arguments
-from replaydb._pure.sizes import Size
 
 _HOST_AND_PORT = re.compile(r"[\w.-]{2,}:\d+")
 
@@ -40,7 +40,7 @@ def open(
         return open_address((InProcessAddress if in_process else LocalAddress)(readonly, resolved(path), limit))
     if in_process:
         raise InvalidInput("in_process=True needs the path of a file. Omit it to open a served store.")
-    from replaydb._connection.tcp import TcpAddress  # ssl takes a while to import
+    from replaydb._connection.tcp.client import TcpAddress  # ssl takes a while to import
 
     return open_address(TcpAddress.of(path, readonly, token, tls, arguments.seconds("reconnect", reconnect)))
 

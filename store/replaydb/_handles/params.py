@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from replaydb._core.arguments import brief, text
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._protocol import Filter
-from replaydb._pure.arguments import brief, text
 
 Params = Sequence[Any] | Mapping[str, Any] | None
 

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from replaydb import _protocol as p
 from replaydb._connection.link import Connection
+from replaydb._core import arguments
+from replaydb._core.rows import packing
+from replaydb._core.rows.layout import Packed
+from replaydb._core.rows.packing import Values
+from replaydb._core.settings import OWN_FIELDS, reserved_name
+from replaydb._core.state_codec import encode_value
 from replaydb._errors import InvalidType
 from replaydb._handles.encoder import Encoder
-from replaydb._pure import arguments, packing
-from replaydb._pure.packing import Values
-from replaydb._pure.rows import Packed
-from replaydb._pure.settings import OWN_FIELDS, reserved_name
-from replaydb._pure.values import encode_value
 
 Fields = Mapping[str, Any] | None
 

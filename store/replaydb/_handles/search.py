@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._core.actions import canonical, digest, ranks
+from replaydb._core.arguments import Rng
+from replaydb._core.arrays import Array, objects
+from replaydb._core.rows import packing
+from replaydb._core.rows.layout import Rows
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.job import Job
 from replaydb._handles.nearest import EmbeddingTable
 from replaydb._handles.results import Fields, Result, encoded_state, new_token, record_of, search_fields
 from replaydb._handles.waiting import wait_for
-from replaydb._pure import arguments, packing
-from replaydb._pure.actions import canonical, digest, ranks
-from replaydb._pure.arguments import Rng
-from replaydb._pure.arrays import Array, objects
-from replaydb._pure.rows import Rows
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

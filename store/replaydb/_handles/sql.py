@@ -6,10 +6,10 @@ from typing import Any
 
 from replaydb import _protocol as p
 from replaydb._connection.link import Connection
+from replaydb._core import arguments
 from replaydb._errors import Error, InvalidType
 from replaydb._handles.params import Params, plain_params
 from replaydb._handles.results import new_token
-from replaydb._pure import arguments
 
 
 def run_query(

@@ -4,13 +4,13 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from replaydb import _protocol as p
-from replaydb._connection import lifecycle
+from replaydb._connection import process_hooks
 from replaydb._connection.address import Address
 from replaydb._connection.link import Connection
+from replaydb._core.arguments import label
+from replaydb._core.state_codec import decode_value
 from replaydb._errors import NotFound
 from replaydb._handles.results import encoded_state
-from replaydb._pure.arguments import label
-from replaydb._pure.values import decode_value
 
 
 class State(MutableMapping[str, Any]):
@@ -52,4 +52,4 @@ class State(MutableMapping[str, Any]):
 
 
 def _restore(address: Address, scope: str) -> State:
-    return State(lifecycle.connection_for(address), scope)
+    return State(process_hooks.connection_for(address), scope)

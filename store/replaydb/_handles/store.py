@@ -9,21 +9,21 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from replaydb import _protocol as p
-from replaydb._connection import lifecycle
+from replaydb._connection import process_hooks
 from replaydb._connection.address import Address, resolved
 from replaydb._connection.link import Connection
+from replaydb._core import arguments, settings
+from replaydb._core.rows.fields import declare
+from replaydb._core.sizes import Size
 from replaydb._errors import InvalidType
 from replaydb._handles import display
 from replaydb._handles.buffer import Buffer
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.params import Params
 from replaydb._handles.search import Search
 from replaydb._handles.sql import run_query
 from replaydb._handles.state import State
-from replaydb._pure import arguments, settings
-from replaydb._pure.fields import declare
-from replaydb._pure.sizes import Size
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -143,7 +143,7 @@ class Store:
         `progress` is called with the rows done and their total. docs/import-export.md has the rules.
         """
         from replaydb._files import open_source
-        from replaydb._handles.importing import Import
+        from replaydb._handles.transfer.importing import Import
 
         name = arguments.label("A collection's name", into)
         changes = settings.checked({"goal": goal, "budget": budget, "capacity": capacity, "evict": evict})
@@ -166,7 +166,7 @@ class Store:
         They go in order of arrival, in bounded memory, and it does not count as use. The file appears, or
         is replaced, only once it is complete.
         """
-        from replaydb._handles.exporting import export
+        from replaydb._handles.transfer.exporting import export
 
         format = None if format is None else arguments.text("format", format)
         return export(self[name], _file_path(path), where, params, format, progress)
@@ -215,4 +215,4 @@ def _file_path(path: str | os.PathLike[str]) -> str:
 
 
 def _restore(address: Address) -> Store:
-    return Store(lifecycle.connection_for(address))
+    return Store(process_hooks.connection_for(address))

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from replaydb._core.arguments import seconds
 from replaydb._errors import Timeout
 from replaydb._protocol import Held
-from replaydb._pure.arguments import seconds
 
 T = TypeVar("T")
 

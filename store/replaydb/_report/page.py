@@ -7,7 +7,7 @@ from importlib import resources
 
 import replaydb
 from replaydb import Stats, Store
-from replaydb._pure.sizes import format_size
+from replaydb._core.sizes import format_size
 from replaydb._report import panels
 from replaydb._report.markup import Figure, Html, figure, nothing, panel, table, text, tiles
 from replaydb._report.scores import Scores

@@ -6,8 +6,8 @@ from itertools import accumulate
 import numpy as np
 
 from replaydb import Stats
-from replaydb._pure.fields import Spec
-from replaydb._pure.sizes import format_size
+from replaydb._core.rows.fields import Spec
+from replaydb._core.sizes import format_size
 from replaydb._report import charts
 from replaydb._report.markup import Figure, Html, figure, nothing, panel, table, text
 from replaydb._report.subject import Subject

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaydb import Store
-from replaydb._pure.fields import SYSTEM_COLUMNS, Path, Spec
+from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
 
 
 def quote(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._files.chunk import distinct, shown
-from replaydb._handles.import_fields import reserved_names
+from replaydb._handles.transfer.import_fields import reserved_names
 
 STDERR, OUTPUT = "stderr", "output"
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from replaydb._core.actions import canonical
 from replaydb._errors import InvalidInput
 from replaydb._files.chunk import shown
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.source import file_errors
-from replaydb._pure.actions import canonical
 
 Candidates = dict[bytes, bytes]  # from each action string to the candidate as it was first written
 

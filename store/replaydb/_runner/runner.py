@@ -8,11 +8,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from replaydb._core.actions import canonical
 from replaydb._errors import ClaimLost, InvalidInput, Timeout
 from replaydb._handles.job import Job
 from replaydb._handles.search import Search
 from replaydb._handles.store import Store
-from replaydb._pure.actions import canonical
 from replaydb._runner.answers import OUTPUT, Answer, Unreadable, read_answer
 from replaydb._runner.candidates import Candidates
 from replaydb._runner.process import Launcher

@@ -1,6 +1,6 @@
 """Gymnasium wrappers that write to a store."""
 
-from replaydb._pure.extras import needs_extra
+from replaydb._core.extras import needs_extra
 
 with needs_extra("gym", "gymnasium"):
     from replaydb.gym._memory import MemoryBounded

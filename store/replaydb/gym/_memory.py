@@ -8,11 +8,11 @@ from typing import Any, Literal, SupportsFloat
 import gymnasium
 import numpy as np
 
+from replaydb._core import arguments
+from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.encoder import OverBudget
 from replaydb._handles.store import Store
-from replaydb._pure import arguments
-from replaydb._pure.sizes import Size, parse_size
 from replaydb.gym._spaces import copier
 
 Info = dict[str, Any]

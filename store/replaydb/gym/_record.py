@@ -7,10 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from replaydb._core import arguments
 from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
-from replaydb._pure import arguments
 from replaydb.gym._spaces import copier, info_of, slot_of
 
 Info = dict[str, Any]

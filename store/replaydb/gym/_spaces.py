@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from replaydb._core.rows import cells
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidType
-from replaydb._pure import cells
-from replaydb._pure.fields import Spec
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 

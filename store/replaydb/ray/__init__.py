@@ -1,6 +1,6 @@
 """A store divided into shards, each a Ray actor with its own file."""
 
-from replaydb._pure.extras import needs_extra
+from replaydb._core.extras import needs_extra
 
 with needs_extra("ray", "ray"):
     from replaydb.ray._opening import open

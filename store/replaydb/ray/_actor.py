@@ -14,9 +14,9 @@ import ray
 from msgspec import msgpack
 
 from replaydb import _protocol as p
-from replaydb._connection.election import Seat
+from replaydb._connection.local.election import Seat
+from replaydb._core.shard_limits import file_name
 from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing
-from replaydb._pure.shares import file_name
 
 if TYPE_CHECKING:
     from replaydb._engine.shard import ShardEngine

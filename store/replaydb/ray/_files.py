@@ -11,8 +11,8 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from replaydb._core.shard_limits import FILE_NAME, file_name
 from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing, InvalidInput, StorageFailed
-from replaydb._pure.shares import FILE_NAME, file_name
 
 NAMESPACE = "replaydb"
 

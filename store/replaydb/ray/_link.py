@@ -12,7 +12,7 @@ from msgspec import msgpack
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from replaydb import _protocol as p
-from replaydb._connection import lifecycle
+from replaydb._connection import process_hooks
 from replaydb._connection.link import LinkDown
 from replaydb._errors import BadFile, Closed, ConnectionFailed, FileMissing
 from replaydb.ray import _files
@@ -50,7 +50,7 @@ class Cluster:
                 if not ray.is_initialized():
                     ray.init(address=self._address, log_to_driver=False, logging_level=logging.WARNING)
                 _joined_in = os.getpid()
-                atexit.register(lifecycle._disconnect_all)  # again, so that it runs before Ray's own shutdown
+                atexit.register(process_hooks._disconnect_all)  # again, so that it runs before Ray's own shutdown
         if not ray.is_initialized():
             raise ConnectionFailed("Ray has been shut down. Close the store before calling ray.shutdown().")
 

@@ -11,12 +11,12 @@ from replaydb._connection.address import Address, memory_bytes, resolved
 from replaydb._connection.link import Connection
 from replaydb._connection.session import RECONNECT_SECONDS, Session
 from replaydb._connection.shards.router import Router
+from replaydb._core import arguments
+from replaydb._core.shard_limits import MAX_SHARDS
+from replaydb._core.sizes import Size
 from replaydb._errors import ConnectionFailed, InvalidInput
 from replaydb._handles.store import Store
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._pure import arguments
-from replaydb._pure.shares import MAX_SHARDS
-from replaydb._pure.sizes import Size
 from replaydb.ray import _files
 from replaydb.ray._actor import Options
 from replaydb.ray._link import ActorLink, Cluster, running_count

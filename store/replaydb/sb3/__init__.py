@@ -1,6 +1,6 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms."""
 
-from replaydb._pure.extras import needs_extra
+from replaydb._core.extras import needs_extra
 
 with needs_extra("sb3", "stable_baselines3", "gymnasium", "torch"):
     from replaydb.sb3._buffer import ReplayBuffer

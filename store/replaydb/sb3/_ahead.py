@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._handles.episodes import Episodes
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.rows.fields import Path, flatten, nest
+from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._protocol import Stats
-from replaydb._pure.arrays import NO_POSITIONS, Array
-from replaydb._pure.fields import Path, flatten, nest
 
 _NAMES = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _MOST_BATCHES = 64

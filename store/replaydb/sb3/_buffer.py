@@ -12,15 +12,15 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaydb._connection.address import resolved
+from replaydb._core import arguments, settings
+from replaydb._core.arrays import Array
+from replaydb._core.sizes import Size
 from replaydb._errors import Empty, FileMissing, InvalidInput, NotFound
 from replaydb._handles import opening
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.store import Store
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._pure import arguments, settings
-from replaydb._pure.arrays import Array
-from replaydb._pure.sizes import Size
 from replaydb.sb3._ahead import DrawnAhead, seed
 from replaydb.sb3._runs import Runs
 from replaydb.sb3._streams import Streams

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from replaydb._handles.episodes import Episodes
+from replaydb._handles.episodes.episode_set import Episodes
 
 
 class Streams:

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from replaydb import _protocol as p
 from replaydb._connection.shards.group import Group
+from replaydb._core import settings as settings_rules
+from replaydb._core import shard_limits
+from replaydb._core.rows.fields import merge
+from replaydb._core.rows.layout import Layout, Packed, Rows
+from replaydb._core.settings import Settings
 from replaydb._errors import InvalidInput, NotFound
-from replaydb._pure import settings as settings_rules
-from replaydb._pure import shares
-from replaydb._pure.fields import merge
-from replaydb._pure.rows import Layout, Packed, Rows
-from replaydb._pure.settings import Settings
 
 _NOT_SUMMED = ("name", "kind", "best")
 
@@ -47,7 +47,7 @@ class Catalog:
         if not group.first.address.readonly:
             level = p.Define(name, Layout.named(first.layout).specs)
             group.some({number: level for number, other in enumerate(others, 1) if other.layout != first.layout})
-        whole = replace(first, settings=shares.whole([part.settings for part in (first, *others)]))
+        whole = replace(first, settings=shard_limits.whole([part.settings for part in (first, *others)]))
         self._known[name] = version, whole
         return whole
 
@@ -76,7 +76,7 @@ class Catalog:
         return False
 
     def share(self, request: p.Open, number: int) -> p.Open:
-        return replace(request, settings=shares.share(request.settings, number, self._group.count))
+        return replace(request, settings=shard_limits.share(request.settings, number, self._group.count))
 
     def define(self, request: p.Define) -> p.Description:
         group = self._group
@@ -119,7 +119,9 @@ class Catalog:
 
     def _total(self, parts: Sequence[p.Stats]) -> p.Stats:
         summed = (field for field in p.Stats.__struct_fields__ if field not in _NOT_SUMMED)
-        stats = replace(parts[0], **{field: shares.total([getattr(part, field) for part in parts]) for field in summed})
+        stats = replace(
+            parts[0], **{field: shard_limits.total([getattr(part, field) for part in parts]) for field in summed}
+        )
         if bests := [part.best for part in parts if part.best is not None]:
             stats.best = (max if self.settings(stats.name).goal == "max" else min)(bests)
         return stats
@@ -137,9 +139,9 @@ class Catalog:
                 yield f"{name!r}: shards {lacking} lack it, since making or dropping it was cut short. Do that again."
                 continue
             parts = self._group.all(p.Open(name))
-            whole = msgspec.structs.asdict(shares.whole([part.settings for part in parts]))
+            whole = msgspec.structs.asdict(shard_limits.whole([part.settings for part in parts]))
             for number, part in enumerate(parts):
-                if part.kind != parts[0].kind or msgspec.structs.asdict(part.settings) != shares.share(
+                if part.kind != parts[0].kind or msgspec.structs.asdict(part.settings) != shard_limits.share(
                     whole, number, len(parts)
                 ):
                     yield f"{name!r}: shard {number} disagrees about its settings. Give them again."

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb import _protocol as p
-from replaydb._pure.actions import digest
-from replaydb._pure.arrays import Array
-from replaydb._pure.rows import Layout, Packed, Rows
-from replaydb._pure.settings import OWN_FIELDS
+from replaydb._core.actions import digest
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Layout, Packed, Rows
+from replaydb._core.settings import OWN_FIELDS
 
 _STEP_FIELDS = OWN_FIELDS["episodes"]
 _NUMBERED = re.compile(r"(.*?)([0-9]{0,9})", re.DOTALL)

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from replaydb import _protocol as p
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
+from replaydb._core import score_keys
+from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.rows.fields import merge
+from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._errors import NotFound, QueryFailed
-from replaydb._pure import merit
-from replaydb._pure.arrays import Array, from_bytes
-from replaydb._pure.fields import merge
-from replaydb._pure.rows import Layout, Packed, Rows
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _SUBQUERY = re.compile(r"\bselect\b|\(\s*(from|with|table)\b", re.IGNORECASE)
@@ -81,7 +81,7 @@ class Reader:
         if len(rows):
             settings = self._catalog.settings(request.name)
             score = (settings.score or "",)
-            merits = merit.merits(rows.stored(score), rows.absent(score), settings.goal)
+            merits = score_keys.merits(rows.stored(score), rows.absent(score), settings.goal)
             rows = rows.take(np.lexsort((rows.ids, merits))[: request.count])
         self._count_use(request, rows)
         return p.Drawn(rows.pack())

@@ -16,8 +16,8 @@ from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.placing import Placer
 from replaydb._connection.shards.reading import Reader, check_filter
 from replaydb._connection.shards.sampling import POLL_SECONDS, Sampler
+from replaydb._core.rows.layout import Packed
 from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
-from replaydb._pure.rows import Packed
 
 T = TypeVar("T")
 

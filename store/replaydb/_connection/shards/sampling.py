@@ -10,9 +10,9 @@ from replaydb import _protocol as p
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.reading import Pooled, joined_values
+from replaydb._core.arrays import Array
+from replaydb._core.rate_limit import Flow
 from replaydb._errors import Empty
-from replaydb._pure.arrays import Array
-from replaydb._pure.flow import Flow
 
 POLL_SECONDS = 0.1
 

@@ -4,6 +4,9 @@ import sys
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.embedding import CODE
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.embeddings.scan_columns import Coded, code_columns
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
@@ -11,9 +14,6 @@ from replaydb._engine.rows.rowset import Derived, RowSet
 from replaydb._engine.selectors.eviction_order import Victims
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._pure.arrays import Array
-from replaydb._pure.embedding import CODE
-from replaydb._pure.rows import Rows
 
 _SCORE = ("score",)
 

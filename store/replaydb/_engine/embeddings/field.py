@@ -5,6 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import sqlalchemy as sa
 
+from replaydb._core.arrays import Array, from_npy, to_npy
+from replaydb._core.codes.codec import Codec
+from replaydb._core.embedding import CODE, check_vectors
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.pending import Changes
 from replaydb._engine.embeddings.evicted_codes import Compressed
 from replaydb._engine.embeddings.scan_columns import Coded
@@ -13,11 +18,6 @@ from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._pure.arrays import Array, from_npy, to_npy
-from replaydb._pure.codes.codec import Codec
-from replaydb._pure.embedding import CODE, check_vectors
-from replaydb._pure.fields import Spec
-from replaydb._pure.rows import Rows
 
 _ROTATION_SEED = 0  # so that a run repeats exactly; decoding relies only on the stored arrays
 

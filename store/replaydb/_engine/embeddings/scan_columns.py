@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.codes import scan
+from replaydb._core.codes.codec import Codec
+from replaydb._core.embedding import CODE
+from replaydb._core.rows.layout import Layout
 from replaydb._engine.rows.cache import Memory
 from replaydb._engine.rows.rowset import Derived, RowSet, Watcher
-from replaydb._pure.arrays import NO_POSITIONS, Array
-from replaydb._pure.codes import scan
-from replaydb._pure.codes.codec import Codec
-from replaydb._pure.embedding import CODE
-from replaydb._pure.rows import Layout
 
 
 def code_columns(layout: Layout) -> list[Derived]:

@@ -6,6 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from replaydb import _protocol as p
+from replaydb._core import actions
+from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.codes.scan import Metric, exact_similarities
+from replaydb._core.rows.fields import Path
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.embeddings.field import Embeddings
 from replaydb._engine.handlers.rows import filtered
@@ -16,11 +21,6 @@ from replaydb._engine.storage import schema
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import InvalidInput
-from replaydb._pure import actions
-from replaydb._pure.arrays import Array, from_bytes
-from replaydb._pure.codes.scan import Metric, exact_similarities
-from replaydb._pure.fields import Path
-from replaydb._pure.rows import Rows
 
 # With exact vectors at hand, the codes choose this many candidates for each result. Coarse codes need more.
 _CANDIDATES_PER_RESULT = {1: 12, 2: 6, 3: 4}

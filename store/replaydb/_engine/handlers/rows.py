@@ -8,11 +8,11 @@ from typing import TypeVar
 import msgspec
 
 from replaydb import _protocol as p
+from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import Collection
 from replaydb._errors import InvalidInput
-from replaydb._pure.arrays import Array, from_bytes
-from replaydb._pure.rows import Packed, Rows
 
 T = TypeVar("T")
 

@@ -1,6 +1,9 @@
 """Results, claims and the queue."""
 
 from replaydb import _protocol as p
+from replaydb._core import actions
+from replaydb._core.rows import cells
+from replaydb._core.settings import OWN_FIELDS
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import received, wait_until
 from replaydb._engine.handlers.state import write_state
@@ -8,8 +11,6 @@ from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.search.collection import ACTION
 from replaydb._engine.kinds.search.ledger import Attempt
 from replaydb._errors import ClaimLost, InvalidInput
-from replaydb._pure import actions, cells
-from replaydb._pure.settings import OWN_FIELDS
 
 
 def _check_text(encoded: list[bytes]) -> None:

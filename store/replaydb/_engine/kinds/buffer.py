@@ -5,6 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from replaydb._core import score_keys
+from replaydb._core.arrays import Array
+from replaydb._core.rate_limit import Flow
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.embeddings.field import Embeddings
 from replaydb._engine.embeddings.scan_columns import code_columns
 from replaydb._engine.kinds.staging import Pools
@@ -19,10 +23,6 @@ from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import Drawn, Sample, Stats, Weight
-from replaydb._pure import merit
-from replaydb._pure.arrays import Array
-from replaydb._pure.flow import Flow
-from replaydb._pure.rows import Rows
 
 
 class Collection:
@@ -72,14 +72,14 @@ class Collection:
 
         def merits(rows: Rows) -> Array:
             if (name,) not in rows.layout.number:
-                return np.full(len(rows), merit.UNRANKED)
-            return merit.merits(rows.stored((name,)), rows.absent((name,)), goal)
+                return np.full(len(rows), score_keys.UNRANKED)
+            return score_keys.merits(rows.stored((name,)), rows.absent((name,)), goal)
 
         return [Derived("merit", np.int64, [(name,)], merits)]
 
     def scores(self, merits: Array) -> Array:
         dtype = next((spec.dtype for spec in self.rows.layout.specs if spec.path == (self.settings.score,)), "")
-        return merit.scores_of(merits, self.settings.goal, dtype)
+        return score_keys.scores_of(merits, self.settings.goal, dtype)
 
     def __len__(self) -> int:
         return self.index.count

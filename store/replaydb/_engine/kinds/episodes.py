@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 import sqlalchemy as sa
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.kinds.buffer import Collection
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.rows.context import Context
@@ -20,8 +22,6 @@ from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import MAX_DRAWS, Drawn, Sample, Stats
-from replaydb._pure.arrays import Array
-from replaydb._pure.rows import Rows
 
 EPISODE, STEP, TERMINATED, TRUNCATED, REWARD = ("episode",), ("step",), ("terminated",), ("truncated",), ("reward",)
 

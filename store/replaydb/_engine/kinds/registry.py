@@ -5,6 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from replaydb._core import settings as settings_rules
+from replaydb._core.arguments import label
+from replaydb._core.rows.fields import Spec, check_specs, merge
+from replaydb._core.settings import OWN_FIELDS, Kind, Settings
 from replaydb._engine.kinds.buffer import Collection
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import EpisodeCollection
@@ -17,10 +21,6 @@ from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import Define, Description, Open
-from replaydb._pure import settings as settings_rules
-from replaydb._pure.arguments import label
-from replaydb._pure.fields import Spec, check_specs, merge
-from replaydb._pure.settings import OWN_FIELDS, Kind, Settings
 
 _ARTICLES = {"buffer": "a buffer", "search": "a search", "episodes": "an episode set"}
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaydb._core.arguments import label
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.rowset import RowSet
@@ -11,8 +13,6 @@ from replaydb._engine.storage import schema
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import InvalidInput
-from replaydb._pure.arguments import label
-from replaydb._pure.rows import Rows
 
 _PREFIX = "pool:"
 _ORDER = {_PREFIX + "reinforce": -1, _PREFIX + "new": 1}  # other pools are published between these, by name

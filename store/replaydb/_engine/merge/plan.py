@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from replaydb._core import shard_limits
+from replaydb._core.embedding import stored_layout
+from replaydb._core.rows import fields
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Layout
+from replaydb._core.settings import Kind, Settings
 from replaydb._engine.merge.sources import Source
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput
-from replaydb._pure import fields, shares
-from replaydb._pure.embedding import stored_layout
-from replaydb._pure.fields import Spec
-from replaydb._pure.rows import Layout
-from replaydb._pure.settings import Kind, Settings
 
 # The settings that give rows their meaning.
 _MUST_AGREE = "score goal reference embedding bits keep_exact quantize_prod frame_stack stack_axis".split()
@@ -90,7 +91,7 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
 
 def _settings(cursor: Cursor, parts: Sequence[Part], specs: tuple[Spec, ...]) -> Settings:
     """Limits add up, so that every row is kept. Other settings are those of the first store."""
-    settings = shares.whole([part.entry.settings for part in parts])
+    settings = shard_limits.whole([part.entry.settings for part in parts])
     if settings.budget is not None:  # a row is charged for fields that it lacks
         width = stored_layout(Layout.of(specs), settings.embedding, settings.bits, settings.keep_exact).fixed_bytes
         growth = sum(

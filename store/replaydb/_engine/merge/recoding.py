@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core.arrays import from_npy, to_npy
+from replaydb._core.codes.codec import Codec
+from replaydb._core.embedding import CODE
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.row_table import RowTable
-from replaydb._pure.arrays import from_npy, to_npy
-from replaydb._pure.codes.codec import Codec
-from replaydb._pure.embedding import CODE
 
 RECODED = "temp.main.merged_codes"
 

@@ -14,6 +14,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from replaydb._core.shard_limits import DIVIDED
 from replaydb._engine.query import guard
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.storage import schema, store_file
@@ -22,7 +23,6 @@ from replaydb._engine.storage.store_file import literal, quote
 from replaydb._engine.storage.views import fold
 from replaydb._errors import QueryFailed, StorageFailed
 from replaydb._protocol import Page, Query
-from replaydb._pure.shares import DIVIDED
 
 # Runs SQL on every shard, or on the first alone, and gives the results as Arrow IPC streams.
 Fetch = Callable[[str, bool], Iterator[bytes]]

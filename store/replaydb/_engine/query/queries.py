@@ -14,6 +14,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.query import guard
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
@@ -21,7 +22,6 @@ from replaydb._engine.storage.database import Database, Reader, gave_way
 from replaydb._engine.storage.views import fold
 from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
 from replaydb._protocol import Filter, Page, Query
-from replaydb._pure.arrays import NO_POSITIONS, Array
 
 PAGE_BYTES = 8 * 2**20
 FILTER_SECONDS = 60.0

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Layout, Rows
 from replaydb._engine.rows.index import UNCACHED, Index
-from replaydb._pure.arrays import Array
-from replaydb._pure.rows import Layout, Rows
 
 _BYTES_OBJECT = 41  # Python's overhead on a byte string, with the pointer to it
 _SMALLEST_SHARE = 8 * 2**20  # caches get this much even when the indexes alone fill the limit

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaydb._core.arrays import Array
 from replaydb._engine.commit.committer import Journal
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._pure.arrays import Array
 
 _MOST_ENTRIES = 8192  # for one set of rows; beyond it, neighbours are merged
 _TABLE = name_of(schema.evictions)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._pure.arrays import Array
-from replaydb._pure.idmap import IdMap
-from replaydb._pure.order import LiveOrder
+from replaydb._core.arrays import Array
+from replaydb._core.structures.idmap import IdMap
+from replaydb._core.structures.live_order import LiveOrder
 
 UNCACHED = -1
 _NARROW_MAX = 2**31 - 1

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from replaydb._core.arrays import Array, from_npy, to_npy
 from replaydb._engine.commit.committer import Journal
 from replaydb._engine.commit.pending import Changes
 from replaydb._engine.rows.index import Index
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.row_table import RowTable
-from replaydb._pure.arrays import Array, from_npy, to_npy
 
 _SLACK_ENTRIES = 2**16
 _ENTRIES_PER_ROW = 128  # what a row of the log costs by itself

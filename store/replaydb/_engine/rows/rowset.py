@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.arrays import Array, last_of_each
+from replaydb._core.rows.fields import Path
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
@@ -17,9 +20,6 @@ from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.row_table import CHUNK_BYTES, Arrival, RowTable
 from replaydb._errors import InvalidInput
 from replaydb._protocol import MAX_BATCH_BYTES
-from replaydb._pure.arrays import Array, last_of_each
-from replaydb._pure.fields import Path
-from replaydb._pure.rows import Rows
 
 _ARRIVAL_BYTES = 600  # what the Python objects of one uncommitted request take
 

@@ -4,10 +4,10 @@ import heapq
 
 import numpy as np
 
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.selectors.top_k import Leaders
 from replaydb._engine.storage.sql_order import Ranker
-from replaydb._pure.arrays import NO_POSITIONS, Array
 
 # A policy is an order: the index column to go by, and whether to take it (and its ties) from the end.
 POLICIES = {"lru": ("tick", False), "fifo": ("seq", False), "worst": ("merit", True)}

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.packed_log import UsageLog
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._pure.arrays import Array
-from replaydb._pure.sumtree import SumTree
 
 
 class Priorities(Watcher):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.selectors.priorities import Priorities
 from replaydb._errors import Empty
 from replaydb._protocol import Drawn, Sample
-from replaydb._pure.arrays import NO_POSITIONS, Array
-from replaydb._pure.rows import Rows
 
 _AHEAD_ROWS = 2**16
 _REJECTION_ROUNDS = 4  # each draws four times as many as the last

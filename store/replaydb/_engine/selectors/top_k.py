@@ -4,10 +4,10 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.score_keys import UNRANKED
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage.sql_order import Ranker
-from replaydb._pure.arrays import Array
-from replaydb._pure.merit import UNRANKED
 
 _DEEPEST = 2**16  # larger requests go to SQL each time
 

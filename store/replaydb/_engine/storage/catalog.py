@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import sqlalchemy as sa
 
+from replaydb._core.embedding import CODE, stored_layout, vector_spec
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Layout
+from replaydb._core.settings import Kind, Settings
 from replaydb._engine.storage import schema, views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, RowTable
 from replaydb._errors import InvalidInput
-from replaydb._pure.embedding import CODE, stored_layout, vector_spec
-from replaydb._pure.fields import Spec
-from replaydb._pure.rows import Layout
-from replaydb._pure.settings import Kind, Settings
 
 CODES_PART = "codes"
 _SEARCHES_TABLE = "searches"  # a table each made 3,150 small searches 140 times larger

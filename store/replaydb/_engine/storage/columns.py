@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from replaydb._pure.arrays import Array, objects
-from replaydb._pure.fields import Spec
-from replaydb._pure.rows import Rows
+from replaydb._core.arrays import Array, objects
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Rows
 
 Form = Literal["scalar", "array", "list", "text", "blob"]
 

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 
 from replaydb._engine.storage import dialect
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _INSTALLED = _PACKAGE / "migrations"
 MIGRATIONS = _INSTALLED if (_INSTALLED / "env.py").exists() else _PACKAGE.parents[1] / "migrations"
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaydb._core.arrays import Array
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
-from replaydb._pure.arrays import Array
 
 GROUP_BYTES = 16 * 2**20
 

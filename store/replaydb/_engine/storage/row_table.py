@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Layout, Rows
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor
 from replaydb._engine.storage.store_file import literal
-from replaydb._pure.arrays import Array
-from replaydb._pure.rows import Layout, Rows
 
 SYSTEM_COLUMNS_DDL = (
     "collection BIGINT, part VARCHAR, seq BIGINT, id BIGINT, tick BIGINT, time BIGINT, priority DOUBLE, "

@@ -11,7 +11,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from replaydb._pure.arrays import NO_POSITIONS, Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 
 _SAMPLE = 4096
 

@@ -6,9 +6,9 @@ import functools
 import string
 from typing import TYPE_CHECKING, Any
 
+from replaydb._core.rows.fields import nest
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.store_file import literal, quote
-from replaydb._pure.fields import nest
 
 if TYPE_CHECKING:
     from replaydb._engine.storage.catalog import Entry

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from replaydb._core import actions
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import Collection
 from replaydb._engine.kinds.search.claims import Claims, Running
@@ -16,9 +19,6 @@ from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import GaveUp, InvalidInput
 from replaydb._protocol import Drawn, Granted, Held, Known, Stats
-from replaydb._pure import actions
-from replaydb._pure.arrays import Array
-from replaydb._pure.rows import Rows
 
 ACTION, SCORE, RANK, ON_POLICY = ("action_str",), ("score",), ("rank",), ("on_policy",)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.structures.digests import DigestMap
 from replaydb._engine.commit.pending import now
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._pure.arrays import NO_POSITIONS, Array
-from replaydb._pure.digests import DigestMap
 
 LONGEST_ACTION = 1024
 LONGEST_ERROR = 16_384

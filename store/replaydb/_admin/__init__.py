@@ -1,0 +1,1 @@
+"""Work on files that nobody has open."""

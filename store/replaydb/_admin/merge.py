@@ -1,0 +1,52 @@
+"""Merging stores that nobody has open."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from replaydb._connection.address import memory_bytes, resolved
+from replaydb._connection.local.election import Seat
+from replaydb._core import arguments
+from replaydb._core.shard_limits import FILE_NAME
+from replaydb._core.sizes import Size
+from replaydb._errors import FileMissing, InvalidInput, InvalidType
+from replaydb._protocol import DEFAULT_MEMORY_LIMIT, Stats
+
+_HANDOVER_SECONDS = 3.0
+
+
+def merge(
+    out: str | os.PathLike[str], stores: Iterable[str | os.PathLike[str]], *, partial: bool = False,
+    first_state: bool = False, memory_limit: Size = DEFAULT_MEMORY_LIMIT,
+) -> list[Stats]:  # fmt: skip
+    """Write a new store that holds all of several closed ones, and return its totals. A folder means its shards.
+
+    Collections of one name become one, and their limits add up. A conflict is refused by name, and nothing is
+    written. `partial` allows a sharded store to lack some shards. With `first_state`, a key of `db.state` that
+    has several values keeps that of the store listed first.
+    """
+    if isinstance(stores, str | bytes) or not isinstance(stores, Iterable):
+        raise InvalidType(f"stores must be a list of paths, even for one; got {arguments.brief(stores)}.")
+    target, memory = resolved(out), memory_bytes(memory_limit)
+    partial, first_state = arguments.flag("partial", partial), arguments.flag("first_state", first_state)
+    paths = [path for store in stores for path in _files_of(resolved(store))]
+    if not paths:
+        raise InvalidInput("There is nothing to merge. Give at least one store.")
+    if repeated := next((path for path in paths if [target, *paths].count(path) > 1), None):
+        raise InvalidInput(f"{repeated} is given twice. List each store once, and write to a new path.")
+    from replaydb._engine import merge as merging
+
+    with ExitStack() as held:
+        for seat in map(Seat, [*paths, target]):
+            seat.take("merging it", _HANDOVER_SECONDS)
+            held.callback(seat.leave)
+        return merging.merge(target, paths, memory, partial=partial, first_state=first_state)
+
+
+def _files_of(store: Path) -> list[Path]:
+    if not store.is_dir():
+        return [store]
+    if not (shards := sorted(resolved(file) for file in store.glob("shard-*") if FILE_NAME.fullmatch(file.name))):
+        raise FileMissing(f"The folder {store} holds no shards. Name the stores' files one by one.")
+    return shards

@@ -1,0 +1,45 @@
+"""Holding a store for other hosts until told to stop."""
+
+import signal
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from replaydb._connection import tokens
+from replaydb._connection.endpoint import Endpoint
+from replaydb._connection.local import owner
+from replaydb._connection.tcp.handshake import Rights
+from replaydb._connection.tcp.listener import Gate
+from replaydb._errors import InvalidInput
+
+_HANDOVER_SECONDS = 10.0
+
+
+def keys_from(token_file: Path | None, readonly_token_file: Path | None) -> dict[Rights, bytes]:
+    if (token := tokens.find(token_file)) is None:
+        raise InvalidInput(
+            f"A server needs a token. Give --token-file, which is made if it is missing, or set {tokens.VARIABLE}."
+        )
+    keys: dict[Rights, bytes] = {"write": token.usable_key()}
+    if reader := tokens.find(readonly_token_file, tokens.READONLY_VARIABLE):
+        keys["read"] = reader.usable_key()
+        if keys["read"] == keys["write"]:
+            raise InvalidInput("The read-only token is the same as the other, so it could write. Make another.")
+    return keys
+
+
+def serve(path: Path, gate: Gate, memory_limit: int, lease: float, ready: Callable[[Endpoint], None]) -> None:
+    """Return after SIGTERM or Ctrl-C, once everything is committed and the file is free."""
+    try:
+        server = owner.start(path, lambda visited: True, _HANDOVER_SECONDS, memory_limit=memory_limit, lease=lease)
+        signal.signal(signal.SIGINT, lambda *_: threading.Thread(target=server.stop).start())
+        gate.open(server.serve)
+        try:
+            ready(gate.endpoint)
+            server.run()
+        finally:
+            server.stop()
+    finally:
+        gate.close()
+    if server.failure:
+        raise server.failure

@@ -1,0 +1,95 @@
+"""Action strings, their digests, and ranks. The strings are part of the file format."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from replaydb._core.arguments import brief, utf8
+from replaydb._core.arrays import Array
+from replaydb._errors import InvalidInput, InvalidType
+
+MAX_ACTION_BYTES = 16 * 2**20
+MAX_ACTION_DEPTH = 64
+DIGEST_BYTES = 16
+
+_ONLY_INTS = {int}
+_encode_ints = msgspec.json.Encoder().encode
+_encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode
+
+
+def canonical(action: Any) -> bytes:
+    """The action's canonical JSON in UTF-8."""
+    if type(action) is np.ndarray and action.size <= MAX_ACTION_BYTES:
+        action = action.tolist()
+    try:
+        if type(action) is list and set(map(type, action)) == _ONLY_INTS:
+            encoded = _encode_ints(action)
+        else:
+            encoded = utf8("The action", _encode(_Simplifier().plain(action, 0)))
+    except InvalidInput:
+        raise
+    except (ValueError, OverflowError):
+        raise InvalidInput("The action holds an integer with too many digits to print.") from None
+    if len(encoded) > MAX_ACTION_BYTES:
+        raise _too_large()
+    return encoded
+
+
+def _too_large() -> InvalidInput:
+    return InvalidInput(
+        f"The action is larger than the limit of {MAX_ACTION_BYTES >> 20} MiB as JSON. "
+        "Use a key as the action, and store the rest in a field."
+    )
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self._values = 0  # a list may hold one list many times, so size is counted and not assumed
+
+    def plain(self, value: Any, depth: int) -> Any:
+        if value is None or isinstance(value, str | int):
+            return value
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise InvalidInput(f"An action cannot hold {value}, which JSON lacks. Use None or text.")
+            return int(value) if value.is_integer() else float(value)
+        if depth >= MAX_ACTION_DEPTH:
+            raise InvalidInput(f"The action nests more than {MAX_ACTION_DEPTH} deep, or contains itself.")
+        if isinstance(value, list | tuple):
+            self._count(len(value))
+            return [self.plain(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            self._count(len(value))
+            if not all(isinstance(key, str) for key in value):
+                raise InvalidType(f"An action's dict keys must be text; got {brief(list(value))}.")
+            return {key: self.plain(item, depth + 1) for key, item in value.items()}
+        if hasattr(value, "columns"):
+            raise InvalidType("An action cannot hold a table. Convert it to a dict or an array.")
+        if hasattr(value, "keys") and hasattr(value, "items") and str in map(type, value.keys()):
+            return self.plain(dict(value.items()), depth)  # a pandas Series
+        if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufUOT":
+            self._count(array.size)
+            return self.plain(array.tolist(), depth + 1)
+        raise InvalidType(f"An action holds numbers, text, bools, None, lists, arrays and dicts; got {brief(value)}.")
+
+    def _count(self, values: int) -> None:
+        self._values += values
+        if self._values > MAX_ACTION_BYTES // 2:
+            raise _too_large()
+
+
+def digest(action: bytes) -> bytes:
+    return hashlib.blake2b(action, digest_size=DIGEST_BYTES).digest()
+
+
+def ranks(scores: Array, goal: str, reference: float | None) -> Array:
+    """Scores as shares of the best achievable one; NaN without a reference."""
+    if reference is None:
+        return np.full(len(scores), np.nan)
+    with np.errstate(all="ignore"):
+        return scores / reference if goal == "max" else np.where(scores <= 0, np.inf, reference / scores)

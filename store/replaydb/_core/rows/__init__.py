@@ -1,0 +1,1 @@
+"""Fields, and rows packed by them."""

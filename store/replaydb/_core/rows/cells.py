@@ -1,0 +1,164 @@
+"""One field's values: learning their type, fitting them to it, and holding them as bytes."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaydb._core.arguments import brief, utf8
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import MAX_ROW_BYTES, NUMERIC, Path, Spec
+from replaydb._errors import InvalidInput, InvalidType
+
+_SIZE_PREFIX = 4  # a compressed value starts with its plain size, little-endian
+_STRUCT_CODES = {"float64": "d", "float32": "f", "int64": "q", "int32": "i", "bool": "?"}
+
+
+class Outgrown(Exception):
+    """The values need a field that is not there yet, or a wider one."""
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        advice = " Convert it with .detach().float().cpu()." * hasattr(value, "detach")
+        raise InvalidInput(f"Field {name!r} is not a rectangular array of numbers: {error}{advice}") from None
+    if array.dtype.name not in NUMERIC:
+        raise InvalidType(
+            f"Field {name!r} needs bools, integers or floats of up to 64 bits; got {brief(value)}. "
+            "Other values can be stored as one text or bytes value a row."
+        )
+    return array
+
+
+def learn(path: Path, value: Any) -> Spec:
+    if isinstance(value, str):
+        return Spec(path, "text")
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Spec(path, "bytes")
+    array = as_numbers(".".join(path), value)
+    from_python_int = array.dtype.kind == "i" and not hasattr(value, "dtype")
+    return Spec(path, array.dtype.name, array.shape, widens=from_python_int)
+
+
+def fit(spec: Spec, array: Array) -> Array:
+    """The array in the field's dtype. Floats may round; no other value may change."""
+    target = np.dtype(spec.dtype)
+    if array.dtype == target:
+        return array
+    if spec.widens and array.dtype.kind == "f":
+        raise Outgrown
+    with np.errstate(all="ignore"):
+        cast = array.astype(target)
+        if array.dtype.kind == "f" and target.kind == "f":
+            wrong = np.isinf(cast) & np.isfinite(array)
+        else:
+            # Casting back catches rounding, and comparing directly catches a wrapped sign.
+            wrong = (cast.astype(array.dtype) != array) | (cast != array)
+    if wrong.any():
+        raise InvalidInput(
+            f"Field {spec.name!r} is {spec.dtype}, which cannot hold {array[wrong].flat[0].item()!r}. "
+            "Convert the value, or declare a wider dtype with fields= on a new buffer."
+        )
+    return cast
+
+
+def check_shape(spec: Spec, shape: tuple[int, ...]) -> None:
+    if shape != spec.shape and not (spec.ragged and shape and shape[1:] == spec.shape[1:]):
+        advice = "For arrays whose length varies, create the collection with a field whose first dimension is None."
+        if shape and shape[1:] == spec.shape:
+            advice = "Remove the leading dimension or, if these are several rows, use extend."
+        raise InvalidInput(
+            f"Field {spec.name!r} has shape {spec.shape}, but a value of shape {shape} arrived. {advice}"
+        )
+
+
+def encoder(spec: Spec) -> Callable[[Any], bytes]:
+    """A function from one value to its bytes. The common case of each kind is tried first."""
+    plain = _number_encoder(spec) if spec.numeric else _string_encoder(spec)
+    return (lambda value: _compress(plain(value))) if spec.compress else plain
+
+
+def _number_encoder(spec: Spec) -> Callable[[Any], bytes]:
+    dtype, shape = np.dtype(spec.dtype), spec.shape
+
+    def encode_array(value: Any) -> bytes:
+        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+            return value.tobytes()
+        array = as_numbers(spec.name, value)
+        if spec.ragged and array.shape == (0,):
+            return b""
+        check_shape(spec, array.shape)
+        return fit(spec, array).tobytes()
+
+    if shape or spec.dtype not in _STRUCT_CODES:
+        return encode_array
+    pack = struct.Struct("<" + _STRUCT_CODES[spec.dtype]).pack
+    direct = {"f": (float, np.float64, dtype.type), "i": (int, dtype.type), "b": (bool, np.bool_)}[dtype.kind]
+
+    def encode_scalar(value: Any) -> bytes:
+        if type(value) in direct:
+            try:
+                return pack(value)
+            except (struct.error, OverflowError):
+                pass
+        return encode_array(value)
+
+    return encode_scalar
+
+
+def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
+    subject = f"Field {spec.name!r}"
+
+    def encode(value: Any) -> bytes:
+        if spec.dtype == "text" and isinstance(value, str):
+            return utf8(subject, value)
+        if spec.dtype == "bytes" and isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value)
+        raise InvalidType(f"{subject} holds {spec.dtype}; got {brief(value)}.")
+
+    return encode
+
+
+def decode(spec: Spec, data: bytes) -> Any:
+    """A variable field's value. Absent values are held as no bytes, and come back empty or zero."""
+    if spec.compress and data:
+        data = _zstd().decompress(data[_SIZE_PREFIX:], _plain_size(data), asbytes=True)
+    if not spec.numeric:
+        return data.decode() if spec.dtype == "text" else data
+    if not data and not spec.ragged:
+        data = bytes(spec.nbytes)
+    return np.frombuffer(data, spec.dtype).reshape([-1 if size is None else size for size in spec.shape])
+
+
+def check_encoded(spec: Spec, values: list[bytes]) -> None:
+    """Refuse bytes that DuckDB would refuse at commit, when it is too late to tell the writer."""
+    if spec.compress:
+        sound = all(_plain_size(value) <= MAX_ROW_BYTES for value in values)
+    elif spec.numeric:
+        sound = not any(len(value) % spec.nbytes for value in values)
+    else:
+        sound = spec.dtype == "bytes" or all(
+            value.isascii() or value.decode(errors="replace").encode() == value for value in values
+        )
+    if not sound:
+        raise InvalidInput(f"Field {spec.name!r} arrived with bytes that are not {spec.describe()}.")
+
+
+def _plain_size(data: bytes) -> int:
+    return int.from_bytes(data[:_SIZE_PREFIX], "little")
+
+
+def _compress(data: bytes) -> bytes:
+    frame: bytes = _zstd().compress(data, asbytes=True)
+    return len(data).to_bytes(_SIZE_PREFIX, "little") + frame
+
+
+@functools.cache
+def _zstd() -> Any:
+    import pyarrow  # only programs with compressed fields pay for the import
+
+    return pyarrow.Codec("zstd", compression_level=3)

@@ -1,0 +1,167 @@
+"""What a field is, how users declare one, and how two sets of fields combine."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from replaydb._core.arguments import brief, label, whole
+from replaydb._errors import InvalidInput, InvalidType
+
+Path = tuple[str, ...]
+
+NUMERIC = frozenset(
+    ["bool", "float16", "float32", "float64"] + [f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)]
+)
+SYSTEM_COLUMNS = ("_id", "_seq", "_time", "_bytes", "_priority", "_code")
+MAX_FIELDS = 4096
+MAX_DEPTH = 16
+MAX_ROW_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Field:
+    """A declared field.
+
+    `dtype` is a numpy dtype, `str` or `bytes`. A first dimension of None may differ from row to row.
+    `compress=True` stores each value as a zstd frame, which suits images.
+    """
+
+    dtype: Any
+    shape: tuple[int | None, ...] = ()
+    compress: bool = False
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True):
+    """A field as the store knows it."""
+
+    path: Path
+    dtype: str  # a name in NUMERIC, "text" or "bytes"
+    shape: tuple[int | None, ...] = ()
+    compress: bool = False
+    widens: bool = False  # learned from a Python int, so a later float may turn it into float64
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype in NUMERIC
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def variable(self) -> bool:
+        """Whether values differ in size, and so are held as byte strings outside the fixed record."""
+        return self.compress or not self.numeric or self.ragged
+
+    @property
+    def elements(self) -> int:
+        """The numbers in one value or, if it is ragged, in one entry of its first dimension."""
+        return math.prod(size for size in self.shape if size is not None)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * np.dtype(self.dtype).itemsize if self.numeric else 1
+
+    def describe(self) -> str:
+        sizes = ", ".join("any" if size is None else str(size) for size in self.shape)
+        return self.dtype + (f"[{sizes}]" if sizes else "") + ", compressed" * self.compress
+
+
+def flatten(values: Mapping[Any, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if len(prefix) >= MAX_DEPTH:
+        raise InvalidInput(f"Field {prefix[0]!r} nests dicts more than {MAX_DEPTH} deep.")
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, (*prefix, key))
+        else:
+            yield (*prefix, key), value
+
+
+def nest(values: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for path, value in values:
+        level = nested
+        for key in path[:-1]:
+            level = level.setdefault(key, {})
+        level[path[-1]] = value
+    return nested
+
+
+def checked_path(path: Path) -> Path:
+    return tuple(label("A field's name", key) for key in path)
+
+
+def declare(fields: Mapping[str, Any]) -> tuple[Spec, ...]:
+    """Read `fields=`, whose values are dtypes, (dtype, shape) pairs, Fields or dicts of these."""
+    return tuple(_declare_one(checked_path(path), declared) for path, declared in flatten(fields))
+
+
+def _declare_one(path: Path, declared: Any) -> Spec:
+    name = ".".join(path)
+    if isinstance(declared, tuple | list) and len(declared) == 2:
+        declared = Field(*declared)
+    elif not isinstance(declared, Field):
+        declared = Field(declared)
+    sizes = declared.shape if isinstance(declared.shape, tuple | list) else (declared.shape,)
+    shape = tuple(None if size in (None, -1) else whole(f"The shape of {name!r}", size) for size in sizes)
+    return Spec(path, _dtype_name(name, declared.dtype), shape, bool(declared.compress))
+
+
+def _dtype_name(name: str, dtype: Any) -> str:
+    if dtype is str or dtype is bytes or (isinstance(dtype, str) and dtype in ("str", "text", "bytes")):
+        return "bytes" if dtype in (bytes, "bytes") else "text"
+    try:
+        if dtype is not None and np.dtype(dtype).name in NUMERIC:
+            return str(np.dtype(dtype).name)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise InvalidType(
+        f"Field {name!r} is declared as {brief(dtype)}. Give a bool, integer or float dtype of up to 64 bits, "
+        "str, bytes, or a pair such as ('float32', (17,))."
+    )
+
+
+def check_specs(specs: tuple[Spec, ...]) -> None:
+    if len(specs) > MAX_FIELDS:
+        raise InvalidInput(f"{len(specs):,} fields are more than the limit of {MAX_FIELDS:,}. Use arrays.")
+    groups = {spec.path[:depth] for spec in specs for depth in range(1, len(spec.path))}
+    if len({spec.path for spec in specs}) < len(specs):
+        raise InvalidInput("A field is named twice.")
+    for spec in specs:
+        checked_path(spec.path)
+        if spec.path in groups:
+            raise InvalidInput(f"Field {spec.name!r} cannot be both a dict of fields and a value.")
+        if not 0 < len(spec.path) <= MAX_DEPTH or not (spec.numeric or spec.dtype in ("text", "bytes")):
+            raise InvalidInput(f"Field {spec.name!r} has an unusable name or dtype ({brief(spec.dtype)}).")
+        _check_shape(spec)
+    if sum(spec.nbytes for spec in specs) > MAX_ROW_BYTES:
+        raise InvalidInput(f"A row of these fields is larger than the limit of {MAX_ROW_BYTES >> 20} MiB.")
+
+
+def _check_shape(spec: Spec) -> None:
+    if spec.shape and not spec.numeric:
+        raise InvalidInput(f"Field {spec.name!r} holds one {spec.dtype} value a row, so it takes no shape.")
+    if None in spec.shape[1:] or len(spec.shape) > MAX_DEPTH or any((size or 0) < 0 for size in spec.shape):
+        raise InvalidInput(
+            f"Field {spec.name!r} has shape {spec.shape}. Only the first of at most {MAX_DEPTH} dimensions may vary."
+        )
+    if spec.ragged and not spec.elements:
+        raise InvalidInput(f"Field {spec.name!r} varies in length, so its other dimensions cannot be 0.")
+
+
+def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
+    """The held fields, widened where a float was offered to one that widens, then the new fields."""
+    merged = {spec.path: spec for spec in held}
+    for spec in offered:
+        old = merged.setdefault(spec.path, spec)
+        if old.widens and spec.dtype.startswith("float") and old.shape == spec.shape:
+            merged[spec.path] = Spec(old.path, "float64", old.shape)
+    return tuple(merged.values())

@@ -1,0 +1,178 @@
+"""Rows in the one form that is staged, sent, cached and committed.
+
+A row is a packed record (its fixed-size values, then one "absent" byte per field) and a byte string per
+variable field. Gathering a batch is then one copy, however many fields there are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from replaydb._core.arrays import Array, from_bytes, objects
+from replaydb._core.rows import cells
+from replaydb._core.rows.fields import Path, Spec, check_specs
+from replaydb._errors import InvalidInput
+
+ROW_OVERHEAD = 32  # charged to the budget for a row's id, arrival number, time and recency
+
+
+class Layout:
+    """Where each field lies in a row. `key` names the layout in messages."""
+
+    def __init__(self, key: bytes) -> None:
+        try:
+            self.specs = msgspec.msgpack.decode(key, type=tuple[Spec, ...])
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidInput(f"The rows' layout is malformed: {error}") from None
+        check_specs(self.specs)
+        self.key = key
+        self.number = {spec.path: number for number, spec in enumerate(self.specs)}
+        self.variable = [number for number, spec in enumerate(self.specs) if spec.variable]
+        self.blob_number = {number: blob for blob, number in enumerate(self.variable)}
+        fixed = [(f"f{n}", spec.dtype, spec.shape) for n, spec in enumerate(self.specs) if not spec.variable]
+        self.dtype = np.dtype([*fixed, ("absent", "?", (len(self.specs),))])
+        self.width = self.dtype.itemsize
+        self.flags_at = self.width - len(self.specs)
+        self.fixed_bytes = self.flags_at + ROW_OVERHEAD
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def named(key: bytes) -> Layout:
+        return Layout(key)
+
+    @staticmethod
+    def of(specs: Sequence[Spec]) -> Layout:
+        return Layout.named(msgspec.msgpack.encode(specs))
+
+
+class Packed(msgspec.Struct, array_like=True):
+    """Rows in a message."""
+
+    layout: bytes
+    ids: bytes
+    records: bytes
+    blobs: list[list[bytes]]
+
+    def __len__(self) -> int:
+        return len(self.ids) // 8
+
+
+@dataclass(slots=True)
+class Rows:
+    layout: Layout
+    ids: Array
+    records: Array  # uint8, (rows, layout.width)
+    blobs: list[Array]  # an object array of bytes for each variable field
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @staticmethod
+    def blank(layout: Layout, ids: Array) -> Rows:
+        """Rows in which every field is absent."""
+        records = np.zeros((len(ids), layout.width), np.uint8)
+        records[:, layout.flags_at :] = 1
+        return Rows(layout, ids, records, [np.full(len(ids), b"", object) for _ in layout.variable])
+
+    @staticmethod
+    def unpack(packed: Packed, *, trusted: bool = True) -> Rows:
+        layout, ids = Layout.named(packed.layout), from_bytes(packed.ids, "int64")
+        if not trusted:
+            lengths = [len(values) for values in packed.blobs]
+            if len(packed.records) != len(ids) * layout.width or lengths != [len(ids)] * len(layout.variable):
+                raise InvalidInput("The rows do not match their layout.")
+            for number, values in zip(layout.variable, packed.blobs, strict=True):
+                cells.check_encoded(layout.specs[number], values)
+        records = np.frombuffer(packed.records, np.uint8).reshape(len(ids), layout.width)
+        return Rows(layout, ids, records, [objects(values) for values in packed.blobs])
+
+    @staticmethod
+    def concatenate(parts: Sequence[Rows]) -> Rows:
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(
+            parts[0].layout,
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.records for part in parts]),
+            [np.concatenate(column) for column in zip(*(part.blobs for part in parts), strict=True)],
+        )
+
+    def pack(self) -> Packed:
+        ids = self.ids.astype(np.int64, copy=False).tobytes()
+        return Packed(self.layout.key, ids, self.records.tobytes(), [blob.tolist() for blob in self.blobs])
+
+    def take(self, which: Array) -> Rows:
+        """A copy of the rows at these offsets."""
+        return Rows(self.layout, self.ids[which], self.records.take(which, 0), [b[which] for b in self.blobs])
+
+    def between(self, start: int, stop: int) -> Rows:
+        span = slice(start, stop)
+        return Rows(self.layout, self.ids[span], self.records[span], [blob[span] for blob in self.blobs])
+
+    def put(self, which: Array, source: Rows) -> None:
+        self.records[which] = source.records
+        for mine, theirs in zip(self.blobs, source.blobs, strict=True):
+            mine[which] = theirs
+
+    def stored(self, path: Path) -> Array:
+        """A view of one field as it is held: numbers, or byte strings if the field is variable."""
+        number = self.layout.number[path]
+        if number in self.layout.blob_number:
+            return self.blobs[self.layout.blob_number[number]]
+        return self.records.view(self.layout.dtype)[f"f{number}"][:, 0]
+
+    def absent(self, path: Path) -> Array:
+        flags: Array = self.records[:, self.layout.flags_at + self.layout.number[path]] != 0
+        return flags
+
+    def assign(self, path: Path, values: object, absent: Array | bool = False) -> None:
+        self.stored(path)[...] = values
+        self.records[:, self.layout.flags_at + self.layout.number[path]] = absent
+
+    def columns(self) -> dict[Path, Array]:
+        """Every field's values, in new arrays."""
+        layout, columns = self.layout, {}
+        fixed = self.records.view(layout.dtype)[:, 0] if layout.specs else self.records
+        for number, spec in enumerate(layout.specs):
+            if number in layout.blob_number:
+                columns[spec.path] = _decoded(spec, self.blobs[layout.blob_number[number]])
+            else:
+                columns[spec.path] = fixed[f"f{number}"].copy()
+        return columns
+
+    def variable_bytes(self) -> Array:
+        sizes = np.zeros(len(self), np.int64)
+        for blob in self.blobs:
+            sizes += np.fromiter(map(len, blob), np.int64, len(blob))
+        return sizes
+
+    def conformed(self, layout: Layout) -> Rows:
+        """The same rows in another layout. Fields that it lacks are dropped, and fields it adds are absent."""
+        if layout.key == self.layout.key:
+            return self
+        rows = Rows.blank(layout, self.ids)
+        for spec in self.layout.specs:
+            if spec.path not in layout.number:
+                continue
+            target, values = layout.specs[layout.number[spec.path]], self.stored(spec.path)
+            same_form = (target.shape, target.compress) == (spec.shape, spec.compress)
+            if not same_form or (target.dtype != spec.dtype and (spec.variable or target.variable)):
+                raise InvalidInput(f"Field {spec.name!r} is {target.describe()}, not {spec.describe()}.")
+            if not spec.variable:
+                values = cells.fit(msgspec.structs.replace(target, widens=False), values)
+            rows.assign(spec.path, values, self.absent(spec.path))
+        return rows
+
+
+def _decoded(spec: Spec, blob: Array) -> Array:
+    values = [cells.decode(spec, data) for data in blob]
+    if not spec.numeric:
+        return objects(values)
+    if spec.ragged:
+        return objects([value.copy() for value in values])
+    return np.array(values, spec.dtype).reshape((len(values), *spec.shape))  # type: ignore[arg-type]

@@ -1,0 +1,149 @@
+"""Users' rows and columns, checked against a layout and packed."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaydb._core.arguments import brief
+from replaydb._core.arrays import objects
+from replaydb._core.rows import cells
+from replaydb._core.rows.cells import Outgrown
+from replaydb._core.rows.fields import Path, Spec, checked_path, flatten, merge
+from replaydb._core.rows.layout import Layout, Rows
+from replaydb._errors import InvalidInput, InvalidType
+
+Values = dict[Path, Any]
+
+
+def values_of(argument: str, given: Any) -> Values:
+    """A row or a set of columns by field path, without the absent ones."""
+    if not isinstance(given, Mapping):
+        if not (hasattr(given, "items") and hasattr(given, "__array__")):  # a pandas DataFrame or Series
+            advice = " For a list of rows, call add() on each." * (argument == "columns" and isinstance(given, list))
+            raise InvalidType(f"{argument} must be a dict from field names to values; got {brief(given)}.{advice}")
+        given = dict(given.items())
+    return {path: value for path, value in flatten(given) if value is not None}
+
+
+def columns_of(given: Values) -> tuple[Values, int]:
+    """Columns by field path, each a numeric array or a list, and their common length."""
+    columns = {path: _column(path, values) for path, values in given.items()}
+    lengths = {len(values) for values in columns.values()}
+    if len(lengths) > 1:
+        found = ", ".join(f"{'.'.join(map(str, path))!r} has {len(v)}" for path, v in columns.items())
+        raise InvalidInput(f"All columns must have the same number of rows, but {found}.")
+    return columns, lengths.pop() if lengths else 0
+
+
+def _column(path: Path, values: Any) -> Any:
+    if isinstance(values, list | tuple | range):
+        return values
+    name = ".".join(checked_path(path))
+    if not hasattr(values, "__array__") or np.ndim(values) == 0:
+        raise InvalidType(f"Column {name!r} must be an array or a list with one value a row; got {brief(values)}.")
+    array = np.asanyarray(values)
+    if array.dtype.kind in "OUST":
+        return array.tolist()
+    cells.as_numbers(name, array)
+    return array
+
+
+def learn_row(values: Values) -> Iterator[Spec]:
+    return (cells.learn(checked_path(path), value) for path, value in values.items())
+
+
+def learn_columns(columns: Values) -> Iterator[Spec]:
+    for path, values in columns.items():
+        if isinstance(values, np.ndarray):
+            yield Spec(checked_path(path), values.dtype.name, values.shape[1:])
+        else:
+            path = checked_path(path)
+            yield from merge((), (cells.learn(path, value) for value in values if value is not None))
+
+
+class Packer:
+    """Packs values in one layout. Raises Outgrown when they need another."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._encoders = [cells.encoder(spec) for spec in layout.specs]
+        self._plan = [
+            (number, spec.path, self._encoders[number], spec.variable, spec.nbytes)
+            for number, spec in enumerate(layout.specs)
+        ]
+        plain = not layout.variable and all(len(spec.path) == 1 for spec in layout.specs)
+        self._plain = [(path[0], encode) for _, path, encode, _, _ in self._plan] if plain else []
+        self._none_absent = bytes(len(layout.specs))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(layout: Layout) -> "Packer":
+        return Packer(layout)
+
+    def pack_plain(self, row: Any) -> bytes | None:
+        """The record of a flat dict that has exactly the layout's fields, or None to take the long way."""
+        if type(row) is not dict or len(row) != len(self._plain) or not row:
+            return None
+        try:
+            return b"".join([encode(row[name]) for name, encode in self._plain]) + self._none_absent
+        except (KeyError, InvalidInput, Outgrown):
+            return None
+
+    def pack_row(self, values: Values) -> tuple[bytes, list[list[bytes]]]:
+        if not values.keys() <= self.layout.number.keys():
+            raise Outgrown
+        parts, blobs, absent = [], [], bytearray(self._none_absent)
+        for number, path, encode, variable, nbytes in self._plan:
+            if path in values:
+                data = encode(values[path])
+            else:
+                data = b"" if variable else bytes(nbytes)
+                absent[number] = 1
+            if variable:
+                blobs.append([data])
+            else:
+                parts.append(data)
+        return b"".join(parts) + absent, blobs
+
+    def pack_columns(self, columns: Values, count: int) -> Rows:
+        """Rows whose ids are still zero. A None in a list or a masked row of an array is absent."""
+        rows = Rows.blank(self.layout, np.zeros(count, np.int64))
+        for path, values in columns.items():
+            if path not in self.layout.number:
+                if isinstance(values, np.ndarray) or any(value is not None for value in values):
+                    raise Outgrown
+            elif isinstance(values, np.ndarray):
+                self._pack_array(rows, path, values)
+            else:
+                self._pack_list(rows, path, values)
+        return rows
+
+    def _pack_array(self, rows: Rows, path: Path, values: Any) -> None:
+        spec = self.layout.specs[self.layout.number[path]]
+        absent: Any = False
+        if type(values) is not np.ndarray:
+            masked = np.ma.getmaskarray(values).reshape(len(values), -1)
+            absent = masked.any(axis=1)
+            if (absent & ~masked.all(axis=1)).any():
+                raise InvalidInput(f"Column {spec.name!r} masks part of a row. A value is whole or absent.")
+            values = np.asarray(np.ma.filled(values, 0))
+        if spec.variable:
+            gaps = np.broadcast_to(absent, len(values))
+            self._pack_list(rows, path, [None if gap else v for v, gap in zip(values, gaps, strict=True)])
+        else:
+            cells.check_shape(spec, values.shape[1:])
+            rows.assign(path, cells.fit(spec, values), absent)
+
+    def _pack_list(self, rows: Rows, path: Path, values: Any) -> None:
+        number = self.layout.number[path]
+        spec, encode = self.layout.specs[number], self._encoders[number]
+        nothing = b"" if spec.variable else bytes(spec.nbytes)
+        encoded = [nothing if value is None else encode(value) for value in values]
+        absent = np.fromiter((value is None for value in values), bool, len(values))
+        if spec.variable:
+            rows.assign(path, objects(encoded), absent)
+        else:
+            numbers = np.frombuffer(b"".join(encoded), spec.dtype)
+            rows.assign(path, numbers.reshape(rows.stored(path).shape), absent)

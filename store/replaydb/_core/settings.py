@@ -1,0 +1,176 @@
+"""A collection's stored settings, and the rules for changing them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+
+from replaydb._core import arguments
+from replaydb._core.embedding import vector_spec
+from replaydb._core.rows.fields import SYSTEM_COLUMNS, Spec
+from replaydb._core.sizes import parse_size
+from replaydb._errors import InvalidInput, InvalidType
+
+Kind = Literal["buffer", "search", "episodes"]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    budget: int | None = None
+    capacity: int | None = None
+    evict: str = "lru"
+    score: str | None = None
+    goal: str = "max"
+    keep_best: int = 0
+    alpha: float = 0.6
+    declared: bool = False  # the fields were declared, so no more are learned
+    names: tuple[str, ...] | None = None  # only these names are allowed, and their types are learned
+    only: tuple[str, ...] | None = None  # other names are ignored
+    min_size: int = 0
+    samples_per_insert: float | None = None
+    tolerance: float = 1000.0
+    pool_capacity: int | None = None
+    embedding: str | None = None
+    bits: int = 4
+    keep_exact: bool = True
+    keep_codes: float = 0.25
+    max_codes: int | None = None
+    quantize_prod: bool = False
+    reference: float | None = None
+    window: int = 200
+    max_attempts: int = 5
+    frame_stack: int = 1
+    stack_axis: int = 0
+
+
+DEFAULTS: dict[Kind, Settings] = {
+    "buffer": Settings(),
+    "search": Settings(score="score", keep_best=10),
+    "episodes": Settings(evict="fifo"),
+}
+
+# The fields that the store itself fills, which come first in every row.
+OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
+    "buffer": (),
+    "search": (
+        Spec(("action_str",), "text"),
+        Spec(("score",), "float64"),
+        Spec(("rank",), "float64"),
+        Spec(("on_policy",), "bool"),
+    ),
+    "episodes": (
+        Spec(("episode",), "int64"),
+        Spec(("step",), "int32"),
+        Spec(("terminated",), "bool"),
+        Spec(("truncated",), "bool"),
+    ),
+}
+_DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
+    "buffer": (),
+    "search": ("action",),
+    "episodes": ("next_obs", "discount"),
+}
+
+_FIXED_ONCE_SET = (
+    "score",
+    "goal",
+    "embedding",
+    "bits",
+    "keep_exact",
+    "quantize_prod",
+    "frame_stack",
+    "stack_axis",
+)
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InvalidType(f"{name} must be a list of field names; got {arguments.brief(value)}.")
+    return tuple(sorted({arguments.label("A field's name", item) for item in value}))
+
+
+def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+_at_least_one = partial(arguments.whole, least=1)
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "budget": _optional(parse_size),
+    "capacity": _optional(_at_least_one),
+    "evict": partial(arguments.one_of, choices=("lru", "fifo", "worst")),
+    "score": _optional(arguments.label),
+    "goal": partial(arguments.one_of, choices=("max", "min")),
+    "keep_best": arguments.whole,
+    "alpha": partial(arguments.number, least=0, most=8),
+    "declared": arguments.flag,
+    "names": _optional(_names),
+    "only": _optional(_names),
+    "min_size": arguments.whole,
+    "samples_per_insert": _optional(arguments.positive),
+    "tolerance": partial(arguments.number, least=0),
+    "pool_capacity": _optional(_at_least_one),
+    "embedding": _optional(arguments.label),
+    "bits": partial(arguments.whole, least=1, most=8),
+    "keep_exact": arguments.flag,
+    "keep_codes": partial(arguments.number, least=0, most=1),
+    "max_codes": _optional(arguments.whole),
+    "quantize_prod": arguments.flag,
+    "reference": _optional(arguments.positive),
+    "window": _at_least_one,
+    "max_attempts": _at_least_one,
+    "frame_stack": partial(arguments.whole, least=1, most=256),
+    "stack_axis": partial(arguments.whole, least=-1, most=0),
+}
+
+
+def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given (`...` means omitted), each checked on its own."""
+    if unknown := changes.keys() - _CHECKS.keys():
+        raise InvalidInput(f"There is no setting named {min(unknown)!r}.")
+    return {name: _CHECKS[name](name, value) for name, value in changes.items() if value is not ...}
+
+
+def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> Settings:
+    """The settings after these changes to a stored collection, or to a new one."""
+    settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
+    own = {"search": "score", "episodes": "evict"}.get(kind)
+    if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
+        raise InvalidInput(f"The setting {own} cannot be chosen for this kind of collection.")
+    for name in _FIXED_ONCE_SET if stored else ():
+        old, new = getattr(stored, name), getattr(settings, name)
+        first_score = name in ("score", "goal") and stored is not None and stored.score is None
+        if old != new and not first_score:
+            raise InvalidInput(
+                f"{name} is stored as {old!r}, and {name}={new!r} would change the meaning of the stored "
+                f"rows. Omit {name}, use another name, or drop the collection to start it again."
+            )
+    if settings.score is None and (settings.evict == "worst" or settings.keep_best):
+        setting = "evict='worst'" if settings.evict == "worst" else "keep_best"
+        raise InvalidInput(f"{setting} needs score= to name the field that ranks the rows.")
+    if settings.capacity is not None and settings.min_size > settings.capacity:
+        raise InvalidInput(f"min_size={settings.min_size} cannot be reached with capacity={settings.capacity}.")
+    return settings
+
+
+def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
+    """Refuse fields that clash with the store's own columns or cannot play the part a setting gives them."""
+    reserved = SYSTEM_COLUMNS + _DERIVED_COLUMNS[kind]
+    own = OWN_FIELDS[kind]
+    for spec in specs[len(own) :]:
+        name = spec.path[0]
+        if name in reserved:
+            raise reserved_name(name)
+        if settings.names is not None and name not in settings.names:
+            raise InvalidInput(f"Field {name!r} is not one of the declared names {list(settings.names)}.")
+        if name == settings.score and (spec.path[1:] or spec.shape or spec.variable):
+            raise InvalidInput(f"Field {name!r} is the score, so it must be one number, not {spec.describe()}.")
+    if settings.embedding in (*reserved, settings.score or "", *(spec.name for spec in own)):
+        raise InvalidInput(f"embedding={settings.embedding!r} names the score or a column that the store fills.")
+    vector_spec(settings.embedding, specs)
+    for role in ("score", "embedding") if settings.declared else ():
+        if (name := getattr(settings, role)) is not None and not any(s.path == (name,) for s in specs):
+            raise InvalidInput(f"{role}={name!r} is not one of the declared fields.")
+
+
+def reserved_name(name: str) -> InvalidInput:
+    return InvalidInput(f"Field {name!r} has the name of a column that the store fills. Choose another name.")

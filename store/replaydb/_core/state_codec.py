@@ -1,0 +1,68 @@
+"""The values of `db.state` as MessagePack, with extensions in place of pickle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.msgpack import Ext
+
+from replaydb._core.arguments import brief, text
+from replaydb._core.arrays import from_npy, to_npy
+from replaydb._errors import InvalidInput, InvalidType
+
+MAX_VALUE_BYTES = 256 * 2**20
+MAX_VALUE_DEPTH = 64
+
+_ARRAY, _SCALAR, _GENERATOR, _BIG_INT, _TUPLE = range(1, 6)
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+
+def encode_value(value: Any) -> bytes:
+    data = msgspec.msgpack.encode(_portable(value, 0))
+    if len(data) > MAX_VALUE_BYTES:
+        raise InvalidInput(f"A state value may take {MAX_VALUE_BYTES >> 20} MiB. Split it over several keys.")
+    return data
+
+
+def decode_value(data: bytes | memoryview) -> Any:
+    return msgspec.msgpack.decode(data, ext_hook=_from_extension)
+
+
+def _portable(value: Any, depth: int) -> Any:
+    if depth > MAX_VALUE_DEPTH:
+        raise InvalidInput(f"The value nests more than {MAX_VALUE_DEPTH} deep, or contains itself.")
+    if isinstance(value, str):
+        return text("The value", value)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return Ext(_ARRAY if isinstance(value, np.ndarray) else _SCALAR, to_npy(np.asarray(value)))
+    if value is None or type(value) in (bool, float, bytes):
+        return value
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**64 else Ext(_BIG_INT, hex(value).encode())
+    if isinstance(value, list | tuple):
+        items = [_portable(item, depth + 1) for item in value]
+        return items if isinstance(value, list) else Ext(_TUPLE, msgspec.msgpack.encode(items))
+    if isinstance(value, Mapping):
+        return {_portable(key, depth + 1): _portable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
+        return Ext(_GENERATOR, encode_value(value.bit_generator.state))
+    raise InvalidType(
+        "State holds None, bools, numbers, text, bytes, numpy arrays and Generators, and lists, tuples and "
+        f"dicts of these; got {brief(value)}. Convert it first, as with tensor.numpy()."
+    )
+
+
+def _from_extension(code: int, data: memoryview) -> Any:
+    if code in (_ARRAY, _SCALAR):
+        array = from_npy(bytes(data))
+        return array if code == _ARRAY else array[()]
+    if code == _BIG_INT:
+        return int(bytes(data), 16)
+    if code == _TUPLE:
+        return tuple(decode_value(data))
+    if code == _GENERATOR and (state := decode_value(data))["bit_generator"] in _BIT_GENERATORS:
+        bits = getattr(np.random, state["bit_generator"])()
+        bits.state = state
+        return np.random.Generator(bits)
+    raise InvalidInput(f"The stored value is of an unknown kind ({code}).")

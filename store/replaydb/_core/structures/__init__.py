@@ -1,0 +1,1 @@
+"""Array-backed structures that the engine's indexes are made of."""

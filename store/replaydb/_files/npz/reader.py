@@ -1,0 +1,237 @@
+"""Reads npz archives a run of rows at a time. Nothing is ever unpickled."""
+
+import math
+import shutil
+import struct
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
+
+from replaydb._errors import InvalidInput
+from replaydb._files.arrow import unflatten
+from replaydb._files.chunk import NUMERIC_DTYPES, Array, Chunk, Column, FieldPath, listed, object_array, spans
+from replaydb._files.limits import (
+    CHUNK_BYTES,
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    MAX_ROW_BYTES,
+    ROW_TOO_LARGE,
+    TOO_DEEP,
+    TOO_MANY_COLUMNS,
+)
+from replaydb._files.npz.writer import MemberNote
+from replaydb._files.origin import decode_origin
+from replaydb._files.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    info: zipfile.ZipInfo
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran_order: bool
+    data_start: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """One array of the archive, with its companions and the columns that it gives."""
+
+    values: _Member
+    columns: dict[FieldPath, Column]  # by the path inside a structured dtype
+    lengths: _Member | None = None
+    present: _Member | None = None
+
+    @property
+    def rows(self) -> int:
+        return (self.lengths or self.values).shape[0]
+
+
+class _Cursor:
+    """Reads one member from its first row on."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: _Member, resources: ExitStack) -> None:
+        self._member = member
+        self._row = 0
+        self._stream: IO[bytes] = resources.enter_context(archive.open(member.info))
+        self._stream.read(member.data_start)
+        if member.fortran_order:  # a row is scattered, and seeking in a zip member is slow
+            copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(self._stream, copy)
+            self._stream = copy
+
+    def read(self, rows: int) -> Array:
+        member = self._member
+        data = bytearray()
+        if member.fortran_order:
+            for lane in range(math.prod(member.shape[1:])):
+                self._stream.seek((lane * member.shape[0] + self._row) * member.dtype.itemsize)
+                data += self._stream.read(rows * member.dtype.itemsize)
+        else:
+            data += self._stream.read(rows * member.row_bytes)
+        if len(data) < rows * member.row_bytes:
+            raise EOFError(f"{member.info.filename} ends early")
+        self._row += rows
+        order: Any = "F" if member.fortran_order else "C"
+        return np.ndarray((rows, *member.shape[1:]), member.dtype, data, order=order)
+
+
+class NpzSource(Source):
+    format = "npz"
+    _damage = (
+        *(zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError),
+        *(EOFError, OSError, RuntimeError, SyntaxError, ValueError),
+    )
+
+    def _survey(self) -> None:
+        self._archive = self._resources.enter_context(zipfile.ZipFile(self.path))
+        self.origin = decode_origin(self._archive.comment)
+        infos = [info for info in self._archive.infolist() if info.filename.endswith(".npy")]
+        if len(infos) > 3 * MAX_COLUMNS:
+            raise InvalidInput(f"the file {TOO_MANY_COLUMNS}")
+        if not infos and self._archive.infolist():
+            raise InvalidInput(f"this zip archive has no numpy arrays, only {listed(self._archive.namelist(), 5)}")
+        members = {info.filename.removesuffix(".npy"): self._member(info) for info in infos}
+        notes = {name: note for name, member in members.items() if (note := _note(member))}
+        companions = {name for note in notes.values() for name in (note.lengths, note.present)}
+        found: dict[str, _Stored] = {}
+        for name, member in members.items():
+            if name in notes:
+                found[name] = _as_noted(member, notes[name], members)
+            elif name not in companions and (stored := self._as_found(name, member)):
+                found[name] = stored
+        if members and not found:
+            raise InvalidInput("no array can be read: " + "; ".join(self.notes[:5]))
+        lengths = Counter(stored.rows for stored in found.values())
+        self.rows = max(lengths, key=lambda rows: (lengths[rows], rows), default=0)
+        self._stored = [stored for stored in found.values() if stored.rows == self.rows]
+        self.columns = [column for stored in self._stored for column in stored.columns.values()]
+        for name, stored in found.items():
+            if stored.rows != self.rows:
+                self.notes.append(f"left out {name!r}: its length is {stored.rows:,}, not {self.rows:,}")
+            elif stored.values.row_bytes > MAX_ROW_BYTES:
+                raise InvalidInput(f"each row of {name!r} {ROW_TOO_LARGE}")
+
+    def _member(self, info: zipfile.ZipInfo) -> _Member:
+        with self._archive.open(info) as stream:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(stream)
+            member = _Member(info, dtype, shape, fortran_order, stream.tell())
+        claimed = member.data_start + dtype.itemsize * math.prod(shape)
+        if not dtype.hasobject and (claimed != info.file_size or min(shape, default=0) < 0):
+            raise ValueError(f"{info.filename} does not hold the {shape} values that its header says")
+        return member
+
+    def _as_found(self, name: str, member: _Member) -> _Stored | None:
+        if member.dtype.hasobject:
+            reason = "it holds pickled objects, which are never loaded; save it as numbers or strings"
+        elif not member.shape:
+            reason = "it is a single value, not one for each row"
+        elif not member.row_bytes:
+            reason = "its rows are empty"
+        else:
+            fields = dict(_fields(member.dtype, member.shape[1:], name, ()))
+            columns = {inner: column for inner, column in fields.items() if column}
+            if len(columns) == len(fields):
+                return _Stored(member, columns)
+            reason = f"no field can hold {member.dtype} of shape {member.shape[1:]}"
+        self.notes.append(f"left out {name!r}: {reason}")
+        return None
+
+    def _read(self) -> Iterator[Chunk]:
+        with ExitStack() as resources:
+            members = [m for s in self._stored for m in (s.values, s.lengths, s.present) if m]
+            cursors = {m.info: _Cursor(self._archive, m, resources) for m in members}
+            stored_bytes = sum(s.values.row_bytes for s in self._stored if not s.lengths)
+            step = max(1, min(self._rows_per_chunk(), CHUNK_BYTES // max(1, stored_bytes)))
+            for start in range(0, self.rows, step):
+                count = min(step, self.rows - start)
+                sizes = np.full(count, self._least_row_bytes(), np.int64)
+                lengths = {}
+                for stored in self._stored:
+                    if stored.lengths:
+                        these = lengths[stored.values.info] = cursors[stored.lengths.info].read(count)
+                        if these.min() < 0 or int(these.max()) * stored.values.row_bytes > MAX_ROW_BYTES:
+                            raise InvalidInput(f"a value of {stored.values.info.filename} {ROW_TOO_LARGE}")
+                        sizes += these * stored.values.row_bytes
+                for span in spans(sizes, CHUNK_BYTES):
+                    yield self._chunk(cursors, span.stop - span.start, {k: v[span] for k, v in lengths.items()})
+
+    def _chunk(
+        self, cursors: dict[zipfile.ZipInfo, _Cursor], rows: int, lengths: dict[zipfile.ZipInfo, Array]
+    ) -> Chunk:
+        chunk = Chunk({})
+        for stored in self._stored:
+            present = cursors[stored.present.info].read(rows) if stored.present else None
+            these = lengths.get(stored.values.info)
+            block = cursors[stored.values.info].read(rows if these is None else int(these.sum()))
+            for inner, column in stored.columns.items():
+                values = block
+                for name in inner:
+                    values = values[name]
+                values = _native(column, values)
+                chunk.put(column.path, values if these is None else unflatten(column, values, these), present)
+        return chunk
+
+
+def _note(member: _Member) -> MemberNote | None:
+    try:
+        return msgspec.json.decode(member.info.comment, type=MemberNote)
+    except msgspec.DecodeError:
+        return None
+
+
+def _as_noted(member: _Member, note: MemberNote, members: dict[str, _Member]) -> _Stored:
+    column = note.column
+    lengths, present = (members.get(name) if name else None for name in (note.lengths, note.present))
+    stored = _Stored(member, {(): column}, lengths, present)
+    if column.dtype == "text" and not note.lengths:
+        sound = member.dtype.kind == "U"
+    else:
+        element = "uint8" if column.dtype in ("text", "bytes") else column.dtype
+        sound = member.dtype.name == element and column.holds_objects == bool(note.lengths)
+    sound = sound and bool(member.shape) and member.shape[1:] == column.fixed_shape
+    for name, companion, dtype in (note.lengths, lengths, "int64"), (note.present, present, "bool"):
+        if name and sound:
+            sound = companion is not None and companion.dtype.name == dtype and len(companion.shape) == 1
+            sound = sound and companion is not None and companion.shape[0] == stored.rows
+    if not sound:
+        raise ValueError(f"the arrays of column {column.name!r} are missing or do not match")
+    return stored
+
+
+def _fields(
+    dtype: np.dtype[Any], shape: tuple[int, ...], name: str, inner: FieldPath
+) -> Iterator[tuple[FieldPath, Column | None]]:
+    path, shape, dtype = (name, *inner), shape + dtype.shape, dtype.base
+    if len(path) > MAX_DEPTH:
+        raise InvalidInput(f"array {name!r} {TOO_DEEP}")
+    if dtype.names:
+        for field in dtype.names:
+            yield from _fields(dtype[field], shape, name, (*inner, field))
+    elif dtype.name in NUMERIC_DTYPES:
+        yield inner, Column(path, dtype.name, shape)
+    elif dtype.kind in "USMm" and not shape:
+        yield inner, Column(path, "bytes" if dtype.kind == "S" else "text")
+    else:
+        yield inner, None
+
+
+def _native(column: Column, values: Array) -> Array:
+    if values.dtype.kind in "USMm":
+        return object_array((values if column.dtype == "bytes" else values.astype(str)).tolist())
+    return np.ascontiguousarray(values, values.dtype.name)

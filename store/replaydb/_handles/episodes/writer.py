@@ -1,0 +1,172 @@
+"""EpisodeWriter: one stream of episodes."""
+
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._core.rows import cells, packing
+from replaydb._core.rows.fields import Spec, flatten
+from replaydb._core.rows.layout import Layout
+from replaydb._core.rows.packing import Values
+from replaydb._core.settings import OWN_FIELDS, reserved_name
+from replaydb._errors import InvalidInput
+from replaydb._handles.episodes.frames import Stacking
+from replaydb._handles.waiting import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from replaydb._handles.episodes.episode_set import Episodes
+
+_TAKEN_NAMES = {"obs", "action", "reward"} | {spec.path[0] for spec in OWN_FIELDS["episodes"]}
+_SMALLEST_IMAGE = 1024  # bytes; below it, a zstd frame saves too little
+
+
+class EpisodeWriter:
+    """Get one from `Episodes.writer`, and use it from one thread.
+
+    An episode that is left unfinished, by `reset`, `close` or the end of the process, reads as interrupted.
+    """
+
+    def __init__(self, episodes: "Episodes", stream: str) -> None:
+        self.stream = stream
+        self._episodes, self._connection, self._encoder = episodes, episodes._connection, episodes._encoder
+        self._episode: int | None = None
+        self._unmarked: int | None = None  # left by a `close` that Ctrl-C cut short
+        self._client = ""
+        self._steps = 0
+        self._frames: list[Values] = []
+
+    @property
+    def episode(self) -> int | None:
+        """The id of the open episode, or None if the next call must be `reset`."""
+        return self._episode if self._client == self._connection.client else None  # a fork inherits no episode
+
+    def reset(self, obs: Any) -> int:
+        """Begin an episode with its first observation, and return the episode's id."""
+        if type(obs) is tuple and len(obs) == 2 and isinstance(obs[1], dict):
+            raise InvalidInput("reset takes the observation alone. Unpack Gymnasium's pair: obs, info = env.reset().")
+        settings = self._encoder.current().settings
+        self._stacking = Stacking(settings.frame_stack, settings.stack_axis)
+        frames = self._stacking.split(_observation("obs", obs))
+        first_id = self._connection.take_ids(len(frames))
+        rows = [
+            self._encoder.row({("episode",): first_id, ("step",): number - len(frames)} | frame, _learn)
+            for number, frame in enumerate(frames)
+        ]
+        self.close()
+        self._episode, self._client, self._steps, self._frames = first_id, self._connection.client, 0, frames
+        try:
+            self._connection.submit(p.MarkEpisode(self._episodes.name, first_id, self.stream, "open"))
+            for number, row in enumerate(rows):
+                self._stage(first_id + number, *row)
+        except BaseException:
+            self.close()
+            raise
+        return first_id
+
+    def step(
+        self, action: Any, reward: Any, next_obs: Any, terminated: bool = False, truncated: bool = False,
+        fields: Mapping[str, Any] | None = None, *, timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> int:  # fmt: skip
+        """Add a step and return its id. At an episode's end, `next_obs` is its true final observation.
+
+        `fields` holds extra values for this step. `timeout` bounds the wait for a rate limit.
+        """
+        if (episode := self.episode) is None:
+            raise InvalidInput(f"Stream {self.stream!r} has no open episode. Call reset(obs) before step().")
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = arguments.flag("terminated", terminated), arguments.flag("truncated", truncated)
+        frames = [_observation("next_obs", next_obs)]
+        if self._stacking.depth > 1:
+            frames = self._stacking.split(frames[0])
+            self._stacking.check_follows(self._frames, frames)
+        values: Values = {
+            ("episode",): episode,
+            ("step",): self._steps,
+            ("terminated",): terminated,
+            ("truncated",): truncated,
+            **frames[-1],
+            **_observation("action", action, "action"),
+            ("reward",): _reward(reward),
+        }
+        if fields is not None:
+            extras = packing.values_of("fields", fields)
+            if clash := _TAKEN_NAMES.intersection(path[0] for path in extras):
+                raise reserved_name(min(clash))
+            values |= extras
+        row = self._pack(values)
+        row_id = self._connection.take_ids(1)
+        if limited := self._encoder.settings.samples_per_insert:
+            self._episodes._admit(1, timeout)
+        try:
+            self._stage(row_id, *row)
+            self._steps, self._frames = self._steps + 1, frames
+        except KeyboardInterrupt:
+            self.close()  # whether the step went in is unknown, so no other may follow it
+            raise
+        if terminated or truncated:
+            self._episode = None
+        if limited:
+            self._connection.push()
+        return row_id
+
+    def _pack(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
+        encoder = self._encoder.current()
+        layout, budget = encoder.packer.layout, encoder.settings.budget
+        if not layout.variable and (budget is None or layout.fixed_bytes <= budget):  # so no size needs checking
+            try:
+                return layout, *encoder.packer.pack_row(values)
+            except cells.Outgrown:
+                pass
+        return encoder.row(values, _learn)
+
+    def _stage(self, row_id: int, layout: Layout, record: bytes, blobs: list[list[bytes]]) -> None:
+        self._connection.stage(self._episodes.name, layout.key, row_id.to_bytes(8, "little"), record, blobs)
+
+    def close(self) -> None:
+        """Mark the open episode, if there is one, as interrupted. The writer can still `reset`."""
+        if (episode := self.episode) is not None:
+            self._episode, self._unmarked = None, episode
+        if self._unmarked is not None and self._client == self._connection.client:
+            self._connection.submit(p.MarkEpisode(self._episodes.name, self._unmarked, self.stream, "interrupted"))
+        self._unmarked = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EpisodeWriter, (self._episodes, self.stream)
+
+    def __repr__(self) -> str:
+        return f"<EpisodeWriter {self.stream!r} of {self._episodes.name!r}>"
+
+
+def _observation(argument: str, value: Any, field: str = "obs") -> Values:
+    if type(value) is np.ndarray:
+        return {(field,): value}
+    values = {path: inner for path, inner in flatten({field: value}) if inner is not None}
+    if not values:
+        raise InvalidInput(f"{argument} must be an array, a number, text, bytes or a dict of these; got {value!r}.")
+    return values
+
+
+def _reward(reward: Any) -> Any:
+    if type(reward) is float or type(reward) is np.float32:
+        return reward
+    number = cells.as_numbers("reward", reward)
+    if number.size != 1:
+        raise InvalidInput(f"reward must be one number; got shape {number.shape}. Put its parts in fields=.")
+    return number.reshape(()) if number.dtype == np.float32 else float(number.item())
+
+
+def _learn(values: Values) -> Iterator[Spec]:
+    for spec in packing.learn_row(values):
+        is_image = spec.dtype == "uint8" and len(spec.shape) >= 2 and spec.nbytes >= _SMALLEST_IMAGE
+        yield msgspec.structs.replace(spec, compress=is_image)

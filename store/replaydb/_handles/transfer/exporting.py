@@ -1,0 +1,79 @@
+"""Exporting a collection. Rows are fetched by id and not through SQL, which would change their types."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.rows.fields import Spec, flatten
+from replaydb._errors import InvalidInput
+from replaydb._files import Chunk, Column, Origin, write_chunks
+from replaydb._files.chunk import spans
+from replaydb._handles.batch import Batch
+from replaydb._handles.collection import Collection
+from replaydb._handles.imported import Progress
+from replaydb._handles.params import Params
+from replaydb._handles.sql import run_query
+
+_FETCH_BYTES = 4 * 2**20
+
+
+def export(
+    collection: Collection, path: str, where: str | None, params: Params, format: str | None, progress: Progress | None
+) -> int:
+    ids = collection.ids(where, params)
+    collection._encoder.refresh()
+    description = collection._encoder.description
+    fields = dict(_columns(collection, description.kind))
+    if not fields:
+        raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
+    columns, settings = list(fields), description.settings
+    compressed = tuple(column.path for column, spec in fields.items() if spec.compress)
+    goal: Any = settings.goal
+    origin = Origin(description.kind, settings.score, goal, settings.reference, compressed)
+
+    def chunks() -> Iterator[Chunk]:
+        for span in spans(_sizes(collection, ids, columns), _FETCH_BYTES):
+            batch = _fetch(collection, ids[span])
+            chunk, values = Chunk({}), dict(flatten(dict(batch.items())))
+            for column in columns:
+                chunk.put(column.path, values[column.path], ~batch._absent(column.path))
+            if len(batch):
+                yield chunk
+            if progress:
+                progress(span.stop, len(ids))
+
+    return write_chunks(path, columns, chunks(), format=format, origin=origin)
+
+
+def _fetch(collection: Collection, ids: Array) -> Batch:
+    request = p.Get(collection.name, ids.tobytes(), skip_missing=True, use=False)
+    return collection._batch(collection._connection.call(request))
+
+
+def _columns(collection: Collection, kind: str) -> Iterator[tuple[Column, Spec]]:
+    """An empty batch shows the columns that reads give, with next_obs added and frames stacked."""
+    specs = {spec.path: spec for spec in collection._encoder.packer.layout.specs}
+    for path, values in flatten(dict(_fetch(collection, NO_POSITIONS).items())):
+        if spec := specs.get(("obs", *path[1:]) if (kind, path[0]) == ("episodes", "next_obs") else path):
+            yield Column(path, spec.dtype, spec.shape if values.dtype == object else values.shape[1:]), spec
+
+
+def _sizes(collection: Collection, ids: Array, columns: list[Column]) -> Array:
+    """About what each row takes in memory. The few that are far above the average are looked up."""
+    stats = collection.stats()
+    usual = max(stats.bytes // max(stats.rows, 1), sum(column.least_bytes for column in columns), 64)
+    sizes = np.full(len(ids), usual, np.int64)
+    if any(column.holds_objects for column in columns) and stats.bytes > _FETCH_BYTES:
+        query = f"SELECT _id, _bytes FROM {view_name(collection.sql_name)} WHERE _bytes > ? ORDER BY _id"
+        large = run_query(collection._connection, query, [4 * usual], None, None).read_all()
+        large_ids, large_sizes = (column.to_numpy() for column in large.columns)
+        found = np.isin(ids, large_ids)
+        sizes[found] = large_sizes[large_ids.searchsorted(ids[found])]
+    return sizes
+
+
+def view_name(sql_name: str) -> str:
+    return 'main."' + sql_name.replace('"', '""') + '"'
