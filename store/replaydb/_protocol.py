@@ -175,7 +175,7 @@ class Clear(Change[None]):
     name: str
 
 
-class Publish(Change[int]):
+class Refresh(Change[int]):
     name: str
 
 
@@ -410,7 +410,7 @@ class ApplySpool(Change[None]):
 
 AnyWrite = Append | SetPriorities | MarkEpisode | EndClaim | Revisit
 AnyRequest = (
-    Open | Define | Drop | Clear | Publish | ReserveIds | Flush | Goodbye | GetStats | Summarize | ListNames
+    Open | Define | Drop | Clear | Refresh | ReserveIds | Flush | Goodbye | GetStats | Summarize | ListNames
     | Check | Backup | Compact | Get | Prefetch | ListIds | Sample | Weigh | TopK | AwaitRows | Admit | Lookup
     | Contains | Recent | Claim | Take | Enqueue | Record | GetState | ListState | SetState | Query
     | NextPage | Cancel | Spool | ApplySpool | Nearest

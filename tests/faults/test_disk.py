@@ -224,6 +224,6 @@ def test_a_file_that_cannot_be_reopened_after_a_fault_refuses_work_until_it_can(
         with pytest.raises(replaydb.StorageFailed, match="deleted or moved"):
             db.state["k"] = 1
         away.rename(path)
-        eventually(lambda: not db._connection._link._engine._store.journal.fault)
+        eventually(lambda: not db._connection._link._engine._store.committer.fault)
         assert numbers(db) == [0, 1, 2]
         assert db.check() == []

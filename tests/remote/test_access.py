@@ -84,7 +84,7 @@ def test_an_untrusted_certificate_is_refused(server, tmp_path):
 def test_a_trusted_certificate_for_another_name_is_refused(tmp_path):
     certificate, key = make_certificate(tmp_path, "elsewhere", "DNS:elsewhere.invalid")
     endpoint = Endpoint("127.0.0.1", 0)
-    door = listener.Gate(endpoint, {}, listener.tls_context(endpoint, certificate, key, False), 1)
+    door = listener.Listener(endpoint, {}, listener.tls_context(endpoint, certificate, key, False), 1)
     door.open(lambda *_: None)
     with pytest.raises(replaydb.AccessDenied, match="mismatch"):
         replaydb.open(str(door.endpoint), token=WRONG, tls=certificate)
@@ -197,7 +197,7 @@ def test_silent_connections_hold_up_nobody_and_are_limited(server):
 
 def test_a_stranger_that_is_slow_or_long_winded_is_cut_off(monkeypatch):
     monkeypatch.setattr(listener, "GREETING_SECONDS", 0.5)
-    door = listener.Gate(Endpoint("127.0.0.1", 0), {}, None, 1)
+    door = listener.Listener(Endpoint("127.0.0.1", 0), {}, None, 1)
     door.open(lambda *_: None)
     with socket.create_connection(door.endpoint) as slow, socket.create_connection(door.endpoint) as long:
         long.sendall((2**20).to_bytes(4, "little"))
@@ -211,7 +211,7 @@ def test_a_stranger_that_is_slow_or_long_winded_is_cut_off(monkeypatch):
 
 def test_a_full_or_plain_server_says_so():
     key, done = TcpAddress.of("replaydb://localhost", False, WRONG, None, 1).token.key, threading.Event()
-    door = listener.Gate(Endpoint("127.0.0.1", 0), {"write": key}, None, 1)
+    door = listener.Listener(Endpoint("127.0.0.1", 0), {"write": key}, None, 1)
     door.open(lambda *_: done.wait())
     with socket.create_connection(door.endpoint) as first:
         assert handshake.knock(Channel(first), key, "the server") == "write"

@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from replaydb._cli.tables import Figure, print_table
+from replaydb._cli.tables import Quantity, print_table
 from replaydb._cli.text import counted, printable
 from replaydb._core.sizes import format_size
 from replaydb._report.monitor import Progress, Reading
@@ -38,7 +38,7 @@ def print_frame(store: str, reading: Reading, console: Console) -> None:
         return console.print(screen(store, reading, console))
     print(_heading(store, reading, _PIPED_ROWS))
     for rows in filter(None, (_collections(reading, _PIPED_ROWS, ""), _jobs(reading))):
-        print_table(list(rows[0]), ([v if n in _TEXT_COLUMNS else Figure(v) for n, v in row.items()] for row in rows))
+        print_table(list(rows[0]), ([v if n in _TEXT_COLUMNS else Quantity(v) for n, v in row.items()] for row in rows))
 
 
 def screen(store: str, reading: Reading, console: Console) -> RenderableType:

@@ -13,9 +13,9 @@ import replaydb
 from replaydb._cli.app import FAILED, JsonOption, MemoryOption, StoreArgument, app, say, warn
 from replaydb._cli.tables import (
     CsvOption,
-    Figure,
     Format,
     FormatOption,
+    Quantity,
     chosen_format,
     print_json,
     print_rows,
@@ -75,7 +75,9 @@ def _print_totals(collections: Sequence[replaydb.Stats]) -> None:
     shown = [display.summary(stats) for stats in collections]
     names = [name for name in _TOTALS if any(name in row for row in shown)]
     print()
-    print_table(names, ([row[n] if n in ("name", "kind") else Figure(row.get(n, "")) for n in names] for row in shown))
+    print_table(
+        names, ([row[n] if n in ("name", "kind") else Quantity(row.get(n, "")) for n in names] for row in shown)
+    )
 
 
 def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes, json: bool) -> None:

@@ -55,7 +55,7 @@ def serve(
     from replaydb._connection.tcp import serving
 
     keys = serving.keys_from(token_file, readonly_token_file)
-    serving.serve(file, listener.Gate(endpoint, keys, tls, max_connections), memory, lease, announce)
+    serving.serve(file, listener.Listener(endpoint, keys, tls, max_connections), memory, lease, announce)
 
 
 @app.command()

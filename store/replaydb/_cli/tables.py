@@ -32,7 +32,7 @@ FormatOption = Annotated[Format | None, typer.Option("--format", help="How to pr
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
-class Figure(str):
+class Quantity(str):
     """Text that is aligned as a number."""
 
 
@@ -106,7 +106,7 @@ def _padded(text: str, width: int, right: bool, shorten: bool) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | Decimal | Figure) and not isinstance(value, bool)
+    return isinstance(value, int | float | Decimal | Quantity) and not isinstance(value, bool)
 
 
 def _cell(value: Any) -> str:

@@ -3,7 +3,7 @@
 from replaydb._core.settings import Settings
 
 
-class Flow:
+class RateLimit:
     """Holds samples near `samples_per_insert` for each row inserted beyond `min_size`.
 
     A side waits only while it is already more than `tolerance` samples ahead. So a call of any size can

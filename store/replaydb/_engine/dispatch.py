@@ -10,7 +10,7 @@ from replaydb._engine.commit.clients import Client
 from replaydb._protocol import Message
 
 if TYPE_CHECKING:
-    from replaydb._engine.open_store import Services
+    from replaydb._engine.open_store import OpenStore
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Call:
     """What a handler is given beside its request."""
 
-    store: Services
+    store: OpenStore
     client: Client
     again: bool = False  # an earlier owner may have carried the request out
 

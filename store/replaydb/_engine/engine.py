@@ -8,7 +8,7 @@ from typing import Any
 from replaydb._engine import handlers  # noqa: F401  (fills HANDLERS)
 from replaydb._engine.commit.clients import DEFAULT_LEASE, Client
 from replaydb._engine.dispatch import HANDLERS, Call
-from replaydb._engine.open_store import Services
+from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
 from replaydb._errors import AccessDenied, BadFile, Closed, Error
 from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
@@ -28,7 +28,7 @@ class Engine:
         create: bool = True,
         lease: float = DEFAULT_LEASE,
     ) -> None:
-        self._store = Services(path, memory_limit, lease, readonly=readonly, create=create)
+        self._store = OpenStore(path, memory_limit, lease, readonly=readonly, create=create)
         self._closed = False
 
     @property
@@ -68,7 +68,7 @@ class Engine:
         except Exception as error:
             reply.failure = _failure(error)
         reply.applied, reply.committed = client.applied, client.committed
-        reply.settings_version, reply.fault = store.registry.settings_version, store.journal.fault
+        reply.settings_version, reply.fault = store.registry.settings_version, store.committer.fault
         return reply
 
     def _apply(self, call: Call, envelope: Envelope, reply: Reply) -> None:
@@ -76,11 +76,11 @@ class Engine:
         store, client = call.store, call.client
         if client.readonly:
             raise _read_only()
-        store.journal.admit_writer()
+        store.committer.admit_writer()
         with store.lock:
             for write in envelope.writes[client.applied + 1 - envelope.first :]:
                 client.applied += 1
-                store.journal.expect(client)
+                store.committer.expect(client)
                 try:
                     reply.result = HANDLERS[type(write)][0](call, write)
                 except Exception as error:

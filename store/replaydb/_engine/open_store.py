@@ -9,9 +9,9 @@ from typing import Any
 
 import duckdb
 
-from replaydb._engine.commit.bulk_transactions import Spools
+from replaydb._engine.commit.bulk_transactions import BulkTransactions
 from replaydb._engine.commit.clients import Clients, Holder, Ids
-from replaydb._engine.commit.committer import COMMIT_DELAY, Journal
+from replaydb._engine.commit.committer import COMMIT_DELAY, Committer
 from replaydb._engine.kinds.registry import Registry
 from replaydb._engine.kinds.search.claim_notes import ClaimNotes
 from replaydb._engine.query.queries import Queries
@@ -27,31 +27,31 @@ _WATCH_SECONDS = 0.05
 _WATCHES_PER_ROLL_CALL = 5
 
 
-class Services:
+class OpenStore:
     def __init__(self, path: Path, memory_limit: int, lease: float, *, readonly: bool, create: bool) -> None:
         # Half of the limit goes to indexes and caches, most of the rest to DuckDB, and a little to the backlog.
         self.database = Database(path, max(3 * memory_limit // 8, 48 * _MiB), readonly=readonly, create=create)
-        self.journal = Journal(self.database, min(max(memory_limit // 32, 4 * _MiB), 32 * _MiB))
-        self.lock = self.journal.lock
+        self.committer = Committer(self.database, min(max(memory_limit // 32, 4 * _MiB), 32 * _MiB))
+        self.lock = self.committer.lock
         self._claim_notes = ClaimNotes(store_file.claim_notes_of(path))
         try:
-            self.context = Context(self.journal, Memory(memory_limit // 2))
+            self.context = Context(self.committer, Memory(memory_limit // 2))
             with self.lock:
                 self.registry = Registry(self.context, self._claim_notes)
-            self.clients = Clients(self.journal, self.database.writer, lease)
-            self.ids = Ids(self.journal, self.database.writer)
+            self.clients = Clients(self.committer, self.database.writer, lease)
+            self.ids = Ids(self.committer, self.database.writer)
             self.queries = Queries(self.database, lambda: [e.sql_name for e in list(self.registry.entries.values())])
             self.queries.widest_row = self._widest_row
             self.database.free_spools = self.queries.free_disk
-            self.spools = Spools(self.database.scratch)
+            self.spools = BulkTransactions(self.database.scratch)
             self.filters: OrderedDict[bytes, Any] = OrderedDict()
-            self.journal.before_quiet = lambda: self.registry.claims.store_noted()
-            self.journal.on_rollback = self.registry.reset
-            self.journal.checkpoints.live_bytes = lambda: sum(c.nbytes for c in list(self.registry.loaded.values()))
-            self.journal.checkpoints.wide.shapes = self._shapes
+            self.committer.before_quiet = lambda: self.registry.claims.store_noted()
+            self.committer.on_rollback = self.registry.reset
+            self.committer.checkpoints.live_bytes = lambda: sum(c.nbytes for c in list(self.registry.loaded.values()))
+            self.committer.checkpoints.wide.shapes = self._shapes
             self.roll_call()
         except BaseException:
-            self.journal.stop()
+            self.committer.stop()
             self.database.close()
             raise
         self._closing = threading.Event()
@@ -106,15 +106,15 @@ class Services:
         self.spools.forget(holder.client)
         return bool(claims or episodes)
 
-    def publish(self, sql: str = "") -> None:
+    def update_tables(self, sql: str = "") -> None:
         """Commit everything, with the columns that only SQL reads brought up to date."""
         with self.lock:
             if "_priority" in sql.lower():
                 self.registry.load_prioritized()  # after a kill, their logs are ahead of the column
             for collection in self.registry.loaded.values():
-                collection.priorities.publish()
+                collection.priorities.write_back()
             self.registry.claims.store_noted()
-        self.journal.commit()
+        self.committer.commit()
 
     def close(self) -> None:
         """It raises, after letting go of the file, if the last commit fails."""
@@ -125,15 +125,15 @@ class Services:
                 if self.database.commits:  # a store that was only read is left exactly as it was
                     self.registry.claims.sweep()
                 self.registry.claims.store_noted()
-            if self.database.commits or self.journal.generation:
-                self.publish()
+            if self.database.commits or self.committer.generation:
+                self.update_tables()
             with self.lock:
-                if not self.registry.claims.only_noted and self.journal.committed == self.journal.generation:
+                if not self.registry.claims.only_noted and self.committer.committed == self.committer.generation:
                     self._claim_notes.discard()
         finally:
-            self.journal.stop()
-            with self.journal.leading(), suppress(Error):
+            self.committer.stop()
+            with self.committer.leading(), suppress(Error):
                 if self.database.commits:
                     with suppress(Error, duckdb.Error):  # the log has everything
-                        self.journal.checkpoints.run(repacks=1)
+                        self.committer.checkpoints.run(repacks=1)
                 self.database.close()

@@ -14,7 +14,7 @@ from replaydb._core.arrays import Array
 from replaydb._engine.dispatch import Call
 from replaydb._engine.engine import Engine
 from replaydb._engine.handlers.rows import filtered
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.maintenance.backup import write_backup
 from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage import schema, store_file
@@ -59,7 +59,7 @@ class ShardEngine(Engine):
 
     def rehearse(self, request: p.Define) -> None:
         """Raise if the change would be refused, and change nothing."""
-        with suppress(_Rehearsed), self._store.journal.exclusive() as cursor:
+        with suppress(_Rehearsed), self._store.committer.exclusive() as cursor:
             self._store.registry.change(cursor, request)
             raise _Rehearsed
 
@@ -79,7 +79,7 @@ class ShardEngine(Engine):
 def _sample(call: Call, request: p.Sample) -> p.Drawn:
     """`min_size` is for the whole, so it holds nobody here. Probabilities are over just what Weigh counts."""
 
-    def draw(collection: Collection, allowed: Callable[[], Array | None]) -> p.Drawn:
+    def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn:
         collection.sampler.prepare(request)
         among = collection.candidates(request, allowed()) if request.whole and request.prioritized else allowed()
         return collection.sample(request, among, not call.client.readonly)
@@ -90,7 +90,7 @@ def _sample(call: Call, request: p.Sample) -> p.Drawn:
 def _recent(call: Call, request: p.Recent) -> p.Drawn:
     """With each record's time of arrival in `lengths`."""
     store = call.store
-    with store.journal.quiet():
+    with store.committer.quiet():
         search = store.registry.search(request.name)
         window = search.entry.table("recent")
         times = store.database.writer.all(f"SELECT time FROM {window.name} WHERE {window.scope} ORDER BY seq")
@@ -106,5 +106,5 @@ def _backup(call: Call, folder: Path) -> None:
         raise StorageFailed(
             f"Shards are backed up to a folder, and {folder} cannot be one: {error.strerror}."
         ) from None
-    call.store.publish()
-    write_backup(call.store.database, call.store.journal, folder / call.store.database.path.name)
+    call.store.update_tables()
+    write_backup(call.store.database, call.store.committer, folder / call.store.database.path.name)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 
-class Spool:
+class TemporaryChunks:
     """Any number of byte streams in one nameless file, so that a wide table needs one descriptor."""
 
     def __init__(self, folder: Path | None = None) -> None:

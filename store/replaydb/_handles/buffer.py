@@ -73,7 +73,7 @@ class Buffer(EmbeddingTable):
 
     def refresh(self) -> int:
         """Publish every staged row in one transaction, "reinforce" first and "new" last. Returns how many."""
-        return self._connection.call(p.Publish(self.name))
+        return self._connection.call(p.Refresh(self.name))
 
     def _rows(self, columns: Columns) -> Rows:
         encoder = self._encoder.current()

@@ -8,7 +8,7 @@ from time import monotonic, sleep
 
 import replaydb
 from replaydb import Stats, Store
-from replaydb._report.subject import Reader, Subject
+from replaydb._report.subject import Querier, Subject
 
 _MOST_JOBS = 8
 _MOST_BUFFERS = 20
@@ -84,7 +84,7 @@ class Monitor:
     def _query(self, everything: list[Stats], running: bool) -> None:
         self._jobs, self._jobs_read = [], monotonic()
         if running:
-            rows = Reader(self._db).rows(
+            rows = Querier(self._db).rows(
                 f"""SELECT collection, worker, epoch(now()) - epoch(started), action_str FROM meta.attempts
                 WHERE status = 'running' ORDER BY started LIMIT {_MOST_JOBS}"""
             )

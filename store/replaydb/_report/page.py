@@ -11,7 +11,7 @@ from replaydb._core.sizes import format_size
 from replaydb._report import panels
 from replaydb._report.markup import Figure, Html, figure, nothing, panel, table, text, tiles
 from replaydb._report.scores import Scores
-from replaydb._report.subject import Reader, Subject
+from replaydb._report.subject import Querier, Subject
 
 MOST_SECTIONS = 6
 _MOST_LISTED = 25
@@ -75,7 +75,7 @@ class Report:
         if len(searches := [stats for stats in everything if stats.kind == "search"]) < _MANY_SEARCHES:
             return
         columns = {"best": [stats.best for stats in searches], "evaluated": [stats.evaluated for stats in searches]}
-        reader = Reader(self._db, tables={"report_totals": columns})
+        reader = Querier(self._db, tables={"report_totals": columns})
         for column, noun in (("best", "best score"), ("evaluated", "evaluations")):
             scores = Scores(reader, noun, None, f"SELECT {column}::DOUBLE AS value FROM report_totals")
             yield partial(scores.histogram, f"{noun.capitalize()} of each search", f"{len(searches):,} searches.")

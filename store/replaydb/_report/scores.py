@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from replaydb._report.charts import Plot, Point, Scale, legend, steps
 from replaydb._report.markup import figure, nothing, panel
-from replaydb._report.subject import Reader
+from replaydb._report.subject import Querier
 
 _MOST_DOTS = 600
 _BUCKETS = 60
@@ -26,7 +26,7 @@ class _Spread(NamedTuple):
 class Scores:
     """`source` is a query for `value`, and `ordered` one for `n`, which counts from 1, and `value`."""
 
-    def __init__(self, reader: Reader, noun: str, goal: str | None, source: str, ordered: str | None = None) -> None:
+    def __init__(self, reader: Querier, noun: str, goal: str | None, source: str, ordered: str | None = None) -> None:
         self._reader, self._noun, self._goal = reader, noun, goal
         self._source, self._ordered = source, ordered or source
 

@@ -12,7 +12,7 @@ def quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-class Reader:
+class Querier:
     """Runs queries that may mention `$name`, and the caller's tables."""
 
     def __init__(self, db: Store, name: str = "", tables: Mapping[str, Any] | None = None) -> None:
@@ -25,7 +25,7 @@ class Reader:
         return list(zip(*(column.to_pylist() for column in result.columns), strict=True))
 
 
-class Subject(Reader):
+class Subject(Querier):
     def __init__(self, db: Store, name: str) -> None:
         super().__init__(db, name)
         collection = db[name]

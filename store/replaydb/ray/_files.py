@@ -113,7 +113,7 @@ class _Founder:
         homes = [places[number % len(places)] for number in range(count)]
         calls = [(node, folder, [n for n in range(count) if homes[n] == node], count) for node in set(homes)]
         _run(_draft, [(*call, store) for call in calls])  # the slow part, which leaves no shard if it is cut short
-        _run(_publish, calls)
+        _run(_move_in, calls)
         return homes
 
 
@@ -127,7 +127,7 @@ def _draft(folder: str, numbers: list[int], count: int, store: int) -> None:
         shard.create(Path(folder) / f".{file_name(number, count)}", shard.Stamp(number, count, store))
 
 
-def _publish(folder: str, numbers: list[int], count: int) -> None:
+def _move_in(folder: str, numbers: list[int], count: int) -> None:
     from replaydb._engine.storage import store_file
 
     for number in numbers:

@@ -56,7 +56,7 @@ class Pooled:
         return p.Drawn(rows.pack(), lengths=self._lengths[which].tobytes() if len(self._lengths) else b"")
 
 
-class Reader:
+class ShardReader:
     def __init__(self, group: Group, catalog: Catalog) -> None:
         self._group, self._catalog = group, catalog
 

@@ -14,8 +14,8 @@ from replaydb._connection.session import Session
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.placing import Placer
-from replaydb._connection.shards.reading import Reader, check_filter
-from replaydb._connection.shards.sampling import POLL_SECONDS, Sampler
+from replaydb._connection.shards.reading import ShardReader, check_filter
+from replaydb._connection.shards.sampling import POLL_SECONDS, ShardSampler
 from replaydb._core.rows.layout import Packed
 from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
 
@@ -32,14 +32,14 @@ class Router:
         self._placer, self._memory = Placer(group.count, catalog.evicts_worst), memory
         self._results: dict[str, Iterator[p.Page]] = {}
         self._spooled: dict[str, Counter[int]] = {}
-        reader, sampler = Reader(group, catalog), Sampler(group, catalog)
+        reader, sampler = ShardReader(group, catalog), ShardSampler(group, catalog)
         self._routes: dict[type, Callable[[Any], Any]] = {
             **dict.fromkeys((p.ListNames, p.ReserveIds, p.GetState, p.ListState), group.first.call),
             **dict.fromkeys((p.Clear, p.Compact, p.Backup, p.Prefetch, p.Flush), self._everywhere),
             **dict.fromkeys((p.Lookup, p.Contains), lambda r: sessions[self._placer.of_digest(r.digest)].call(r)),
             p.Claim: lambda request: sessions[self._placer.of_action(request.action)].call(request),
             p.Enqueue: lambda request: sum(group.some(self._placer.enqueues(request))),
-            p.Publish: lambda request: sum(group.all(request)),
+            p.Refresh: lambda request: sum(group.all(request)),
             p.Open: catalog.open, p.Define: catalog.define, p.Drop: catalog.drop,
             p.GetStats: catalog.stats, p.Summarize: catalog.summarize, p.Check: catalog.check,
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,

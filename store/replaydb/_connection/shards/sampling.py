@@ -11,7 +11,7 @@ from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.reading import Pooled, joined_values
 from replaydb._core.arrays import Array
-from replaydb._core.rate_limit import Flow
+from replaydb._core.rate_limit import RateLimit
 from replaydb._errors import Empty
 
 POLL_SECONDS = 0.1
@@ -19,14 +19,14 @@ POLL_SECONDS = 0.1
 _TRIES = 5  # a shard may lose its last matching row between being weighed and being asked
 
 
-class Sampler:
+class ShardSampler:
     def __init__(self, group: Group, catalog: Catalog) -> None:
         self._group, self._catalog = group, catalog
 
     def await_rows(self, request: p.AwaitRows) -> p.Held | None:
         size, wanted = self._catalog.stats(p.GetStats(request.name)).rows, request.size
         if wanted is None:
-            reason = Flow(self._catalog.settings(request.name), size).holds_sampler(size)
+            reason = RateLimit(self._catalog.settings(request.name), size).holds_sampler(size)
         else:
             reason = f"{wanted:,} rows; there are {size:,}" if size < wanted else None
         if reason is None:

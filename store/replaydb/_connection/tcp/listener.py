@@ -55,7 +55,7 @@ def tls_context(endpoint: Endpoint, certificate: Path | None, key: Path | None, 
     return context
 
 
-class Gate:
+class Listener:
     def __init__(
         self, endpoint: Endpoint, keys: Mapping[Rights, bytes], tls: ssl.SSLContext | None, max_connections: int
     ) -> None:
@@ -73,7 +73,7 @@ class Gate:
         self.endpoint = Endpoint(endpoint.host, self._listener.getsockname()[1])
 
     def open(self, serve: Serve) -> None:
-        threading.Thread(target=self._accept, args=(serve,), name="replaydb-gate", daemon=True).start()
+        threading.Thread(target=self._accept, args=(serve,), name="replaydb-listener", daemon=True).start()
 
     def close(self) -> None:
         self._listener.close()

@@ -9,7 +9,7 @@ from replaydb._connection import tokens
 from replaydb._connection.endpoint import Endpoint
 from replaydb._connection.local import owner
 from replaydb._connection.tcp.handshake import Rights
-from replaydb._connection.tcp.listener import Gate
+from replaydb._connection.tcp.listener import Listener
 from replaydb._errors import InvalidInput
 
 _HANDOVER_SECONDS = 10.0
@@ -28,18 +28,18 @@ def keys_from(token_file: Path | None, readonly_token_file: Path | None) -> dict
     return keys
 
 
-def serve(path: Path, gate: Gate, memory_limit: int, lease: float, ready: Callable[[Endpoint], None]) -> None:
+def serve(path: Path, listener: Listener, memory_limit: int, lease: float, ready: Callable[[Endpoint], None]) -> None:
     """Return after SIGTERM or Ctrl-C, once everything is committed and the file is free."""
     try:
         server = owner.start(path, lambda visited: True, _HANDOVER_SECONDS, memory_limit=memory_limit, lease=lease)
         signal.signal(signal.SIGINT, lambda *_: threading.Thread(target=server.stop).start())
-        gate.open(server.serve)
+        listener.open(server.serve)
         try:
-            ready(gate.endpoint)
+            ready(listener.endpoint)
             server.run()
         finally:
             server.stop()
     finally:
-        gate.close()
+        listener.close()
     if server.failure:
         raise server.failure

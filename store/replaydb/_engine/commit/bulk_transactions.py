@@ -19,7 +19,7 @@ class _Spooled:
     sizes: list[int] = field(default_factory=list)
 
 
-class Spools:
+class BulkTransactions:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._spools: dict[str, _Spooled] = {}

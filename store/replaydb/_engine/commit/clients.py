@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from replaydb import _platform
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -42,10 +42,10 @@ class Client:
 
 
 class Clients:
-    def __init__(self, journal: Journal, cursor: Cursor, lease: float) -> None:
+    def __init__(self, committer: Committer, cursor: Cursor, lease: float) -> None:
         self.lease = lease
         self.present: dict[str, Client] = {}
-        self._journal = journal
+        self._committer = committer
         self._started = time.monotonic()
         self._absent: dict[str, Client] = {}  # remote clients whose lease ran out, and who may yet return
         self._receipts = {name: (last, when) for name, last, when in cursor.all(sa.select(schema.receipts))}
@@ -69,15 +69,15 @@ class Clients:
         """For good: it will never send a write again."""
         self.present.pop(client.holder.client, None)
         if client.applied:
-            changes = self._journal.changes
-            changes.sources.pop(client, None)
+            changes = self._committer.changes
+            changes.deferred.pop(client, None)
             changes.remove(schema.receipts, client.holder.client)
             self._forget_old_receipts()
 
     def _forget_old_receipts(self) -> None:
         for name in [name for name, (_, when) in self._receipts.items() if now() - when > _RECEIPT_MICROSECONDS]:
             del self._receipts[name]
-            self._journal.changes.remove(schema.receipts, name)
+            self._committer.changes.remove(schema.receipts, name)
 
     def is_alive(self, holder: Holder) -> bool:
         """It may be asked without the lock."""
@@ -96,8 +96,8 @@ class Clients:
 class Ids:
     """Hands out ranges of row ids. The stored counter runs ahead, so that few ranges wait for a commit."""
 
-    def __init__(self, journal: Journal, cursor: Cursor) -> None:
-        self._journal = journal
+    def __init__(self, committer: Committer, cursor: Cursor) -> None:
+        self._committer = committer
         stored = cursor.one(sa.select(schema.counters.c.value).where(schema.counters.c.name == "next_id"))
         self.next: int = stored or 1
         self._bounds = [(self.next, 0)]  # stored values, each with the commit that holds it
@@ -117,6 +117,6 @@ class Ids:
             self._store(self.next)
 
     def _store(self, value: int) -> None:
-        changes = self._journal.changes
+        changes = self._committer.changes
         changes.put(schema.counters, "next_id", value)
         self._bounds.append((value, changes.generation))

@@ -11,8 +11,8 @@ from typing import TypeVar
 import duckdb
 import sqlalchemy as sa
 
-from replaydb._engine.commit.pending import Changes, Source
-from replaydb._engine.commit.writer_lock import Turns
+from replaydb._engine.commit.pending import Changes, Deferred
+from replaydb._engine.commit.writer_lock import WriterLock
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.checkpoints import Checkpoints
 from replaydb._engine.storage.cursor import Cursor
@@ -25,7 +25,7 @@ COMMIT_DELAY = 0.2  # seconds from a change to the start of its commit
 _SMALL_BYTES = 2**17
 
 
-class Journal:
+class Committer:
     """`lock` guards all live state. One thread at a time leads, which gives it the database's writer."""
 
     def __init__(self, database: Database, backlog_limit: int) -> None:
@@ -38,8 +38,8 @@ class Journal:
         self._backlog_limit = backlog_limit
         self._open = Changes(1)
         self._sealed: Changes | None = None  # being written, or waiting for another try
-        self._turns = Turns()
-        self.leading = self._turns.leading
+        self._writer_lock = WriterLock()
+        self.leading = self._writer_lock.leading
         self._exclusive = False
         self._fetches: set[threading.Event] = set()
         self._wake = threading.Event()
@@ -49,7 +49,7 @@ class Journal:
         self._unreadable: str | None = None  # why the live state could not be read again after a rollback
         highest = sa.union_all(*(sa.select(sa.func.max(table.c.number)) for table in schema.NUMBERED))
         self._numbers = itertools.count(max(n or 0 for (n,) in database.writer.all(highest)) + 1)
-        self._thread = threading.Thread(target=self._run, name="replaydb-journal", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="replaydb-committer", daemon=True)
         self._thread.start()
 
     # These need the lock.
@@ -63,9 +63,9 @@ class Journal:
                 self._wake.set()
         return self._open
 
-    def expect(self, source: Source, nbytes: int = 0) -> None:
+    def expect(self, source: Deferred, nbytes: int = 0) -> None:
         changes = self.changes
-        changes.sources[source] = None
+        changes.deferred[source] = None
         changes.nbytes += nbytes
         if nbytes and changes.nbytes > self._backlog_limit // 4:
             self._wake.set()
@@ -107,20 +107,20 @@ class Journal:
 
     @property
     def committed(self) -> int:
-        return self._turns.committed
+        return self._writer_lock.committed
 
     def commit(self, generation: int | None = None) -> None:
         if self._unreadable:
             raise StorageFailed(self._unreadable)
         target = self.generation if generation is None else generation
-        if not self._turns.follow_or_lead(target):
+        if not self._writer_lock.follow_or_lead(target):
             return
         try:
             while self.committed < target:
                 self._commit_next()
             self.checkpoints.run_if_due()
         finally:
-            self._turns.step_down()
+            self._writer_lock.step_down()
 
     def admit_writer(self) -> None:
         """Slow a writer down to the speed of the disk."""
@@ -163,7 +163,7 @@ class Journal:
                 raise
             finally:
                 self._exclusive = False
-                self._turns.finish(self._open.generation - 1)
+                self._writer_lock.finish(self._open.generation - 1)
         self._wake.set()  # a checkpoint may be due
 
     def _reload(self) -> None:
@@ -231,7 +231,7 @@ class Journal:
     def _finish(self, changes: Changes) -> None:
         self._settle(changes)
         self._sealed = self.fault = None
-        self._turns.finish(changes.generation)
+        self._writer_lock.finish(changes.generation)
 
     def _run(self) -> None:
         while not self._stopping:
@@ -239,7 +239,7 @@ class Journal:
                 self._work_or_wait()
             except Exception as error:  # a failed commit is kept in `fault`, which every reply carries
                 if not isinstance(error, Error):
-                    logging.getLogger("replaydb").exception("The journal failed unexpectedly; trying again")
+                    logging.getLogger("replaydb").exception("The committer failed unexpectedly; trying again")
                 time.sleep(COMMIT_DELAY)
 
     def _work_or_wait(self) -> None:

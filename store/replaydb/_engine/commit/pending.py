@@ -14,7 +14,7 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-class Source(Protocol):
+class Deferred(Protocol):
     """Holds changes back, so that many small ones become one statement."""
 
     def drain(self, changes: "Changes") -> None: ...
@@ -28,7 +28,7 @@ class Changes:
         self.since: float | None = None  # when the first change came
         self.nbytes = 0
         self.freed_bytes = 0  # what the file no longer needs once this is committed
-        self.sources: dict[Source, None] = {}
+        self.deferred: dict[Deferred, None] = {}
         self.steps: list[Callable[[Cursor], object]] = []
         self.last_steps: list[Callable[[Cursor], object]] = []  # these need the commit's new rows
         self.on_commit: list[Callable[[], None]] = []
@@ -52,9 +52,9 @@ class Changes:
         self._removed[table].add(key)
 
     def seal(self) -> None:
-        while self.sources:
-            sources, self.sources = self.sources, {}
-            for source in sources:
+        while self.deferred:
+            deferred, self.deferred = self.deferred, {}
+            for source in deferred:
                 source.drain(self)
 
     def write(self, cursor: Cursor) -> None:

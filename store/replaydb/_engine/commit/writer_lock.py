@@ -8,7 +8,7 @@ from contextlib import contextmanager
 _STRAGGLER_SECONDS = 0.002
 
 
-class Turns:
+class WriterLock:
     """One thread at a time leads. Commits are numbered by generation."""
 
     def __init__(self) -> None:

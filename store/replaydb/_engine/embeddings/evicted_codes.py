@@ -7,28 +7,28 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.embeddings.scan_columns import Coded, code_columns
+from replaydb._engine.embeddings.scan_columns import ScanColumns, code_columns
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.rowset import Derived, RowSet
-from replaydb._engine.selectors.eviction_order import Victims
+from replaydb._engine.selectors.eviction_order import EvictionOrder
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 
 _SCORE = ("score",)
 
 
-class Compressed:
+class EvictedCodes:
     def __init__(self, context: Context, entry: Entry) -> None:
         table = entry.codes_table()
         scores = Derived(
             "score", np.float64, [_SCORE], lambda rows: np.where(rows.absent(_SCORE), np.nan, rows.stored(_SCORE))
         )
         self.rows = RowSet(context, table, [*code_columns(table.layout), scores])
-        self.coded = Coded(context.memory, self.rows)
-        self.dropped = EvictionLog(context.journal, self.rows)
+        self.coded = ScanColumns(context.memory, self.rows)
+        self.dropped = EvictionLog(context.committer, self.rows)
         self.limit = _most_codes(entry, table.layout.fixed_bytes)
-        self._victims = Victims(self.rows, context.ranker, "lru")
+        self._victims = EvictionOrder(self.rows, context.sql_order, "lru")
 
     def load(self, cursor: Cursor) -> None:
         self.rows.load(cursor, recency=True)

@@ -11,8 +11,8 @@ from replaydb._core.embedding import CODE, check_vectors
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.pending import Changes
-from replaydb._engine.embeddings.evicted_codes import Compressed
-from replaydb._engine.embeddings.scan_columns import Coded
+from replaydb._engine.embeddings.evicted_codes import EvictedCodes
+from replaydb._engine.embeddings.scan_columns import ScanColumns
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
@@ -22,7 +22,7 @@ from replaydb._engine.storage.cursor import Cursor
 _ROTATION_SEED = 0  # so that a run repeats exactly; decoding relies only on the stored arrays
 
 
-class Embeddings:
+class EmbeddingField:
     """It exists once the field's length is known. Every method needs the engine's lock."""
 
     def __init__(
@@ -31,8 +31,8 @@ class Embeddings:
         """`scores` turns the index's merits back into scores."""
         self.vector, self.layout = vector, entry.layout
         self.codec: Codec | None = None  # made with the first code
-        self.whole = Coded(context.memory, rowset)
-        self.compressed = Compressed(context, entry)
+        self.whole = ScanColumns(context.memory, rowset)
+        self.compressed = EvictedCodes(context, entry)
         self._context, self._entry, self._rowset, self._scores = context, entry, rowset, scores
         self._saved_revision = 0
 
@@ -68,7 +68,7 @@ class Embeddings:
             codes[present] = codec.encode(rows.stored(path)[present])
             stored.assign(CODE, codes, absent)
             if codec.revision != self._saved_revision:
-                self._context.journal.expect(self)  # the means commit with the codes that name them
+                self._context.committer.expect(self)  # the means commit with the codes that name them
         return stored
 
     def drain(self, changes: Changes) -> None:

@@ -12,7 +12,7 @@ from replaydb._engine.rows.rowset import Derived, RowSet, Watcher
 
 
 def code_columns(layout: Layout) -> list[Derived]:
-    """What a RowSet of this layout must keep in its index for `Coded`."""
+    """What a RowSet of this layout must keep in its index for `ScanColumns`."""
     if CODE not in layout.number:
         return []
     width = layout.specs[layout.number[CODE]].elements
@@ -22,7 +22,7 @@ def code_columns(layout: Layout) -> list[Derived]:
     ]
 
 
-class Coded(Watcher):
+class ScanColumns(Watcher):
     """Sketches are made when a search needs them, so that they are made in bulk and writers never pay."""
 
     def __init__(self, memory: Memory, rowset: RowSet) -> None:

@@ -12,9 +12,9 @@ from replaydb._core.codes.scan import Metric, exact_similarities
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.dispatch import Call, handles
-from replaydb._engine.embeddings.field import Embeddings
+from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.handlers.rows import filtered
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.search.collection import ACTION, RANK, SCORE
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
@@ -43,7 +43,7 @@ def nearest(call: Call, request: p.Nearest) -> p.Neighbours:
         raise InvalidInput(f"{len(values)} numbers are not a whole number of vectors of {request.dim}.")
     queries, use = values.reshape(-1, request.dim), request.use and not call.client.readonly
 
-    def search(collection: Collection, allowed: Callable[[], Array | None]) -> tuple[Entry, Rows, _Hits]:
+    def search(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> tuple[Entry, Rows, _Hits]:
         entry, embeddings = collection.entry, collection.embeddings
         if entry.settings.embedding is None:
             raise InvalidInput(
@@ -68,7 +68,7 @@ def nearest(call: Call, request: p.Nearest) -> p.Neighbours:
 
 
 def _search(
-    collection: Collection, embeddings: Embeddings, request: p.Nearest, queries: Array, allowed: Array | None
+    collection: LiveBuffer, embeddings: EmbeddingField, request: p.Nearest, queries: Array, allowed: Array | None
 ) -> _Hits:
     codec, settings, count, metric = embeddings.codec, collection.settings, request.count, request.metric
     assert codec is not None
@@ -103,7 +103,7 @@ def _exact(rowset: RowSet, path: Path, queries: Array, positions: Array, metric:
     return similarities.reshape(positions.shape)
 
 
-def _deliver(collection: Collection, embeddings: Embeddings, hits: _Hits, use: bool) -> Rows:
+def _deliver(collection: LiveBuffer, embeddings: EmbeddingField, hits: _Hits, use: bool) -> Rows:
     if not hits.compressed.any():
         return collection.deliver(hits.positions, use)
     if len(hits.positions) * embeddings.layout.width > p.MAX_BATCH_BYTES:
@@ -126,8 +126,8 @@ def _restore_actions(call: Call, entry: Entry, rows: Rows, compressed: Array) ->
     store = call.store
     with store.lock:
         generation = store.registry.search(entry.name).ledger.generation
-    if not store.journal.fault:
-        store.journal.commit(generation)
+    if not store.committer.fault:
+        store.committer.commit(generation)
     texts, remains = store.database.read(read), rows.take(compressed)
     found = np.array([texts.get(row_id, "").encode() for row_id in remains.ids.tolist()], object)
     remains.assign(ACTION, found, found == b"")

@@ -11,7 +11,7 @@ from replaydb import _protocol as p
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
@@ -59,14 +59,14 @@ def set_priorities(call: Call, write: p.SetPriorities) -> int:
     return call.store.registry.get(write.name).set_priorities(ids, priorities)
 
 
-@handles(p.Publish, locked=False)
-def publish(call: Call, request: p.Publish) -> int:
+@handles(p.Refresh, locked=False)
+def refresh(call: Call, request: p.Refresh) -> int:
     with call.store.lock:
         call.store.registry.entry(request.name)
-    with call.store.journal.exclusive():
+    with call.store.committer.exclusive():
         collection = call.store.registry.get(request.name)
         count = collection.pools.publish(collection.append)
-        collection.flow.inserted(count)
+        collection.rate_limit.inserted(count)
         return count
 
 
@@ -90,7 +90,7 @@ def prefetch(call: Call, request: p.Prefetch) -> None:
 
 
 def filtered(
-    call: Call, name: str, filter: p.Filter | None, read: Callable[[Collection, Callable[[], Array | None]], T]
+    call: Call, name: str, filter: p.Filter | None, read: Callable[[LiveBuffer, Callable[[], Array | None]], T]
 ) -> T:
     """Run `read` under the lock, giving it a function for the positions that the filter allows."""
     store = call.store
@@ -103,8 +103,8 @@ def filtered(
         found_at, seqs = store.filters.get(key, (None, None))
     if found_at != version or _CHANGES_BY_ITSELF.search(filter.where):
         if "_priority" in filter.where.lower():
-            store.publish(filter.where)
-        store.journal.commit()
+            store.update_tables(filter.where)
+        store.committer.commit()
         seqs = store.queries.matching(call.client.holder.client, view, filter)
     with store.lock:
         store.filters[key] = version, seqs
@@ -142,9 +142,9 @@ def top_k(call: Call, request: p.TopK) -> p.Drawn:
 
 @handles(p.Sample, locked=False)
 def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
-    def draw(collection: Collection, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
+    def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
         collection.sampler.prepare(request)
-        if reason := collection.flow.holds_sampler(len(collection)):
+        if reason := collection.rate_limit.holds_sampler(len(collection)):
             return p.Held(reason)
         return collection.sample(request, allowed(), not call.client.readonly)
 
@@ -171,7 +171,7 @@ def await_rows(call: Call, request: p.AwaitRows) -> p.Held | None:
         collection = call.store.registry.get(request.name)
         size, wanted = len(collection), request.size
         if wanted is None:
-            reason = collection.flow.holds_sampler(size)
+            reason = collection.rate_limit.holds_sampler(size)
         else:
             reason = f"{wanted:,} rows; there are {size:,}" if size < wanted else None
         return p.Held(reason) if reason else None
@@ -183,9 +183,9 @@ def await_rows(call: Call, request: p.AwaitRows) -> p.Held | None:
 def admit(call: Call, request: p.Admit) -> p.Held | None:
     def attempt() -> p.Held | None:
         collection = call.store.registry.get(request.name)
-        if reason := collection.flow.holds_writer(len(collection)):
+        if reason := collection.rate_limit.holds_writer(len(collection)):
             return p.Held(reason)
-        collection.flow.inserted(request.count)
+        collection.rate_limit.inserted(request.count)
         return None
 
     return wait_until(call, request.wait, attempt)

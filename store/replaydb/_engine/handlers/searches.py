@@ -53,9 +53,9 @@ def claim(call: Call, request: p.Claim | p.Take) -> p.Known | p.Granted | p.Held
         results_in = store.registry.search(request.name).ledger.generation
         noted = request.token in store.registry.claims.only_noted
     if isinstance(result, p.Granted) and not noted:
-        store.journal.commit()  # its holder may be unable to speak up again when the next owner starts
+        store.committer.commit()  # its holder may be unable to speak up again when the next owner starts
     elif isinstance(result, p.Known):
-        store.journal.commit(results_in)
+        store.committer.commit(results_in)
     return result
 
 
@@ -72,28 +72,28 @@ def end_claim(call: Call, write: p.EndClaim) -> None:
 @handles(p.Enqueue, locked=False)
 def enqueue(call: Call, request: p.Enqueue) -> int:
     _check_text(request.actions)
-    call.store.journal.admit_writer()
+    call.store.committer.admit_writer()
     with call.store.lock:
         added = call.store.registry.search(request.name).enqueue(request.actions)
-    call.store.journal.commit()
+    call.store.committer.commit()
     return added
 
 
 @handles(p.Record, locked=False)
 def record(call: Call, request: p.Record) -> None:
     store = call.store
-    store.journal.admit_writer()
+    store.committer.admit_writer()
     with store.lock:
         claims = store.registry.claims
         unknown = request.token not in claims.by_token
         maybe_done = claims.has_ended(request.token) or (unknown and (request.claimed or call.again))
         if not maybe_done:
             apply_record(call, request)
-    store.journal.commit()
+    store.committer.commit()
     if maybe_done and not store.database.read(lambda cursor: ledger.has_result(cursor, request.token)):
         with store.lock:
             apply_record(call, request)
-        store.journal.commit()
+        store.committer.commit()
 
 
 def apply_record(call: Call, request: p.Record) -> None:

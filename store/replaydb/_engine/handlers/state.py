@@ -11,17 +11,17 @@ def write_state(call: Call, request: p.SetState) -> None:
     """It needs the lock."""
     for key, value in request.values.items():
         if value is None:
-            call.store.journal.changes.remove(schema.state, f"{request.scope}:{key}")
+            call.store.committer.changes.remove(schema.state, f"{request.scope}:{key}")
         else:
-            call.store.journal.changes.put(schema.state, f"{request.scope}:{key}", value)
+            call.store.committer.changes.put(schema.state, f"{request.scope}:{key}", value)
 
 
 @handles(p.SetState, locked=False)
 def set_state(call: Call, request: p.SetState) -> None:
-    call.store.journal.admit_writer()
+    call.store.committer.admit_writer()
     with call.store.lock:
         write_state(call, request)
-    call.store.journal.commit()
+    call.store.committer.commit()
 
 
 @handles(p.GetState, locked=False)

@@ -28,7 +28,7 @@ def open_collection(call: Call, request: p.Open | p.Define) -> p.Description:
             return registry.describe(request.name)
     if call.client.readonly:
         raise AccessDenied(f"A read-only store cannot change the settings of {request.name!r}. Omit them.")
-    with store.journal.exclusive() as cursor:
+    with store.committer.exclusive() as cursor:
         registry.change(cursor, request)
         return registry.describe(request.name)
 
@@ -40,7 +40,7 @@ def delete(call: Call, request: p.Drop | p.Clear) -> None:
         if call.again and request.name not in registry.entries:
             return
         registry.entry(request.name)
-    with store.journal.exclusive() as cursor:
+    with store.committer.exclusive() as cursor:
         (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name)
 
 
@@ -53,33 +53,33 @@ def list_names(call: Call, request: p.ListNames) -> p.Texts:
 def reserve_ids(call: Call, request: p.ReserveIds) -> int:
     with call.store.lock:
         first, generation = call.store.ids.reserve(request.count)
-    call.store.journal.commit(generation)
+    call.store.committer.commit(generation)
     return first
 
 
 @handles(p.Flush, locked=False)
 def flush(call: Call, request: p.Flush) -> None:
-    call.store.journal.commit()
+    call.store.committer.commit()
 
 
 @handles(p.Goodbye, locked=False)
 def goodbye(call: Call, request: p.Goodbye) -> None:
     store = call.store
     if call.client.applied > call.client.committed:
-        store.journal.commit()  # if this fails, the client stays and can try again
+        store.committer.commit()  # if this fails, the client stays and can try again
     with store.lock:
         held = store.release(call.client.holder, "released")
     if held:
-        store.journal.commit()  # its process may live on, so the next owner could not tell that it has gone
+        store.committer.commit()  # its process may live on, so the next owner could not tell that it has gone
     with store.lock:
         store.clients.leave(call.client)
 
 
 @handles(p.Query, locked=False)
 def query(call: Call, request: p.Query) -> p.Page:
-    if not call.store.journal.fault:  # on a full disk, what is committed can still be read
+    if not call.store.committer.fault:  # on a full disk, what is committed can still be read
         with suppress(StorageFailed):
-            call.store.publish(request.sql)
+            call.store.update_tables(request.sql)
     return call.store.queries.run(call.client.holder.client, request)
 
 
@@ -106,7 +106,7 @@ def spool(call: Call, request: p.Spool) -> None:
 def apply_spool(call: Call, request: p.ApplySpool) -> None:
     store = call.store
     parts = store.spools.take(request.token, request.count)
-    with store.journal.exclusive() as cursor:
+    with store.committer.exclusive() as cursor:
         for part in parts:
             match change := part.change:
                 case p.Open() | p.Define():
@@ -117,7 +117,7 @@ def apply_spool(call: Call, request: p.ApplySpool) -> None:
                     apply_record(call, change)
                 case p.SetState():
                     write_state(call, change)
-            store.journal.spill()
+            store.committer.spill()
 
 
 @handles(p.Summarize, locked=False)
@@ -140,7 +140,7 @@ def summarize(call: Call, request: p.Summarize) -> p.Summary:
 def check(call: Call, request: p.Check) -> p.Texts:
     store, registry = call.store, call.store.registry
     with ExitStack() as stack:
-        with store.journal.quiet():
+        with store.committer.quiet():
             cursor = stack.enter_context(store.database.reading()).cursor
             cursor.execute("BEGIN TRANSACTION READ ONLY")
             cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
@@ -157,10 +157,10 @@ def check(call: Call, request: p.Check) -> p.Texts:
 def backup(call: Call, request: p.Backup) -> None:
     if not call.client.holder.process:
         raise AccessDenied("A backup is written on the server's disk, so run `replaydb backup` on that host.")
-    call.store.publish()
-    write_backup(call.store.database, call.store.journal, Path(request.destination))
+    call.store.update_tables()
+    write_backup(call.store.database, call.store.committer, Path(request.destination))
 
 
 @handles(p.Compact, locked=False)
 def compact(call: Call, request: p.Compact) -> None:
-    compact_file(call.store.database, call.store.journal)
+    compact_file(call.store.database, call.store.committer)

@@ -7,41 +7,41 @@ import numpy as np
 
 from replaydb._core import score_keys
 from replaydb._core.arrays import Array
-from replaydb._core.rate_limit import Flow
+from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.embeddings.field import Embeddings
+from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.embeddings.scan_columns import code_columns
-from replaydb._engine.kinds.staging import Pools
+from replaydb._engine.kinds.staging import Staging
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.rowset import Derived, RowSet
-from replaydb._engine.selectors.eviction_order import Victims
+from replaydb._engine.selectors.eviction_order import EvictionOrder
 from replaydb._engine.selectors.priorities import Priorities
 from replaydb._engine.selectors.sampling import Sampler
-from replaydb._engine.selectors.top_k import Leaders
+from replaydb._engine.selectors.top_k import BestRows
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import Drawn, Sample, Stats, Weight
 
 
-class Collection:
+class LiveBuffer:
     """Every method needs the engine's lock. `use` says whether a read counts for LRU."""
 
     def __init__(self, context: Context, entry: Entry) -> None:
         self.context, self.entry, self.settings = context, entry, entry.settings
         self.rows = RowSet(context, entry.table(), self._derived() + code_columns(entry.stored_layout))
         self.layout = entry.layout  # as users see the rows; an embedding is stored otherwise
-        self.embeddings = Embeddings(context, entry, entry.vector, self.rows, self.scores) if entry.vector else None
+        self.embeddings = EmbeddingField(context, entry, entry.vector, self.rows, self.scores) if entry.vector else None
         self.index = self.rows.index
-        self.pools = Pools(context, entry)
+        self.pools = Staging(context, entry)
         self.priorities = Priorities(context, self.rows, self.settings.alpha, self.drawable)
-        self.evictions = EvictionLog(context.journal, self.rows, self.scores if self.settings.score else None)
+        self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
         self.sampler = Sampler(context, self.rows, self.priorities)
         self._tracks_use = self.settings.evict == "lru"
 
     def load(self, cursor: Cursor) -> None:
-        settings, ranker = self.settings, self.context.ranker
+        settings, sql_order = self.settings, self.context.sql_order
         self.priorities.prepare(cursor)
         self.rows.load(cursor, recency=True)
         self.priorities.load(cursor)
@@ -49,9 +49,9 @@ class Collection:
         self._load_parts(cursor)
         if self.embeddings:
             self.embeddings.load(cursor)
-        self.leaders = Leaders(self.rows, ranker, settings.keep_best) if settings.score else None
-        self.victims = Victims(self.rows, ranker, settings.evict, self.leaders, settings.keep_best)
-        self.flow = Flow(settings, len(self))
+        self.best_rows = BestRows(self.rows, sql_order, settings.keep_best) if settings.score else None
+        self.victims = EvictionOrder(self.rows, sql_order, settings.evict, self.best_rows, settings.keep_best)
+        self.rate_limit = RateLimit(settings, len(self))
 
     def _load_parts(self, cursor: Cursor) -> None:
         self.pools.load(cursor)
@@ -222,9 +222,9 @@ class Collection:
         return positions
 
     def top_k(self, count: int, allowed: Array | None, min_rank: float | None, use: bool) -> Drawn:
-        if self.leaders is None:
+        if self.best_rows is None:
             raise InvalidInput(f"top_k needs a score. Name its field: db.buffer({self.entry.name!r}, score=...).")
-        return Drawn(self.deliver(self.ranked_at_least(self.leaders.top(count, allowed), min_rank), use).pack())
+        return Drawn(self.deliver(self.ranked_at_least(self.best_rows.top(count, allowed), min_rank), use).pack())
 
     def sample(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
         if request.min_rank is not None:
@@ -248,5 +248,5 @@ class Collection:
 
     def count_samples(self, count: int) -> None:
         if self.settings.samples_per_insert:
-            self.flow.sampled(count)
+            self.rate_limit.sampled(count)
             self.context.announce()

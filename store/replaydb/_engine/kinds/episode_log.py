@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from replaydb._engine.commit.clients import Holder
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -25,8 +25,8 @@ class Episode:
 
 
 class EpisodeLog:
-    def __init__(self, journal: Journal, cursor: Cursor) -> None:
-        self._journal = journal
+    def __init__(self, committer: Committer, cursor: Cursor) -> None:
+        self._committer = committer
         self._unsaved: dict[int, Episode] = {}
         self._committing: dict[int, Episode] = {}
         stored = cursor.all(sa.select(schema.episodes).where(schema.episodes.c.status == "open"))
@@ -40,7 +40,7 @@ class EpisodeLog:
         found = self.open.get(episode) or self._unsaved.get(episode) or self._committing.get(episode)
         if found is None:
             query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
-            found = next(map(_episode, self._journal.read(lambda cursor: cursor.all(query))), None)
+            found = next(map(_episode, self._committer.read(lambda cursor: cursor.all(query))), None)
         if found is not None:
             found.length += steps
             found.total_reward += reward
@@ -55,7 +55,7 @@ class EpisodeLog:
         self._unsaved[episode.id] = self.open[episode.id] = episode
         if episode.status != "open":
             del self.open[episode.id]
-        self._journal.expect(self)
+        self._committer.expect(self)
 
     def drain(self, changes: Changes) -> None:
         self._committing, self._unsaved = self._unsaved, {}

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import Derived, Watcher
@@ -26,7 +26,7 @@ from replaydb._protocol import MAX_DRAWS, Drawn, Sample, Stats
 EPISODE, STEP, TERMINATED, TRUNCATED, REWARD = ("episode",), ("step",), ("terminated",), ("truncated",), ("reward",)
 
 
-class EpisodeCollection(Collection, Watcher):
+class LiveEpisodes(LiveBuffer, Watcher):
     """Rows are linked by their distance in the index. Eviction is FIFO, so distances never change."""
 
     def __init__(self, context: Context, entry: Entry, log: EpisodeLog) -> None:

@@ -9,12 +9,12 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import label
 from replaydb._core.rows.fields import Spec, check_specs, merge
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
-from replaydb._engine.kinds.episodes import EpisodeCollection
+from replaydb._engine.kinds.episodes import LiveEpisodes
 from replaydb._engine.kinds.search.claim_notes import ClaimNotes
 from replaydb._engine.kinds.search.claims import Claims
-from replaydb._engine.kinds.search.collection import SearchCollection
+from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.catalog import Entry
@@ -30,7 +30,7 @@ Plan = tuple[Kind, Settings, tuple[Spec, ...]]
 
 
 class Registry:
-    """Every method needs the lock, and those that take a cursor need the journal's exclusive section.
+    """Every method needs the lock, and those that take a cursor need the committer's exclusive section.
 
     A change of settings or fields is made in the file, and the collection is then loaded again. That is
     rare, and leaves one way to arrive at a live state.
@@ -38,7 +38,7 @@ class Registry:
 
     def __init__(self, context: Context, claim_notes: ClaimNotes) -> None:
         self.settings_version = 0
-        self.loaded: dict[str, Collection] = {}
+        self.loaded: dict[str, LiveBuffer] = {}
         self._context, self._claim_notes = context, claim_notes
         self.reset()
 
@@ -46,11 +46,11 @@ class Registry:
         """Forget the live state and start again from the file."""
         for name in list(self.loaded):
             self._unload(name)
-        journal = self._context.journal
-        self.entries = journal.read(catalog.load)
+        committer = self._context.committer
+        self.entries = committer.read(catalog.load)
         searches = {entry.id for entry in self.entries.values() if entry.kind == "search"}
-        self.claims = journal.read(lambda cursor: Claims(journal, cursor, self._claim_notes, searches))
-        self.episode_log = journal.read(lambda cursor: EpisodeLog(journal, cursor))
+        self.claims = committer.read(lambda cursor: Claims(committer, cursor, self._claim_notes, searches))
+        self.episode_log = committer.read(lambda cursor: EpisodeLog(committer, cursor))
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -58,38 +58,38 @@ class Registry:
             raise NotFound(f"The store has nothing named {name!r}. It holds {names or 'nothing yet'}.")
         return self.entries[name]
 
-    def get(self, name: str) -> Collection:
+    def get(self, name: str) -> LiveBuffer:
         if (collection := self.loaded.get(name)) is None:
             entry = self.entry(name)
-            collection = self.loaded[name] = self._context.journal.read(lambda cursor: self._load(cursor, entry))
+            collection = self.loaded[name] = self._context.committer.read(lambda cursor: self._load(cursor, entry))
         return collection
 
-    def search(self, name: str) -> SearchCollection:
-        if not isinstance(collection := self.get(name), SearchCollection):
+    def search(self, name: str) -> LiveSearch:
+        if not isinstance(collection := self.get(name), LiveSearch):
             raise _other_kind(collection.entry, "search")
         return collection
 
-    def episodes(self, name: str) -> EpisodeCollection:
-        if not isinstance(collection := self.get(name), EpisodeCollection):
+    def episodes(self, name: str) -> LiveEpisodes:
+        if not isinstance(collection := self.get(name), LiveEpisodes):
             raise _other_kind(collection.entry, "episodes")
         return collection
 
     def load_prioritized(self) -> None:
         logged = sa.select(schema.usage.c.collection).where(schema.usage.c.kind == "priority").distinct()
-        for (collection,) in self._context.journal.read(lambda cursor: cursor.all(logged)):
+        for (collection,) in self._context.committer.read(lambda cursor: cursor.all(logged)):
             self.get(self.name_of(collection))
 
     def name_of(self, collection: int) -> str:
         return next(entry.name for entry in self.entries.values() if entry.id == collection)
 
-    def _load(self, cursor: Cursor, entry: Entry) -> Collection:
-        collection: Collection
+    def _load(self, cursor: Cursor, entry: Entry) -> LiveBuffer:
+        collection: LiveBuffer
         if entry.kind == "search":
-            collection = SearchCollection(self._context, entry, self.claims)
+            collection = LiveSearch(self._context, entry, self.claims)
         elif entry.kind == "episodes":
-            collection = EpisodeCollection(self._context, entry, self.episode_log)
+            collection = LiveEpisodes(self._context, entry, self.episode_log)
         else:
-            collection = Collection(self._context, entry)
+            collection = LiveBuffer(self._context, entry)
         try:
             collection.load(cursor)
         except BaseException:
@@ -128,11 +128,11 @@ class Registry:
         if (plan := self.plan(request)) is None:
             return
         kind, settings, specs = plan
-        self._context.journal.spill(always=True)
+        self._context.committer.spill(always=True)
         old = self.entries.get(request.name)
         entry = old or catalog.create(cursor, self.entries, request.name, kind, settings)
         self.entries[request.name] = catalog.save(cursor, entry, settings, specs)
-        self._context.journal.changes.nbytes += _DDL_BYTES
+        self._context.committer.changes.nbytes += _DDL_BYTES
         self._unload(request.name)
         if old:
             self.settings_version += old.settings != settings
@@ -154,7 +154,7 @@ class Registry:
         self.settings_version += 1
 
     def _delete(self, cursor: Cursor, name: str, delete: Callable[[Cursor, Entry], Any]) -> None:
-        self._context.journal.changes.freed_bytes += self.get(name).nbytes
+        self._context.committer.changes.freed_bytes += self.get(name).nbytes
         delete(cursor, self.entry(name))
         self._unload(name)
 

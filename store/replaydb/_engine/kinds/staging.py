@@ -18,7 +18,7 @@ _PREFIX = "pool:"
 _ORDER = {_PREFIX + "reinforce": -1, _PREFIX + "new": 1}  # other pools are published between these, by name
 
 
-class Pools:
+class Staging:
     def __init__(self, context: Context, entry: Entry) -> None:
         self._context, self._entry = context, entry
         self._pools: dict[str, tuple[RowSet, EvictionLog]] = {}
@@ -51,7 +51,7 @@ class Pools:
     def _pool(self, part: str) -> tuple[RowSet, EvictionLog]:
         if part not in self._pools:
             rowset = RowSet(self._context, self._entry.table(part))
-            self._pools[part] = rowset, EvictionLog(self._context.journal, rowset)
+            self._pools[part] = rowset, EvictionLog(self._context.committer, rowset)
         return self._pools[part]
 
     def stage(self, pool: str, rows: Rows) -> None:
@@ -77,7 +77,7 @@ class Pools:
         log.evict(positions[: int(rowset.sizes(positions).cumsum().searchsorted(nbytes)) + 1])
 
     def publish(self, append: Callable[[Rows], None]) -> int:
-        """Hand every staged row over, a piece at a time. It must run in the journal's exclusive section."""
+        """Hand every staged row over, a piece at a time. It must run in the committer's exclusive section."""
         count = len(self)
         for rowset in self.rowsets():
             while len(rowset):
@@ -85,5 +85,5 @@ class Pools:
                 rows = rowset.read(positions, admit=False)
                 rowset.remove(positions)
                 append(rows)
-                self._context.journal.spill()
+                self._context.committer.spill()
         return count

@@ -10,16 +10,16 @@ import duckdb
 import sqlalchemy as sa
 
 from replaydb import _platform
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.database import Database
-from replaydb._engine.storage.row_groups import WideTables
+from replaydb._engine.storage.row_groups import RowGroups
 from replaydb._errors import FileMissing, InvalidInput, QueryFailed, StorageFailed
 
 Pause = Callable[[], AbstractContextManager[None]]  # keeps commits off
 
 
-def write_backup(database: Database, journal: Journal, destination: Path) -> None:
+def write_backup(database: Database, committer: Committer, destination: Path) -> None:
     """Copy one snapshot of the store while writers go on."""
     if not destination.parent.is_dir():
         raise FileMissing(f"The folder {destination.parent} does not exist. Create it first.")
@@ -27,7 +27,7 @@ def write_backup(database: Database, journal: Journal, destination: Path) -> Non
         raise InvalidInput(f"{destination} is the name of the store's own log. Give another path.")
     if destination.exists() or store_file.log_of(destination).exists():
         raise InvalidInput(f"{destination} exists already. Remove it, or give another path.")
-    draft = _copy(database, journal.checkpoints.wide, journal.leading)
+    draft = _copy(database, committer.checkpoints.wide, committer.leading)
     partial = destination.with_name(f".{destination.name}.partial")
     try:
         shutil.copymode(database.path, draft)
@@ -40,12 +40,12 @@ def write_backup(database: Database, journal: Journal, destination: Path) -> Non
         _remove(draft, partial)
 
 
-def compact_file(database: Database, journal: Journal) -> None:
+def compact_file(database: Database, committer: Committer) -> None:
     """Rewrite the file without its free space. Until the last rename, a kill leaves the old file whole."""
-    with journal.quiet():
+    with committer.quiet():
         reason = QueryFailed("The query was cancelled because the file is being compacted. Run it again.")
         database.cancel(lambda reader: reader.yields, reason)
-        draft = _copy(database, journal.checkpoints.wide, nullcontext)
+        draft = _copy(database, committer.checkpoints.wide, nullcontext)
         try:
             database.checkpoint()  # the old file must not depend on its log once that is removed
             if draft.stat().st_size < database.path.stat().st_size:  # a copy of a tiny store is larger
@@ -57,7 +57,7 @@ def compact_file(database: Database, journal: Journal) -> None:
             _remove(draft)
 
 
-def _copy(database: Database, wide: WideTables, still: Pause) -> Path:
+def _copy(database: Database, wide: RowGroups, still: Pause) -> Path:
     while True:
         alias = f"copy_{os.urandom(6).hex()}"
         draft = database.scratch / f"{alias}.duckdb"
@@ -72,7 +72,7 @@ def _copy(database: Database, wide: WideTables, still: Pause) -> Path:
                 ) from error
 
 
-def _copy_to(draft: Path, alias: str, database: Database, wide: WideTables, still: Pause) -> None:
+def _copy_to(draft: Path, alias: str, database: Database, wide: RowGroups, still: Pause) -> None:
     with database.reading() as source, database.reading() as target:
         duck, everything = target.cursor.duck, f"COPY FROM DATABASE {store_file.ALIAS} TO {alias}"
         try:

@@ -57,7 +57,7 @@ def _fill(cursor: Cursor, paths: Sequence[Path], partial: bool, first_state: boo
     return [recount.stats(entry) for entry in entries.values()]
 
 
-def _copy_state(cursor: Cursor, attached: Sequence[sources.Source], first_state: bool) -> None:
+def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_state: bool) -> None:
     """The package's own keys may name ids, so they are kept only from the store whose ids stay as they are."""
     every = " UNION ALL ".join(
         f"SELECT *, {source.number} AS source FROM {source.table(schema.state)} "

@@ -12,7 +12,7 @@ from replaydb._core.rows import fields
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import Kind, Settings
-from replaydb._engine.merge.sources import Source
+from replaydb._engine.merge.sources import InputStore
 from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import InvalidInput
@@ -22,7 +22,7 @@ _MUST_AGREE = "score goal reference embedding bits keep_exact quantize_prod fram
 
 
 class Part(NamedTuple):
-    source: Source
+    source: InputStore
     entry: Entry
 
     @property
@@ -38,7 +38,7 @@ class Merged(NamedTuple):
     parts: list[Part]
 
 
-def collections(cursor: Cursor, sources: Sequence[Source]) -> list[Merged]:
+def collections(cursor: Cursor, sources: Sequence[InputStore]) -> list[Merged]:
     named: dict[str, list[Part]] = defaultdict(list)
     for source in sources:
         for name, entry in source.entries.items():

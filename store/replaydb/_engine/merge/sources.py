@@ -15,7 +15,7 @@ from replaydb._errors import BadFile, FileMissing, InvalidInput
 
 
 @dataclass
-class Source:
+class InputStore:
     number: int
     path: Path
     entries: dict[str, Entry]
@@ -28,9 +28,9 @@ class Source:
         return f"source_{self.number}.{table if isinstance(table, str) else name_of(table)}"
 
 
-def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[Source], int]:
+def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[InputStore], int]:
     """The sources, with each store's shards together, and the first id that none of them has used."""
-    stores: dict[object, list[Source]] = defaultdict(list)
+    stores: dict[object, list[InputStore]] = defaultdict(list)
     for number, path in enumerate(paths):
         source = _attached(cursor, number, path)
         stores[source.stamp.store if source.stamp else path].append(source)
@@ -44,7 +44,7 @@ def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[S
     return [source for members in stores.values() for source in members], offset + 1
 
 
-def _attached(cursor: Cursor, number: int, path: Path) -> Source:
+def _attached(cursor: Cursor, number: int, path: Path) -> InputStore:
     store_file.check_before_opening(path, readonly=True, create=False)
     if store_file.needs_upgrade(path):
         raise BadFile(f"{path} is in an older format. Run `replaydb upgrade {path}` first.")
@@ -60,10 +60,10 @@ def _attached(cursor: Cursor, number: int, path: Path) -> Source:
         used.append(f"SELECT value FROM {name_of(schema.counters)} WHERE name = 'next_id'")
     highest = max(value or 0 for (value,) in cursor.all(" UNION ALL ".join(used)))
     cursor.execute(f"USE {store_file.ALIAS}")
-    return Source(number, path, entries, stamp, highest)
+    return InputStore(number, path, entries, stamp, highest)
 
 
-def _check_complete(members: Sequence[Source], partial: bool) -> None:
+def _check_complete(members: Sequence[InputStore], partial: bool) -> None:
     seen: dict[int, Path] = {}
     for source in members:
         if source.stamp and seen.setdefault(source.stamp.number, source.path) != source.path:

@@ -5,22 +5,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.rows.cache import Memory
-from replaydb._engine.storage.sql_order import Ranker
+from replaydb._engine.storage.sql_order import SqlOrder
 
 
 @dataclass
 class Context:
-    journal: Journal
+    committer: Committer
     memory: Memory
-    ranker: Ranker = field(default_factory=Ranker)
+    sql_order: SqlOrder = field(default_factory=SqlOrder)
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     version: int = 0  # grows whenever something that SQL can see changes
     waiters: int = 0
 
     def __post_init__(self) -> None:
-        self._progress = threading.Condition(self.journal.lock)
+        self._progress = threading.Condition(self.committer.lock)
 
     def wait(self, seconds: float) -> None:
         """Give up the lock until something that might end a wait has happened."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
@@ -16,10 +16,10 @@ _TABLE = name_of(schema.evictions)
 
 
 class EvictionLog:
-    def __init__(self, journal: Journal, rowset: RowSet, scores: Callable[[Array], Array] | None = None) -> None:
+    def __init__(self, committer: Committer, rowset: RowSet, scores: Callable[[Array], Array] | None = None) -> None:
         """`scores` turns the index's merits back into scores."""
         self.total = 0
-        self._journal, self._rowset, self._scores = journal, rowset, scores
+        self._committer, self._rowset, self._scores = committer, rowset, scores
         self._entries = self._rows = self._bytes = 0
         self._merits: list[Array] = []
 
@@ -36,7 +36,7 @@ class EvictionLog:
         self.total += rows
         self._rows += rows
         self._bytes += nbytes
-        self._journal.expect(self)
+        self._committer.expect(self)
 
     def drain(self, changes: Changes) -> None:
         scores = self._scores(np.concatenate(self._merits)) if self._scores and self._merits else np.zeros(0)
@@ -45,7 +45,7 @@ class EvictionLog:
             summary = [float(f(scores)) if len(scores) else None for f in (np.min, np.sum, np.max)]
         table = self._rowset.table
         row = (table.collection, table.part, now(), self._rows, self._bytes, len(scores), *summary)
-        changes.add(schema.evictions, self._journal.next_number(), *row)
+        changes.add(schema.evictions, self._committer.next_number(), *row)
         self._rows, self._bytes, self._merits = 0, 0, []
         self._entries += 1
         if self._entries > _MOST_ENTRIES:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from replaydb._core.arrays import Array, from_npy, to_npy
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Changes
 from replaydb._engine.rows.index import Index
 from replaydb._engine.storage import schema
@@ -21,11 +21,13 @@ _ENTRIES_PER_ROW = 128  # what a row of the log costs by itself
 _PIECE = 2**19
 
 
-class UsageLog:
-    def __init__(self, journal: Journal, table: RowTable, index: Index, kind: str, column: Callable[[], Array]) -> None:
+class PackedLog:
+    def __init__(
+        self, committer: Committer, table: RowTable, index: Index, kind: str, column: Callable[[], Array]
+    ) -> None:
         self.peak = 0.0  # the highest value ever, which outlives the row that had it
         self.highest_seq = -1
-        self._journal, self._table, self._index, self._kind, self._column = journal, table, index, kind, column
+        self._committer, self._table, self._index, self._kind, self._column = committer, table, index, kind, column
         self._seqs: list[Array] = []
         self._marks: list[Array | int] = []
         self._entries = 0  # since the last snapshot
@@ -38,7 +40,7 @@ class UsageLog:
         if not self._overgrown():
             self._seqs.append(self._index.seq.take(positions))
             self._marks.append(marks)
-        self._journal.expect(self)
+        self._committer.expect(self)
 
     def _overgrown(self) -> bool:
         if self._entries > 2 * self._index.count + _SLACK_ENTRIES:
@@ -69,7 +71,7 @@ class UsageLog:
     def _write(self, changes: Changes, seqs: Array, marks: Array, repeats: Array | None = None) -> None:
         before, table = changes.nbytes, self._table
         arrays = (to_npy(seqs), to_npy(marks), None if repeats is None else to_npy(repeats))
-        number = self._journal.next_number()
+        number = self._committer.next_number()
         changes.add(schema.usage, number, table.collection, table.part, self._kind, *arrays, self.peak)
         self._stored_bytes += changes.nbytes - before
         self._entries += _ENTRIES_PER_ROW

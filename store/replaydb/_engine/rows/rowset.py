@@ -14,7 +14,7 @@ from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.rows.index import UNCACHED, Index
-from replaydb._engine.rows.packed_log import UsageLog
+from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.row_table import CHUNK_BYTES, Arrival, RowTable
@@ -62,9 +62,9 @@ class RowSet:
         self.new_priority = 1.0
         self.rewrites = 0  # how often a live row's values were replaced
         self.closed = False
-        self._context, self._journal, self._derived = context, context.journal, derived
+        self._context, self._committer, self._derived = context, context.committer, derived
         self._tick = 0
-        self._recency = UsageLog(context.journal, table, self.index, "tick", lambda: self.index.tick)
+        self._recency = PackedLog(context.committer, table, self.index, "tick", lambda: self.index.tick)
         self._arrivals: list[Arrival] = []
         self._committing: list[Arrival] = []
         self._gone: list[Array] = []
@@ -170,7 +170,7 @@ class RowSet:
         self.nbytes += nbytes
         self.cache.admit(where, rows)
         self._arrivals.append(Arrival(seqs, rows, self._tick, now(), priority))
-        self._journal.expect(self, nbytes + _ARRIVAL_BYTES)
+        self._committer.expect(self, nbytes + _ARRIVAL_BYTES)
         self._context.version += 1
 
     def remove(self, positions: Array) -> int:
@@ -179,7 +179,7 @@ class RowSet:
             watcher.removing(positions)
         nbytes = self._forget(positions, self._gone)
         self.index.remove(positions)
-        self._journal.expect(self)
+        self._committer.expect(self)
         self._context.version += 1
         return nbytes
 
@@ -237,7 +237,7 @@ class RowSet:
 
     def _fetch_saved(self, seqs: Array, unlock: bool) -> Rows:
         pieces = row_groups.fetches(seqs, self.nbytes // max(len(self), 1), self._context.memory.limit)
-        return self._journal.read(partial(self.table.fetch, pieces=pieces), unlock=unlock)
+        return self._committer.read(partial(self.table.fetch, pieces=pieces), unlock=unlock)
 
     def chunk_rows(self) -> int:
         """How many rows make a piece of a large read."""

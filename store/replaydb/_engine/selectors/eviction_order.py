@@ -6,8 +6,8 @@ import numpy as np
 
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.rows.rowset import RowSet, Watcher
-from replaydb._engine.selectors.top_k import Leaders
-from replaydb._engine.storage.sql_order import Ranker
+from replaydb._engine.selectors.top_k import BestRows
+from replaydb._engine.storage.sql_order import SqlOrder
 
 # A policy is an order: the index column to go by, and whether to take it (and its ties) from the end.
 POLICIES = {"lru": ("tick", False), "fifo": ("seq", False), "worst": ("merit", True)}
@@ -16,11 +16,11 @@ _FEW = 8
 _MOST_LATE = 2**14
 
 
-class Victims(Watcher):
+class EvictionOrder(Watcher):
     def __init__(
-        self, rowset: RowSet, ranker: Ranker, policy: str, leaders: Leaders | None = None, keep_best: int = 0
+        self, rowset: RowSet, sql_order: SqlOrder, policy: str, best_rows: BestRows | None = None, keep_best: int = 0
     ) -> None:
-        self._index, self._ranker, self._leaders = rowset.index, ranker, leaders
+        self._index, self._sql_order, self._best_rows = rowset.index, sql_order, best_rows
         self._column, self._reversed = POLICIES[policy]
         self._keep_best = 0 if self._reversed else keep_best  # under "worst" the best go last anyway
         self.renumbered()
@@ -43,8 +43,8 @@ class Victims(Watcher):
                 if len(victims):
                     return victims
             elif not self._refill(count):
-                assert self._leaders is not None
-                return self._leaders.top(self._index.count)[::-1][:count]  # the limit wins over keep_best
+                assert self._best_rows is not None
+                return self._best_rows.top(self._index.count)[::-1][:count]  # the limit wins over keep_best
 
     def give_back(self, positions: Array) -> None:
         """Put rows in their place if that is before the queue's end. The next query finds the others."""
@@ -78,11 +78,11 @@ class Victims(Watcher):
         return ~self._values()[where] if self._reversed else self._values()[where]
 
     def _refresh_kept(self) -> None:
-        assert self._leaders is not None
-        if self._kept_version != self._leaders.version:
-            kept = set(self._leaders.top(self._keep_best).tolist())
+        assert self._best_rows is not None
+        if self._kept_version != self._best_rows.version:
+            kept = set(self._best_rows.top(self._keep_best).tolist())
             self.give_back(np.array(list(self._kept - kept), np.int64))
-            self._kept, self._kept_version = kept, self._leaders.version
+            self._kept, self._kept_version = kept, self._best_rows.version
 
     def _refill(self, count: int) -> bool:
         index = self._index
@@ -90,7 +90,7 @@ class Victims(Watcher):
         eligible[list(self._kept)] = False
         keys = self._keys(slice(0, index.end))
         wanted = max(count, 4096, index.count // 16)  # a share of the rows, so the scan is O(1) a victim
-        self._queue = self._ranker.first(keys, eligible, wanted, later_first=self._reversed)
+        self._queue = self._sql_order.first(keys, eligible, wanted, later_first=self._reversed)
         self._queue_keys, self._next = keys[self._queue], 0
         return bool(len(self._queue))
 

@@ -8,7 +8,7 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
-from replaydb._engine.rows.packed_log import UsageLog
+from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
@@ -19,10 +19,10 @@ class Priorities(Watcher):
         """`drawable` gives the index column that says which rows may be drawn."""
         self._context, self._rowset, self._index = context, rowset, rowset.index
         self._alpha, self._drawable = alpha, drawable
-        self._log = UsageLog(context.journal, rowset.table, rowset.index, "priority", self._values)
+        self._log = PackedLog(context.committer, rowset.table, rowset.index, "priority", self._values)
         self._tree: SumTree | None = None
         self._stale: list[Array] = []  # positions whose weight in the tree is out of date
-        self._unpublished = False
+        self._unwritten = False
 
     def _values(self) -> Array:
         return self._index.extra["priority"]
@@ -30,7 +30,7 @@ class Priorities(Watcher):
     def _activate(self) -> None:
         if "priority" not in self._index.extra:
             self._index.add_column("priority", np.float64)[:] = 1.0
-            self._index.add_column("unpublished", bool)  # the table's column is behind the log
+            self._index.add_column("unwritten", bool)  # the table's column is behind the log
             self._rowset.watchers.append(self)
 
     def prepare(self, cursor: Cursor) -> None:
@@ -41,11 +41,11 @@ class Priorities(Watcher):
 
     def load(self, cursor: Cursor) -> None:
         if "priority" in self._index.extra:
-            published = self._values().copy()
+            written = self._values().copy()
             for positions, priorities in self._log.replay(cursor):
                 self._values()[positions] = priorities
-            self._index.extra["unpublished"][:] = published != self._values()
-            self._unpublished = bool(self._index.extra["unpublished"].any())
+            self._index.extra["unwritten"][:] = written != self._values()
+            self._unwritten = bool(self._index.extra["unwritten"].any())
             self._rowset.new_priority = max(1.0, self._log.peak)
             self._rowset.skip_past(self._log.highest_seq)
 
@@ -58,22 +58,22 @@ class Priorities(Watcher):
     def set(self, positions: Array, priorities: Array) -> None:
         self._activate()
         self._values()[positions] = priorities
-        self._index.extra["unpublished"][positions] = self._unpublished = True
+        self._index.extra["unwritten"][positions] = self._unwritten = True
         self._log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
         self._log.note(positions, priorities)
         self._context.version += 1
         self.reweigh(positions)
 
-    def publish(self) -> None:
+    def write_back(self) -> None:
         """Bring the table's column up to date, for SQL to see."""
-        if self._unpublished:
+        if self._unwritten:
             index = self._index
-            positions = np.flatnonzero(index.extra["unpublished"][: index.end] & index.alive[: index.end])
-            index.extra["unpublished"][:] = self._unpublished = False
+            positions = np.flatnonzero(index.extra["unwritten"][: index.end] & index.alive[: index.end])
+            index.extra["unwritten"][:] = self._unwritten = False
             update = partial(
                 self._rowset.table.set_priorities, seqs=index.seq[positions], priorities=self._values()[positions]
             )
-            changes = self._context.journal.changes
+            changes = self._context.committer.changes
             changes.last_steps.append(update)
             changes.nbytes += 16 * len(positions)
 

@@ -7,15 +7,15 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._core.score_keys import UNRANKED
 from replaydb._engine.rows.rowset import RowSet, Watcher
-from replaydb._engine.storage.sql_order import Ranker
+from replaydb._engine.storage.sql_order import SqlOrder
 
 _DEEPEST = 2**16  # larger requests go to SQL each time
 
 
-class Leaders(Watcher):
-    def __init__(self, rowset: RowSet, ranker: Ranker, keep_best: int) -> None:
+class BestRows(Watcher):
+    def __init__(self, rowset: RowSet, sql_order: SqlOrder, keep_best: int) -> None:
         self.version = 0
-        self._index, self._ranker, self._keep_best = rowset.index, ranker, keep_best
+        self._index, self._sql_order, self._keep_best = rowset.index, sql_order, keep_best
         self._depth = 2 * max(keep_best, 16)
         self._best: list[tuple[int, int]] = []  # (merit, seq): exactly the first rows of the full order
         self._complete = not len(rowset)  # no ranked row is missing from the list
@@ -40,7 +40,7 @@ class Leaders(Watcher):
         eligible = index.alive[: index.end] & (merit != UNRANKED)
         if allowed is not None:
             eligible &= np.bincount(allowed, minlength=index.end) > 0
-        return self._ranker.first(merit, eligible, count)
+        return self._sql_order.first(merit, eligible, count)
 
     def _entries(self, where: Array) -> list[tuple[int, int]]:
         return list(zip(self._index.extra["merit"][where].tolist(), self._index.seq[where].tolist(), strict=True))

@@ -8,7 +8,7 @@ import duckdb
 
 from replaydb import _platform
 from replaydb._engine.storage.database import Database, gave_way
-from replaydb._engine.storage.row_groups import GROUP_BYTES, WideTables
+from replaydb._engine.storage.row_groups import GROUP_BYTES, RowGroups
 from replaydb._errors import Error
 
 _EVERY_BYTES = GROUP_BYTES
@@ -20,7 +20,7 @@ _RETRY_SECONDS = 1.0
 class Checkpoints:
     def __init__(self, database: Database) -> None:
         self.live_bytes: Callable[[], int] = lambda: 0
-        self.wide = WideTables(database)
+        self.wide = RowGroups(database)
         self._database = database
         self._written = 0
         self._commits = 0
@@ -39,7 +39,7 @@ class Checkpoints:
         return grown and self._database.writable
 
     def run_if_due(self) -> None:
-        """Only the journal's leader calls this. A failure loses nothing, since the log still has it all."""
+        """Only the committer's leader calls this. A failure loses nothing, since the log still has it all."""
         if not self.due():
             return
         database = self._database

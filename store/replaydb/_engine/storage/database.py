@@ -205,7 +205,7 @@ class Database:
             except duckdb.Error as error:
                 failure = error
                 if self.broken:
-                    time.sleep(0.3)  # the journal's thread reopens the file
+                    time.sleep(0.3)  # the committer's thread reopens the file
                 elif not self.relieve(error, attempt):
                     break
         raise StorageFailed(f"Could not read {self.path}: {failure}") from failure

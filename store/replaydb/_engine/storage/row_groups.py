@@ -44,7 +44,7 @@ def fetches(seqs: Array, row_bytes: int, memory: int) -> list[Array]:
     return np.split(seqs, group_starts[at_once - 1 :: at_once])
 
 
-class WideTables:
+class RowGroups:
     def __init__(self, database: Database) -> None:
         self.shapes: Callable[[], Iterable[Shape]] = list
         self._database = database

@@ -16,7 +16,7 @@ from replaydb._core.arrays import NO_POSITIONS, Array
 _SAMPLE = 4096
 
 
-class Ranker:
+class SqlOrder:
     @cached_property
     def duck(self) -> duckdb.DuckDBPyConnection:
         return duckdb.connect(":memory:", config={"threads": 1, "async_threads": 0, "temp_directory": ""})

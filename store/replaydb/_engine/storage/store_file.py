@@ -21,7 +21,7 @@ _CONFIG = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
-    "checkpoint_threshold": "1000TB",  # the journal checkpoints, so that a commit's failure is only its own
+    "checkpoint_threshold": "1000TB",  # the committer checkpoints, so that a commit's failure is only its own
     # These cost several times the CPU on floats and random bytes, and the budget counts plain sizes anyway.
     "disabled_compression_methods": "alp,alprd,rle,fsst,dict_fsst,dictionary,zstd",
     "max_vacuum_tasks": 0,  # only the engine's own checkpoints may merge row groups: see wide.py

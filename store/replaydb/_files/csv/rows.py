@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class CsvLayout:
     separator: str
     header: Row
 
@@ -86,14 +86,16 @@ def _is_filler(cells: list[str]) -> bool:
     return not any(cell.strip().strip("-") for cell in cells)
 
 
-def read_rows(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
+def read_rows(path: Path, encoding: str, layout: CsvLayout) -> Iterator[Row]:
     """Yield the rows below the header."""
     start = layout.header.line
     rows = _split(islice(_lines(path, encoding), start - 1, None), layout.separator, start, True)
     return islice(rows, 1, None)
 
 
-def find_layout(path: Path, encoding: str, separator: str | None, header_line: int | None, notes: list[str]) -> Layout:
+def find_layout(
+    path: Path, encoding: str, separator: str | None, header_line: int | None, notes: list[str]
+) -> CsvLayout:
     start = header_line or 1
     sample: list[str] = []
     size = filled = 0
@@ -126,7 +128,7 @@ def find_layout(path: Path, encoding: str, separator: str | None, header_line: i
         rows = rows[index:]
     if len(rows[0].cells) > MAX_COLUMNS:
         raise InvalidInput(f"line {rows[0].line} {TOO_MANY_COLUMNS}")
-    return Layout(separator, rows[0])
+    return CsvLayout(separator, rows[0])
 
 
 def _likeliest_separator(sample: list[str], default: str) -> str:

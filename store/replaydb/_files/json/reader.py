@@ -19,7 +19,7 @@ from replaydb._files.json.scanner import Scanner
 from replaydb._files.json.types import ValueProfile, fill
 from replaydb._files.limits import MAX_COLUMNS, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
 from replaydb._files.source import Source
-from replaydb._files.spool import Spool
+from replaydb._files.spool import TemporaryChunks
 
 # A row's place in the file, its value, and the length of its text.
 Record = tuple[str, Any, int]
@@ -125,7 +125,7 @@ class JsonSource(Source):
 
     def _choose_layout(self, scanner: Scanner) -> None:
         """Work out where the rows are in a file that starts with an object."""
-        outline = _Outline(self._resources.enter_context(closing(Spool())), scanner)
+        outline = _Outline(self._resources.enter_context(closing(TemporaryChunks())), scanner)
         if scanner.peek():
             return  # JSON Lines under another name
         lengths, tables = outline.lengths, outline.tables
@@ -160,7 +160,7 @@ class JsonSource(Source):
 class _Outline:
     """One pass over a top-level object, which also spools the members that may be columns."""
 
-    def __init__(self, spool: Spool, scanner: Scanner) -> None:
+    def __init__(self, spool: TemporaryChunks, scanner: Scanner) -> None:
         self.members = self.objects = 0
         self.lengths: dict[str, int] = {}
         self.tables: list[str] = []

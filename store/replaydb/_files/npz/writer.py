@@ -20,7 +20,7 @@ from replaydb._errors import InvalidInput
 from replaydb._files.arrow import flatten, unflatten
 from replaydb._files.chunk import Array, Chunk, Column, distinct
 from replaydb._files.limits import CHUNK_BYTES
-from replaydb._files.spool import Spool
+from replaydb._files.spool import TemporaryChunks
 
 _PIECE_BYTES = CHUNK_BYTES // 4
 _LONGEST_COMMENT = 2**16 - 1
@@ -35,7 +35,7 @@ class MemberNote(msgspec.Struct, omit_defaults=True):
 
 
 class _SpooledColumn:
-    def __init__(self, column: Column, spool: Spool) -> None:
+    def __init__(self, column: Column, spool: TemporaryChunks) -> None:
         self.column = column
         self._spool = spool
         self._rows = self._items = self._widest = 0
@@ -118,7 +118,7 @@ def _member_name(column: Column) -> str:
 
 def write_npz(file: BinaryIO, columns: Sequence[Column], chunks: Iterable[Chunk], folder: Path, origin: bytes) -> None:
     """Spools in `folder`, beside the result: the system's temporary folder may be in memory."""
-    with closing(Spool(folder)) as spool:
+    with closing(TemporaryChunks(folder)) as spool:
         spooled = [_SpooledColumn(column, spool) for column in columns]
         for chunk in chunks:
             for part in chunk.split(_PIECE_BYTES):

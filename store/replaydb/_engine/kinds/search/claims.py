@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from replaydb._engine.commit.clients import Holder
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import now
 from replaydb._engine.kinds.search.claim_notes import ClaimNotes
 from replaydb._engine.kinds.search.ledger import Attempt, short
@@ -32,11 +32,11 @@ class Running:
 class Claims:
     """A stored claim has ended if the ledger has its token. Deleting it too would slow every result's commit."""
 
-    def __init__(self, journal: Journal, cursor: Cursor, notes: ClaimNotes, searches: Container[int]) -> None:
+    def __init__(self, committer: Committer, cursor: Cursor, notes: ClaimNotes, searches: Container[int]) -> None:
         self.by_token: dict[str, Running] = {}
         self.only_noted: dict[str, Running] = {}
         self.counts: Counter[int] = Counter()
-        self._journal, self._notes = journal, notes
+        self._committer, self._notes = committer, notes
         self._by_action: dict[tuple[int, bytes], Running] = {}
         self._last_setback = 0  # the commit that holds the latest end with no result
         self._unswept: list[str] = []
@@ -67,12 +67,12 @@ class Claims:
         self._begin(Running(token, collection, digest, short(action), now(), holder))
 
     def _begin(self, claim: Running) -> None:
-        journal = self._journal
+        committer = self._committer
         self._hold(claim)
         self.only_noted[claim.token] = claim
         # An earlier attempt at the action must be seen to have ended, and only a commit says so.
-        may_note = claim.holder.process and not journal.fault and self._last_setback <= journal.committed
-        if not (may_note and self._notes.add(claim.token, claim, journal.committed)):
+        may_note = claim.holder.process and not committer.fault and self._last_setback <= committer.committed
+        if not (may_note and self._notes.add(claim.token, claim, committer.committed)):
             self._store(claim)
 
     def store_noted(self, older_than: float = 0) -> None:
@@ -82,7 +82,7 @@ class Claims:
                 self._store(claim)
 
     def _store(self, claim: Running) -> None:
-        changes = self._journal.changes
+        changes = self._committer.changes
         changes.add(
             schema.claims, claim.token, claim.collection, claim.digest, claim.action, claim.started, *claim.holder
         )
@@ -94,7 +94,7 @@ class Claims:
         self.counts[claim.collection] += 1
 
     def abandon(self, token: str) -> None:
-        self._last_setback = self._journal.changes.generation
+        self._last_setback = self._committer.changes.generation
         self.end(token)
 
     def end(self, token: str) -> None:
@@ -106,7 +106,7 @@ class Claims:
             del self._by_action[claim.collection, claim.digest]
             self.counts[claim.collection] -= 1
             if self.only_noted.pop(token, None):
-                self._notes.expire(token, self._journal.changes.generation)
+                self._notes.expire(token, self._committer.changes.generation)
             else:
                 self._unswept.append(token)
             if len(self._unswept) >= _SWEEP_EVERY:
@@ -114,4 +114,4 @@ class Claims:
 
     def sweep(self) -> None:
         while self._unswept:
-            self._journal.changes.remove(schema.claims, self._unswept.pop())
+            self._committer.changes.remove(schema.claims, self._unswept.pop())

@@ -9,7 +9,7 @@ from replaydb._core import actions
 from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.clients import Holder
-from replaydb._engine.kinds.buffer import Collection
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.search.claims import Claims, Running
 from replaydb._engine.kinds.search.ledger import Attempt, Ledger
 from replaydb._engine.kinds.search.queue import Queue
@@ -23,13 +23,13 @@ from replaydb._protocol import Drawn, Granted, Held, Known, Stats
 ACTION, SCORE, RANK, ON_POLICY = ("action_str",), ("score",), ("rank",), ("on_policy",)
 
 
-class SearchCollection(Collection):
+class LiveSearch(LiveBuffer):
     def __init__(self, context: Context, entry: Entry, claims: Claims) -> None:
         super().__init__(context, entry)
         self.ledger = Ledger(context, entry.id, self.settings.goal)
         self._claims = claims
         self._window = RowSet(context, entry.table("recent"))
-        self._queue = Queue(context.journal, entry.id)
+        self._queue = Queue(context.committer, entry.id)
 
     def _load_parts(self, cursor: Cursor) -> None:
         for part in (self.ledger, self._window, self._queue):

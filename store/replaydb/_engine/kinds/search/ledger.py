@@ -79,7 +79,7 @@ class Ledger:
             better = max if self._goal == "max" else min
             self.best = score if self.best is None else better(self.best, score)
         self._log(digest, short(action), "failed" if failed else "done", attempt, None if failed else score, row_id)
-        self.generation = self._context.journal.changes.generation
+        self.generation = self._context.committer.changes.generation
 
     def abandon(self, digest: bytes, action: str | None, status: str, attempt: Attempt) -> None:
         """An attempt that ended with no result, so the action may be tried again."""
@@ -90,10 +90,10 @@ class Ledger:
     def _log(
         self, digest: bytes, action: str | None, status: str, attempt: Attempt, score: float | None, row_id: int | None
     ) -> None:
-        journal = self._context.journal
+        committer = self._context.committer
         error = attempt.error and attempt.error[-LONGEST_ERROR:]
-        journal.changes.add(
-            schema.attempts, journal.next_number(), self._collection, digest, action, status, attempt.source,
+        committer.changes.add(
+            schema.attempts, committer.next_number(), self._collection, digest, action, status, attempt.source,
             row_id is not None, score, row_id, attempt.worker, attempt.token, attempt.started, now(), error,
         )  # fmt: skip
         self.nbytes += ATTEMPT_BYTES + sum(len(text.encode()) for text in (action, error) if text)

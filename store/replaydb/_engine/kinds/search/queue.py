@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
-from replaydb._engine.commit.committer import Journal
+from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import now
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -14,8 +14,8 @@ from replaydb._engine.storage.cursor import Cursor
 class Queue:
     """An action stays until it has a result, so a worker's death cannot lose it."""
 
-    def __init__(self, journal: Journal, collection: int) -> None:
-        self._journal, self._collection = journal, collection
+    def __init__(self, committer: Committer, collection: int) -> None:
+        self._committer, self._collection = committer, collection
         self._waiting: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
         self._given_up: dict[bytes, tuple[int, bytes]] = {}
 
@@ -38,13 +38,13 @@ class Queue:
     def add(self, digest: bytes, action: bytes) -> bool:
         if digest in self._waiting or digest in self._given_up:
             return False
-        self._waiting[digest] = (number := self._journal.next_number()), action
-        self._journal.changes.add(schema.queue, number, self._collection, digest, action.decode(), now())
+        self._waiting[digest] = (number := self._committer.next_number()), action
+        self._committer.changes.add(schema.queue, number, self._collection, digest, action.decode(), now())
         return True
 
     def discard(self, digest: bytes) -> None:
         if entry := self._waiting.pop(digest, None) or self._given_up.pop(digest, None):
-            self._journal.changes.remove(schema.queue, entry[0])
+            self._committer.changes.remove(schema.queue, entry[0])
 
     def first_free(self, is_running: Callable[[bytes], object], is_hopeless: Callable[[bytes], bool]) -> bytes | None:
         hopeless, found = [], None
