@@ -1,0 +1,61 @@
+"""What every message is made of, and the limits on them."""
+
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+VERSION = "0.1.0"
+MAX_BATCH_BYTES = 2**30  # the rows of one call
+MAX_MESSAGE_BYTES = MAX_BATCH_BYTES + 2**29  # with the uncommitted writes that may be sent again beside them
+MAX_DRAWS = 2**26
+DEFAULT_MEMORY_LIMIT = "1GiB"
+READ_ONLY = "This store was opened read-only. To change it, open it without readonly=True or a read-only token."
+USER_STATE = "user"
+LONGEST_WAIT = 0.5  # seconds that an engine waits in one request; clients ask again until their own deadline
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Draws = Annotated[int, Meta(ge=0, le=MAX_DRAWS)]
+Seed = Annotated[int, Meta(ge=0)] | None
+Seconds = Annotated[float, Meta(ge=0)]
+Digest = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Token = Annotated[str, Meta(min_length=1, max_length=64)]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Held(Message):
+    """The request must wait, and may be made again."""
+
+    reason: str
+
+
+class Texts(Message):
+    items: list[str]
+
+
+class Filter(Struct, array_like=True):
+    where: str
+    params: list[Any] | dict[str, Any] | None = None
+
+
+class Request(Message, Generic[T]):
+    changes: ClassVar[bool] = False  # refused on a read-only connection
+    slow: ClassVar[bool] = False  # may wait, so it never holds up the client's stream of writes
+
+
+class Change(Request[T]):
+    """Returns after its commit, or for a local claim once it is noted."""
+
+    changes = True
+    slow = True
+
+
+class Write(Message):
+    name: str
+
+
+def is_slow(request: Request[Any]) -> bool:
+    return request.slow or getattr(request, "filter", None) is not None

@@ -1,0 +1,124 @@
+"""Writing and reading the rows of any collection."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from replaydb._core.rows.layout import Packed
+from replaydb._protocol.base import (
+    Change,
+    Count,
+    Draws,
+    Filter,
+    Held,
+    Message,
+    Request,
+    Seconds,
+    Seed,
+    Write,
+)
+
+
+class Drawn(Message):
+    rows: Packed
+    population: int = 0
+    probabilities: bytes = b""  # empty when the draw was uniform
+    weights: bytes = b""
+    lengths: bytes = b""  # for windows of episodes, how many steps each really has
+
+
+class Weight(Message):
+    population: int
+    mass: float  # the sum of priority ** alpha, if the sample is prioritized
+    least: float  # the smallest positive priority ** alpha
+
+
+class Append(Write):
+    rows: Packed
+    calls: list[Count]  # how many of the rows each add or extend gave
+    pool: str | None = None
+
+
+class SetPriorities(Write):
+    ids: bytes
+    priorities: bytes
+
+
+class Refresh(Change[int]):
+    name: str
+
+
+class ReserveIds(Change[int]):
+    count: Annotated[int, Meta(ge=1, le=2**30)]
+
+
+class Get(Request[Drawn]):
+    name: str
+    ids: bytes
+    skip_missing: bool = False
+    use: bool = True
+
+
+class Prefetch(Request[None]):
+    slow = True
+    name: str
+    ids: bytes
+
+
+class ListIds(Request[bytes]):
+    """The live rows' ids, in order of arrival."""
+
+    name: str
+    filter: Filter | None = None
+
+
+class Sample(Request[Drawn | Held]):
+    name: str
+    count: Draws
+    seed: Seed = None
+    prioritized: bool = False
+    beta: Annotated[float, Meta(ge=0, le=1)] = 0.4
+    replace: bool = True
+    filter: Filter | None = None
+    min_rank: float | None = None
+    steps: Annotated[int, Meta(ge=1, le=2**20)] = 1  # episodes: each draw is a window of this many steps
+    whole: bool = False  # episodes: only windows that have all their steps
+
+
+class Weigh(Request[Weight]):
+    """What a sample would be drawn from, so that it can be split among shards."""
+
+    slow = True
+    sample: Sample
+
+
+class TopK(Request[Drawn]):
+    name: str
+    count: Count
+    filter: Filter | None = None
+    min_rank: float | None = None
+    use: bool = True
+
+
+class AwaitRows(Request[Held | None]):
+    """Wait until sampling may go ahead or, if `size` is given, until there are that many rows."""
+
+    slow = True
+    name: str
+    wait: Seconds
+    size: Count | None = None
+
+
+class Admit(Request[Held | None]):
+    """Wait until the rate limit lets `count` rows in, and count them."""
+
+    changes = True
+    slow = True
+    name: str
+    count: Count
+    wait: Seconds
+
+
+RowWrite = Append | SetPriorities
+RowRequest = Refresh | ReserveIds | Get | Prefetch | ListIds | Sample | Weigh | TopK | AwaitRows | Admit
+RowResult = Drawn | Weight

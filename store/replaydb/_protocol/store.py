@@ -1,0 +1,112 @@
+"""The store as a whole: its state, SQL, bulk transactions and the care of its file."""
+
+from typing import Any
+
+from replaydb._protocol.base import (
+    Change,
+    Count,
+    Message,
+    Request,
+    Seconds,
+    Texts,
+    Token,
+)
+from replaydb._protocol.collections import Define, Open
+from replaydb._protocol.rows import Append
+from replaydb._protocol.searches import Record
+
+
+class Page(Message):
+    """Part of a query's result, as an Arrow IPC stream."""
+
+    arrow: bytes
+    more: bool
+
+
+class Flush(Request[None]):
+    slow = True
+
+
+class Goodbye(Request[None]):
+    slow = True
+
+
+class Check(Request[Texts]):
+    slow = True
+
+
+class Backup(Request[None]):
+    slow = True
+    destination: str
+
+
+class Compact(Change[None]):
+    pass
+
+
+class GetState(Request[bytes | None]):
+    slow = True
+    scope: str
+    key: str
+
+
+class ListState(Request[Texts]):
+    slow = True
+    scope: str
+
+
+class SetState(Change[None]):
+    scope: str
+    values: dict[str, bytes | None]  # None deletes
+
+
+class Query(Request[Page]):
+    slow = True
+    token: Token
+    sql: str
+    params: list[Any] | dict[str, Any] | None
+    tables: dict[str, bytes]
+    timeout: Seconds
+
+
+class NextPage(Request[Page]):
+    slow = True
+    token: Token
+
+
+class Cancel(Request[None]):
+    """Stop a query, or forget a result or a spool. With no token, stop the client's filters."""
+
+    slow = True
+    token: Token | None = None
+
+
+class Spool(Change[None]):
+    """Set a change aside, unapplied, as part `number` of one transaction."""
+
+    token: Token
+    number: Count
+    change: Open | Define | Append | Record | SetState
+
+
+class ApplySpool(Change[None]):
+    token: Token
+    count: Count
+
+
+StoreRequest = (
+    Flush
+    | Goodbye
+    | Check
+    | Backup
+    | Compact
+    | GetState
+    | ListState
+    | SetState
+    | Query
+    | NextPage
+    | Cancel
+    | Spool
+    | ApplySpool
+)
+StoreResult = Page
