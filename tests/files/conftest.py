@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from replaydb._files import open_source
@@ -42,11 +40,3 @@ def save(tmp_path):
 @pytest.fixture
 def read(save):
     return lambda content, name="data.csv", **options: Table(save(content, name), **options)
-
-
-@pytest.fixture
-def shared_data():
-    folder = Path(__file__).parents[3] / "shared/data"
-    if not folder.is_dir():
-        pytest.skip("the real inputs are not beside this checkout, in ../shared/data")
-    return folder

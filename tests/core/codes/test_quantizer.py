@@ -2,7 +2,6 @@
 
 import io
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from replaydb._core.codes.codebook import lloyd_max_codebook
 from replaydb._core.codes.codec import Codec
 from replaydb._core.codes.quantizer import Quantizer
 from replaydb._errors import InvalidInput
+from support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -44,7 +44,7 @@ def through_a_file(arrays):
 
 @pytest.fixture(scope="module")
 def documented_decode():
-    page = (Path(__file__).parents[2] / "docs/codes.md").read_text()
+    page = (ROOT / "docs/codes.md").read_text()
     namespace = {}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], namespace)
     return namespace["decode"]

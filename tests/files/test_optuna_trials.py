@@ -6,6 +6,7 @@ import pytest
 
 from replaydb._errors import InvalidInput
 from replaydb._files import Trials, open_source
+from support import shared_data
 
 
 def records(path, **options):
@@ -117,8 +118,8 @@ def test_a_study_with_several_objectives_needs_a_score(tmp_path, optuna):
     assert records(tmp_path / "study.csv", score="values_1")[1].tolist() == [7, 7]
 
 
-def test_nas_bench_macro(shared_data):
-    path = shared_data / "nas/nas-bench-macro_cifar10.json"
+def test_nas_bench_macro():
+    path = shared_data("nas/nas-bench-macro_cifar10.json")
     actions, scores, _, batches = records(path, action="key", score="mean_acc")
     assert len(set(actions)) == 6561 and sum(action.startswith("0") for action in actions) == 2187
     assert scores.max() == pytest.approx(93.126663)
@@ -126,20 +127,20 @@ def test_nas_bench_macro(shared_data):
     assert batches[0].fields.columns["test_acc",].shape[1:] == (3,)
 
 
-def test_hiplot_sweep(shared_data):
-    actions, scores, _, _ = records(shared_data / "imports/hiplot_sweep_ml1.csv", action="uid", score="valid ppl")
+def test_hiplot_sweep():
+    actions, scores, _, _ = records(shared_data("imports/hiplot_sweep_ml1.csv"), action="uid", score="valid ppl")
     assert (len(actions), actions[0]) == (6968, "19751736_1")
     assert (np.nanmin(scores), (scores == 1.15).sum()) == (1.15, 6)
 
 
-def test_ray_results(shared_data):
-    path = shared_data / "imports/ray_results_distiller.csv"
+def test_ray_results():
+    path = shared_data("imports/ray_results_distiller.csv")
     actions, _, trials, _ = records(path, action="intermediate_*,kd_loss_type", score="best_accuracy")
     assert (len(actions), len(actions[0])) == (30, 3)
     assert [column.name for column in trials.field_columns] == ["column_1"]
 
 
-def test_expert_pendulum(shared_data, load):
-    table = load(shared_data / "imports/sb_expert_pendulum.npz")
+def test_expert_pendulum(load):
+    table = load(shared_data("imports/sb_expert_pendulum.npz"))
     assert (len(table.values["obs"]), sum(table.values["episode_starts"])) == (20_000, 100)
     assert table.notes == "left out 'episode_returns': its length is 100, not 20,000"

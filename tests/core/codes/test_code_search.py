@@ -1,7 +1,6 @@
 """Search over buffer codes, exact similarities and the diverse top-k."""
 
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +11,9 @@ from replaydb._core.codes.diverse import diverse_top_k
 from replaydb._core.codes.ranking import best_first
 from replaydb._core.codes.scan import METRICS, exact_similarities, nearest
 from replaydb._errors import InvalidInput
+from support import shared_data
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-EMBEDDINGS = Path(__file__).parents[3] / "shared/data" / "embeddings/minilm_docstrings.npy"
 
 
 def normal(*shape, seed=1):
@@ -49,9 +47,7 @@ def recall(found, truth):
 
 @pytest.fixture(scope="module")
 def embeddings():
-    if not EMBEDDINGS.exists():
-        pytest.skip("the real embeddings are not in ../shared/data")
-    rows = np.load(EMBEDDINGS).astype(np.float64)
+    rows = np.load(shared_data("embeddings/minilm_docstrings.npy")).astype(np.float64)
     return rows[:11_000], rows[11_000:], true_top_10(rows[11_000:], rows[:11_000], "cosine")
 
 
