@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import replaydb
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 
 MB = 10**6
 ROW_SIZES = {"100B": 100, "10kB": 10_000, "1MB": MB}

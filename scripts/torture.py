@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 import replaydb
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 
 BUDGET = 2_000_000
 STALL_SECONDS = 180.0

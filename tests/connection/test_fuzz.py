@@ -13,7 +13,7 @@ import pytest
 import replaydb
 from replaydb import _platform
 from replaydb import _protocol as p
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._connection.wire import Broken, Channel
 from support import owner_pid
 

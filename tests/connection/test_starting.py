@@ -12,7 +12,7 @@ import pytest
 
 import replaydb
 from replaydb._connection import sockets
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from support import contents, eventually, freeze, has_ended, kill, owner_pid, run_python
 
 ADD_ONE = "with replaydb.open(sys.argv[1]) as db: db.buffer('b').add({'n': 1})"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from replaydb._connection.address import memory_bytes, resolved
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._core import arguments
 from replaydb._core.shard_limits import FILE_NAME
 from replaydb._core.sizes import Size

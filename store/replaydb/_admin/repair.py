@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from replaydb._connection.address import resolved
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._connection.local.launch import LocalAddress
 from replaydb._core.sizes import parse_size
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT, Flush

@@ -16,7 +16,7 @@ from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goa
 from replaydb._cli.progress import progress_bar
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._handles.imported import Imported
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
 

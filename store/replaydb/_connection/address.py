@@ -1,33 +1,13 @@
-"""Where a store is and how it was opened: all that a pickled handle carries."""
+"""Checks of the path and the memory limit that a local address holds."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
-from replaydb._connection.link import Connection
 from replaydb._core.arguments import brief
 from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import InvalidInput, InvalidType
 
 _LEAST_MEMORY = 16 * 2**20
-
-
-@dataclass(frozen=True)
-class Address:
-    """Each kind of connection is a subclass."""
-
-    exclusive: ClassVar[bool] = False  # one connection holds the file, so handles in its process must share it
-
-    readonly: bool
-
-    @property
-    def location(self) -> str:
-        raise NotImplementedError
-
-    def connect(self, *, create: bool) -> Connection:
-        """A connection that does nothing until it is first used."""
-        raise NotImplementedError
 
 
 def memory_bytes(memory_limit: Size) -> int:

@@ -13,9 +13,8 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from replaydb import _protocol as p
-from replaydb._connection.address import Address
-from replaydb._connection.link import Connection
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
+from replaydb._connection.interface import Address, Connection
 from replaydb._connection.session import Session
 from replaydb._errors import Closed
 

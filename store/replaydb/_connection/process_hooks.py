@@ -1,31 +1,34 @@
 """What happens to this process's sessions when it forks, exits or unpickles a handle."""
 
-from __future__ import annotations
-
 import atexit
 import logging
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from replaydb import _platform
+from replaydb._connection.interface import Address, Connection
 from replaydb._errors import Error
 
-if TYPE_CHECKING:
-    from replaydb._connection.address import Address
-    from replaydb._connection.link import Connection
-    from replaydb._connection.session import Session
 
-_sessions: dict[Session, None] = {}  # held strongly: a forgotten store must still be flushed at exit
+class Tracked(Connection, Protocol):
+    """A session, as far as these hooks use one."""
+
+    def disconnect(self) -> None: ...
+
+    def after_fork(self) -> None: ...
+
+
+_sessions: dict[Tracked, None] = {}  # held strongly: a forgotten store must still be flushed at exit
 _shared: dict[Address, Connection] = {}
 _finalizer = None
 
 
-def track(session: Session) -> None:
+def track(session: Tracked) -> None:
     _sessions[session] = None
 
 
-def untrack(session: Session) -> None:
+def untrack(session: Tracked) -> None:
     _sessions.pop(session, None)
 
 

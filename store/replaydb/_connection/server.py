@@ -12,8 +12,8 @@ from contextlib import suppress
 import msgspec
 
 from replaydb import _platform
+from replaydb._connection.election import Seat
 from replaydb._connection.endpoint import GREETING_SECONDS
-from replaydb._connection.local.election import Seat
 from replaydb._connection.wire import GREETING_BYTES, Broken, Channel
 from replaydb._engine.commit.clients import Client
 from replaydb._engine.engine import Engine

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from replaydb import _platform
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
-from replaydb._connection.address import Address
+from replaydb._connection.interface import Address
 from replaydb._connection.link import Link, LinkDown
 from replaydb._connection.outbox import Outbox, Staged
 from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Error, StorageFailed

@@ -1,16 +1,12 @@
 """The table from each kind of request to the function that handles it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from replaydb._engine.commit.clients import Client
+from replaydb._engine.open_store import OpenStore
 from replaydb._protocol import Message
-
-if TYPE_CHECKING:
-    from replaydb._engine.open_store import OpenStore
 
 F = TypeVar("F", bound=Callable[..., Any])
 

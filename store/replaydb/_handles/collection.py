@@ -10,8 +10,7 @@ import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
-from replaydb._connection.address import Address
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array, from_bytes

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Connection
 from replaydb._core import embedding
 from replaydb._core.rows import packing
 from replaydb._core.rows.cells import Outgrown

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from replaydb import _protocol as p
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Connection
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._handles.encoder import Encoder
 from replaydb._handles.results import Fields, Result, record_of

@@ -4,9 +4,10 @@ import os
 import re
 
 from replaydb import _protocol as p
-from replaydb._connection.address import Address, memory_bytes, resolved
+from replaydb._connection.address import memory_bytes, resolved
 from replaydb._connection.endpoint import SCHEME
 from replaydb._connection.in_process import InProcessAddress
+from replaydb._connection.interface import Address
 from replaydb._connection.local.launch import LocalAddress
 from replaydb._connection.session import RECONNECT_SECONDS
 from replaydb._core import arguments

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from replaydb import _protocol as p
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Connection
 from replaydb._core import arguments
 from replaydb._core.rows import packing
 from replaydb._core.rows.layout import Packed

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from replaydb import _protocol as p
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Connection
 from replaydb._core import arguments
 from replaydb._errors import Error, InvalidType
 from replaydb._handles.params import Params, plain_params

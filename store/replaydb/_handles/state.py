@@ -5,8 +5,7 @@ from typing import Any
 
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
-from replaydb._connection.address import Address
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Address, Connection
 from replaydb._core.arguments import label
 from replaydb._core.state_codec import decode_value
 from replaydb._errors import NotFound

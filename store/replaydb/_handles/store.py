@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
-from replaydb._connection.address import Address, resolved
-from replaydb._connection.link import Connection
+from replaydb._connection.address import resolved
+from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments, settings
 from replaydb._core.rows.fields import declare
 from replaydb._core.sizes import Size

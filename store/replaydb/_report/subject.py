@@ -6,10 +6,7 @@ from typing import Any
 
 from replaydb import Store
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
-
-
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+from replaydb._core.sql_text import distinct_name, quote
 
 
 class Querier:
@@ -42,8 +39,6 @@ class Subject(Querier):
 
     def column(self, path: Path) -> str:
         """A field in SQL, where names that differ only in case have suffixes. The view's alias must be `v`."""
-        from replaydb._engine.storage.views import distinct_name
-
         if self.kind == "episodes" and path[0] == "obs":
             return self._member("v.next_obs", path)  # a step stores the observation that it led to
         own = {"search": ["action"], "episodes": ["next_obs"]}.get(self.kind, [])

@@ -14,7 +14,7 @@ import ray
 from msgspec import msgpack
 
 from replaydb import _protocol as p
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._core.shard_limits import file_name
 from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing
 

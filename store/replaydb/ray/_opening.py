@@ -7,8 +7,8 @@ from typing import cast
 
 import ray
 
-from replaydb._connection.address import Address, memory_bytes, resolved
-from replaydb._connection.link import Connection
+from replaydb._connection.address import memory_bytes, resolved
+from replaydb._connection.interface import Address, Connection
 from replaydb._connection.session import RECONNECT_SECONDS, Session
 from replaydb._connection.shards.router import Router
 from replaydb._core import arguments

@@ -1,4 +1,4 @@
-"""A file on this host: electing its owner, starting it and being it."""
+"""A file on this host: starting its owner, and being it."""
 
 from replaydb._connection.local.launch import LocalAddress
 

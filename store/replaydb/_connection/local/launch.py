@@ -12,9 +12,9 @@ from pathlib import Path
 import msgspec
 
 from replaydb import _platform
-from replaydb._connection.address import Address
-from replaydb._connection.link import Connection, LinkDown
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
+from replaydb._connection.interface import Address, Connection
+from replaydb._connection.link import LinkDown
 from replaydb._connection.session import Session
 from replaydb._connection.sockets import SocketLink
 from replaydb._connection.wire import Channel

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from replaydb import _platform
-from replaydb._connection.local.election import Seat
+from replaydb._connection.election import Seat
 from replaydb._connection.local.launch import READY, START_SECONDS, Launch
 from replaydb._connection.server import Server
 from replaydb._engine.engine import Engine

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from replaydb._connection import tokens
-from replaydb._connection.address import Address
 from replaydb._connection.endpoint import GREETING_SECONDS, Endpoint, tune
-from replaydb._connection.link import Connection, LinkDown
+from replaydb._connection.interface import Address, Connection
+from replaydb._connection.link import LinkDown
 from replaydb._connection.session import Session
 from replaydb._connection.sockets import SocketLink
 from replaydb._connection.tcp import handshake

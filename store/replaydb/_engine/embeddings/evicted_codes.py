@@ -12,8 +12,8 @@ from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.rowset import Derived, RowSet
 from replaydb._engine.selectors.eviction_order import EvictionOrder
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 
 _SCORE = ("score",)
 

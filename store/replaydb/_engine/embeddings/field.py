@@ -16,8 +16,8 @@ from replaydb._engine.embeddings.scan_columns import ScanColumns
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 
 _ROTATION_SEED = 0  # so that a run repeats exactly; decoding relies only on the stored arrays
 

@@ -18,8 +18,8 @@ from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.search.collection import ACTION, RANK, SCORE
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput
 
 # With exact vectors at hand, the codes choose this many candidates for each result. Coarse codes need more.

@@ -19,8 +19,8 @@ from replaydb._engine.selectors.eviction_order import EvictionOrder
 from replaydb._engine.selectors.priorities import Priorities
 from replaydb._engine.selectors.sampling import Sampler
 from replaydb._engine.selectors.top_k import BestRows
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import Drawn, Sample, Stats, Weight
 

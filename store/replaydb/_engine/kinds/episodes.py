@@ -18,8 +18,8 @@ from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import Derived, Watcher
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import MAX_DRAWS, Drawn, Sample, Stats
 

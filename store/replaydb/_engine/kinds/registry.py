@@ -17,8 +17,8 @@ from replaydb._engine.kinds.search.claims import Claims
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import catalog, schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import Define, Description, Open
 

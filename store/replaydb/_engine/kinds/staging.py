@@ -10,8 +10,8 @@ from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput
 
 _PREFIX = "pool:"

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from replaydb._core.sql_text import quote
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import CODES_PART, Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._engine.storage.store_file import quote
+from replaydb._engine.storage.entry import CODES_PART, Entry
 from replaydb._protocol import Stats
 
 

@@ -13,6 +13,7 @@ from replaydb._engine.merge import plan, sources
 from replaydb._engine.merge.copying import Copier
 from replaydb._engine.storage import catalog, schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import BadFile, InvalidInput, StorageFailed
 from replaydb._protocol import USER_STATE, Stats
 
@@ -41,7 +42,7 @@ def _fill(cursor: Cursor, paths: Sequence[Path], partial: bool, first_state: boo
     attached, next_id = sources.attach(cursor, paths, partial)
     plans = plan.collections(cursor, attached)  # every conflict is found before any row is copied
     _copy_state(cursor, attached, first_state)
-    entries: dict[str, catalog.Entry] = {}
+    entries: dict[str, Entry] = {}
     copier = Copier(cursor)
     cursor.execute("BEGIN")
     for merged in plans:

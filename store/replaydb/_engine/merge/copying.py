@@ -11,8 +11,8 @@ from replaydb._core.arrays import NO_POSITIONS, from_npy, last_of_each, to_npy
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.merge.recoding import RECODED, recode
 from replaydb._engine.storage import catalog, schema
-from replaydb._engine.storage.catalog import CODES_PART, Entry
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
+from replaydb._engine.storage.entry import CODES_PART, Entry
 
 _PRIORITIES = "temp.main.merged_priorities"  # source, seq, priority: the log may be ahead of the rows
 _ACTIONS = "temp.main.merged_actions"  # source, id, new_id, score, recency: an action in several stores becomes one

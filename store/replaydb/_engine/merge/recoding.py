@@ -10,8 +10,8 @@ from replaydb._core.codes.codec import Codec
 from replaydb._core.embedding import CODE
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_table import RowTable
 
 RECODED = "temp.main.merged_codes"

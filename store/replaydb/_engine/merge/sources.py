@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from replaydb._engine.shard import Stamp, stamp_in
 from replaydb._engine.storage import catalog, schema, store_file
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import BadFile, FileMissing, InvalidInput
 
 

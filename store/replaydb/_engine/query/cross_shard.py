@@ -15,12 +15,11 @@ import duckdb
 import pyarrow as pa
 
 from replaydb._core.shard_limits import DIVIDED
+from replaydb._core.sql_text import fold, literal, quote
 from replaydb._engine.query import guard
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.database import Database
-from replaydb._engine.storage.store_file import literal, quote
-from replaydb._engine.storage.views import fold
 from replaydb._errors import QueryFailed, StorageFailed
 from replaydb._protocol import Page, Query
 

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.sql_text import fold, quote
 from replaydb._engine.query import guard
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import Database, Reader, gave_way
-from replaydb._engine.storage.views import fold
 from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
 from replaydb._protocol import Filter, Page, Query
 
@@ -97,7 +97,7 @@ class Queries:
 
     def matching(self, client: str, view: str, filter: Filter) -> Array:
         """The arrival numbers of the rows that a filter selects, in order. Its token is the client's name."""
-        sql = f"SELECT _seq FROM main.{store_file.quote(view)} WHERE (\n{filter.where}\n)"
+        sql = f"SELECT _seq FROM main.{quote(view)} WHERE (\n{filter.where}\n)"
         with self._guarded(client, client, sql, FILTER_SECONDS, {}) as running:
             found = [batch.column(0) for batch in _batches(running.reader.cursor, sql, filter.params)]
         if any(column.type != pa.int64() or column.null_count for column in found):

@@ -1,76 +1,22 @@
 """The collections in the file, their settings and fields, and the DDL that changes them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import msgspec
 import sqlalchemy as sa
 
-from replaydb._core.embedding import CODE, stored_layout, vector_spec
 from replaydb._core.rows.fields import Spec
-from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import Kind, Settings
+from replaydb._core.sql_text import distinct_name, fold
 from replaydb._engine.storage import schema, views
 from replaydb._engine.storage.columns import Column
-from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, RowTable
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import SEARCHES_TABLE, Entry
+from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL
 from replaydb._errors import InvalidInput
 
-CODES_PART = "codes"
-_SEARCHES_TABLE = "searches"  # a table each made 3,150 small searches 140 times larger
 _NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)
-
-
-@dataclass(frozen=True)
-class Entry:
-    id: int
-    name: str
-    kind: Kind
-    sql_name: str
-    rows_table: str
-    settings: Settings
-    columns: tuple[Column, ...] = field(default=())
-
-    @property
-    def specs(self) -> tuple[Spec, ...]:
-        return tuple(column.spec for column in self.columns)
-
-    @property
-    def layout(self) -> Layout:
-        return Layout.of(self.specs)
-
-    @property
-    def vector(self) -> Spec | None:
-        return vector_spec(self.settings.embedding, self.specs)
-
-    @property
-    def stored_layout(self) -> Layout:
-        return stored_layout(self.layout, self.settings.embedding, self.settings.bits, self.settings.keep_exact)
-
-    @property
-    def stored_columns(self) -> tuple[Column, ...]:
-        """What the table really has: with an embedding, its code, and the vector only if it is kept."""
-        by_path = {column.spec.path: column for column in self.columns}
-        return tuple(
-            Column(spec, "code", "blob") if spec.path == CODE else by_path[spec.path]
-            for spec in self.stored_layout.specs
-        )
-
-    @property
-    def shared(self) -> bool:
-        return self.rows_table == _SEARCHES_TABLE
-
-    @property
-    def table_name(self) -> str:
-        return f"{schema.ROWS_SCHEMA}.{self.rows_table}"
-
-    def table(self, part: str | None = None) -> RowTable:
-        return RowTable(self.table_name, self.id, part, self.stored_columns)
-
-    def codes_table(self) -> RowTable:
-        """What evicted rows left behind. The entry must have a vector."""
-        score = Column(Spec(("score",), "float64"), "score", "scalar")
-        return RowTable(name_of(schema.codes), self.id, CODES_PART, (score, self.stored_columns[-1]))
 
 
 def load(cursor: Cursor) -> dict[str, Entry]:
@@ -84,7 +30,7 @@ def load(cursor: Cursor) -> dict[str, Entry]:
     for number, name, kind, sql_name, table, settings in cursor.all(
         sa.select(schema.collections).order_by(schema.collections.c.id)
     ):
-        shared = table == _SEARCHES_TABLE
+        shared = table == SEARCHES_TABLE
         columns = tuple(Column(spec, column, Column.form_for(spec, shared)) for spec, column in fields[number])
         stored = msgspec.json.decode(settings, type=Settings)
         entries[name] = Entry(number, name, kind, sql_name, table, stored, columns)
@@ -94,8 +40,8 @@ def load(cursor: Cursor) -> dict[str, Entry]:
 def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, settings: Settings) -> Entry:
     """An entry with its table and no fields. `save` completes it."""
     number = max((entry.id for entry in entries.values()), default=0) + 1
-    sql_name = views.distinct_name(name, {views.fold(entry.sql_name) for entry in entries.values()})
-    entry = Entry(number, name, kind, sql_name, _SEARCHES_TABLE if kind == "search" else f"rows_{number}", settings)
+    sql_name = distinct_name(name, {fold(entry.sql_name) for entry in entries.values()})
+    entry = Entry(number, name, kind, sql_name, SEARCHES_TABLE if kind == "search" else f"rows_{number}", settings)
     cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
     return entry
 

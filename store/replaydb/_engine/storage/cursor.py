@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import sqlalchemy as sa
 
+from replaydb._core.sql_text import quote
 from replaydb._engine.storage import dialect, schema, store_file
 
 Statement = str | sa.ClauseElement
@@ -20,7 +21,7 @@ _RUN_OF_INSERTS = 16
 
 
 def name_of(table: sa.Table) -> str:
-    return f"{table.schema}.{store_file.quote(table.name)}"
+    return f"{table.schema}.{quote(table.name)}"
 
 
 class _Loan:
@@ -99,7 +100,7 @@ class Cursor:
     def insert(self, table: str, columns: Mapping[str, Any]) -> None:
         """Insert columns of equal length: lists, numpy arrays or Arrow arrays."""
         count = len(next(iter(columns.values())))
-        into = f"INSERT INTO {table} ({', '.join(map(store_file.quote, columns))})"
+        into = f"INSERT INTO {table} ({', '.join(map(quote, columns))})"
         bulk = sum(getattr(column, "nbytes", 0) for column in columns.values())
         if count * len(columns) > _FEW_VALUES or bulk > _FEW_BYTES:
             with self.given(**columns):

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import duckdb
 
+from replaydb._core.sql_text import literal
 from replaydb._engine.storage import store_file
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import BadFile, Closed, Error, QueryFailed, StorageFailed
@@ -78,7 +79,7 @@ class Database:
             temp_directory=str(self.scratch / "spill"),
             threads=self._threads,
         )
-        self._root.execute(f"SET allowed_directories = [{store_file.literal(str(self.scratch))}]")
+        self._root.execute(f"SET allowed_directories = [{literal(str(self.scratch))}]")
         self._root.execute(f"SET allowed_configs = {_ADJUSTED}")
         self._root.execute("SET enable_external_access = false; SET lock_configuration = true")
         self.writer = Cursor(self._root)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.sql_text import quote
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
@@ -72,7 +73,7 @@ class RowGroups:
         listed = "SELECT schema_name, table_name, estimated_size FROM duckdb_tables() WHERE database_name = ?"
         tables = []
         for within, name, stored in cursor.all(listed, [store_file.ALIAS]):
-            quoted = f"{within}.{store_file.quote(name)}"
+            quoted = f"{within}.{quote(name)}"
             tables.append((quoted, sizes.get(quoted) or sizes.get(f"{within}.{name}", "256"), stored))
         return tables
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Layout, Rows
+from replaydb._core.sql_text import literal
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor
-from replaydb._engine.storage.store_file import literal
 
 SYSTEM_COLUMNS_DDL = (
     "collection BIGINT, part VARCHAR, seq BIGINT, id BIGINT, tick BIGINT, time BIGINT, priority DOUBLE, "

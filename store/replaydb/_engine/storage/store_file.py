@@ -11,6 +11,7 @@ from pathlib import Path
 import duckdb
 
 from replaydb import _platform
+from replaydb._core.sql_text import literal
 from replaydb._engine.storage import schema
 from replaydb._errors import AccessDenied, BadFile, Busy, Error, FileMissing, StorageFailed
 
@@ -33,14 +34,6 @@ _CONFIG = {
 }
 # Space is reclaimed a row group at a time, and only in this storage version.
 _WRITABLE = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 16384"
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def log_of(path: Path) -> Path:

@@ -1,19 +1,11 @@
 """The view that carries each collection's name in SQL."""
 
-from __future__ import annotations
-
-import functools
-import string
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from replaydb._core.rows.fields import nest
+from replaydb._core.sql_text import distinct_name, literal, quote
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._engine.storage.store_file import literal, quote
-
-if TYPE_CHECKING:
-    from replaydb._engine.storage.catalog import Entry
-
-_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+from replaydb._engine.storage.entry import Entry
 
 _COMMENTS = {
     "_id": "The row's id, as in batch.ids",
@@ -39,20 +31,6 @@ _KIND_COMMENTS = {
         "truncated": "The episode was cut off after this step",
     },
 }
-
-
-@functools.lru_cache(maxsize=2**16)
-def fold(name: str) -> str:
-    """The name as DuckDB compares it, which ignores the case of ASCII letters even inside quotes."""
-    return name.translate(_ASCII_LOWER)
-
-
-def distinct_name(name: str, taken: set[str]) -> str:
-    """The name, or `name_2`, `name_3`... if a name in `taken` differs from it only in case. Adds it there."""
-    candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, len(taken) + 2))
-    chosen = next(candidate for candidate in candidates if fold(candidate) not in taken)
-    taken.add(fold(chosen))
-    return chosen
 
 
 def create(cursor: Cursor, entry: Entry) -> None:

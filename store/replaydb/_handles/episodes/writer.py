@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -15,11 +15,9 @@ from replaydb._core.rows.layout import Layout
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import OWN_FIELDS, reserved_name
 from replaydb._errors import InvalidInput
+from replaydb._handles.collection import Collection
 from replaydb._handles.episodes.frames import Stacking
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
-
-if TYPE_CHECKING:
-    from replaydb._handles.episodes.episode_set import Episodes
 
 _TAKEN_NAMES = {"obs", "action", "reward"} | {spec.path[0] for spec in OWN_FIELDS["episodes"]}
 _SMALLEST_IMAGE = 1024  # bytes; below it, a zstd frame saves too little
@@ -31,7 +29,7 @@ class EpisodeWriter:
     An episode that is left unfinished, by `reset`, `close` or the end of the process, reads as interrupted.
     """
 
-    def __init__(self, episodes: "Episodes", stream: str) -> None:
+    def __init__(self, episodes: Collection, stream: str) -> None:
         self.stream = stream
         self._episodes, self._connection, self._encoder = episodes, episodes._connection, episodes._encoder
         self._episode: int | None = None

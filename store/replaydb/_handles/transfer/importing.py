@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._connection.link import Connection
+from replaydb._connection.interface import Connection
 from replaydb._core import settings as settings_rules
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows

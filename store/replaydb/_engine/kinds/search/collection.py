@@ -15,8 +15,8 @@ from replaydb._engine.kinds.search.ledger import Attempt, Ledger
 from replaydb._engine.kinds.search.queue import Queue
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import RowSet
-from replaydb._engine.storage.catalog import Entry
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
 from replaydb._errors import GaveUp, InvalidInput
 from replaydb._protocol import Drawn, Granted, Held, Known, Stats
 

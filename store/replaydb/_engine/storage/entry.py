@@ -1,0 +1,67 @@
+"""A collection as the catalog describes it: its settings, its fields and where its rows are."""
+
+from dataclasses import dataclass, field
+
+from replaydb._core.embedding import CODE, stored_layout, vector_spec
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.layout import Layout
+from replaydb._core.settings import Kind, Settings
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.columns import Column
+from replaydb._engine.storage.cursor import name_of
+from replaydb._engine.storage.row_table import RowTable
+
+CODES_PART = "codes"
+SEARCHES_TABLE = "searches"  # a table each made 3,150 small searches 140 times larger
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: int
+    name: str
+    kind: Kind
+    sql_name: str
+    rows_table: str
+    settings: Settings
+    columns: tuple[Column, ...] = field(default=())
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return tuple(column.spec for column in self.columns)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.specs)
+
+    @property
+    def vector(self) -> Spec | None:
+        return vector_spec(self.settings.embedding, self.specs)
+
+    @property
+    def stored_layout(self) -> Layout:
+        return stored_layout(self.layout, self.settings.embedding, self.settings.bits, self.settings.keep_exact)
+
+    @property
+    def stored_columns(self) -> tuple[Column, ...]:
+        """What the table really has: with an embedding, its code, and the vector only if it is kept."""
+        by_path = {column.spec.path: column for column in self.columns}
+        return tuple(
+            Column(spec, "code", "blob") if spec.path == CODE else by_path[spec.path]
+            for spec in self.stored_layout.specs
+        )
+
+    @property
+    def shared(self) -> bool:
+        return self.rows_table == SEARCHES_TABLE
+
+    @property
+    def table_name(self) -> str:
+        return f"{schema.ROWS_SCHEMA}.{self.rows_table}"
+
+    def table(self, part: str | None = None) -> RowTable:
+        return RowTable(self.table_name, self.id, part, self.stored_columns)
+
+    def codes_table(self) -> RowTable:
+        """What evicted rows left behind. The entry must have a vector."""
+        score = Column(Spec(("score",), "float64"), "score", "scalar")
+        return RowTable(name_of(schema.codes), self.id, CODES_PART, (score, self.stored_columns[-1]))
