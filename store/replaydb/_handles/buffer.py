@@ -13,13 +13,13 @@ from replaydb._core.rows.fields import flatten, nest
 from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidInput
 from replaydb._handles.batch import Batch
-from replaydb._handles.nearest import EmbeddingTable
+from replaydb._handles.table import Table
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 Columns = Mapping[str, Any] | Batch
 
 
-class Buffer(EmbeddingTable):
+class Buffer(Table):
     """Get one from `Store.buffer`."""
 
     def add(self, row: Mapping[str, Any], *, timeout: float | None = DEFAULT_TIMEOUT) -> int:

@@ -157,6 +157,14 @@ class Collection:
         rows = Rows.unpack(drawn.rows)
         return Batch(rows.columns(), rows.ids.copy(), rows.absent, drawn)
 
+    def _warn_if_unseen(self, setting: str, batch: Batch, stacklevel: int = 3) -> None:
+        """A misspelt field would otherwise give empty answers for ever."""
+        if not len(batch) and (name := getattr(self._encoder.current().settings, setting)) not in batch and len(self):
+            fields = ", ".join(map(repr, batch))
+            warnings.warn(
+                f"{self.name!r} has {setting}={name!r}, but its rows have only {fields}.", stacklevel=stacklevel
+            )
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} in {self._connection.address.location}>"
 
@@ -165,34 +173,3 @@ class Collection:
         fields = [{"field": spec.name, "type": spec.describe()} for spec in self._encoder.packer.layout.specs]
         totals = display.html_table(self._connection.address.location, [display.summary(self.stats())])
         return totals + display.html_table("Fields", fields)
-
-
-class Table(Collection):
-    """A collection whose rows stand alone: a buffer or a search."""
-
-    def sample(
-        self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
-        where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> Batch:  # fmt: skip
-        """Draw `n` rows, uniformly or in proportion to priority ** alpha.
-
-        With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
-        condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
-        """
-        return self._batch(self._draw(self._sample_request(n, rng, prioritized, beta, replace, where, params), timeout))
-
-    def top_k(self, k: int, where: str | None = None, params: Params = None) -> Batch:
-        """The best `k` rows, best first. Ties go to the earlier row; a NaN or absent score is left out."""
-        batch = self._batch(self._connection.call(p.TopK(self.name, arguments.whole("k", k), filter_of(where, params))))
-        self._warn_if_unseen("score", batch)
-        return batch
-
-    def _warn_if_unseen(self, setting: str, batch: Batch) -> None:
-        """A misspelt field would otherwise give empty answers for ever."""
-        if not len(batch) and (name := getattr(self._encoder.current().settings, setting)) not in batch and len(self):
-            fields = ", ".join(map(repr, batch))
-            warnings.warn(f"{self.name!r} has {setting}={name!r}, but its rows have only {fields}.", stacklevel=3)
-
-    def to_dict(self) -> dict[str, Any]:
-        """All rows as columns, in order of arrival. It does not count as use."""
-        return dict(self._batch(self._connection.call(p.Get(self.name, self.ids().tobytes(), True, False))).items())

@@ -15,7 +15,7 @@ from replaydb._core.codes.scan import METRICS, Metric
 from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
-from replaydb._handles.collection import Table
+from replaydb._handles.collection import Collection
 from replaydb._handles.params import Params, filter_of
 
 if TYPE_CHECKING:
@@ -27,34 +27,36 @@ _CANDIDATES_PER_PICK = 20
 _DUPLICATE_COSINE = 0.99
 
 
-class EmbeddingTable(Table):
-    """The methods that need the setting `embedding`."""
+class Similarity:
+    """Carries out the methods of the same names on buffers and searches, which document them."""
+
+    def __init__(self, table: Collection) -> None:
+        self._name, self._connection, self._encoder = table.name, table._connection, table._encoder
+        self._batch, self._warn_if_unseen = table._batch, table._warn_if_unseen
 
     def nearest(
-        self, vector: ArrayLike, k: int = 10, *, metric: Metric = "cosine", where: str | None = None,
-        params: Params = None, compressed: bool = True,
-    ) -> Any:  # fmt: skip
-        """The `k` rows most like a vector as a Batch, best first. A matrix of queries gives a list of Batches.
-
-        `batch.similarities` holds the cosine, the inner product ("ip") or minus the distance ("l2"). It is
-        exact where the exact vector is kept, and estimated from the code elsewhere. `batch.compressed` marks
-        evicted rows, of which only the id, score, decoded vector and a search's action are left. They are left
-        out with `compressed=False`, and with `where`, since the fields that it would test are gone.
-        """
+        self,
+        vector: ArrayLike,
+        k: int,
+        metric: Metric,
+        where: str | None,
+        params: Params,
+        compressed: bool,
+    ) -> Any:
         queries = _checked_queries(vector, metric)
         count, filter = arguments.whole("k", k), filter_of(where, params)
         batches = self._neighbours(queries, count, metric, filter, compressed, None)
         return batches if queries.ndim == 2 else batches[0]
 
     def near_duplicate(
-        self, vector: ArrayLike, threshold: float | None = None, *, metric: Metric = "cosine",
-        where: str | None = None, params: Params = None, compressed: bool = True,
-    ) -> Batch | None:  # fmt: skip
-        """The nearest row as a Batch of one if its similarity is at least `threshold`, and otherwise None.
-
-        `threshold` is 0.99 for the cosine unless given. The other options are those of `nearest`,
-        so for "l2" a distance of at most 0.1 is a threshold of -0.1.
-        """
+        self,
+        vector: ArrayLike,
+        threshold: float | None,
+        metric: Metric,
+        where: str | None,
+        params: Params,
+        compressed: bool,
+    ) -> Batch | None:
         queries = _checked_queries(vector, metric)
         if queries.ndim == 2 and len(queries) != 1:
             raise InvalidInput(f"near_duplicate takes one vector; got {len(queries)}. For many, use nearest with k=1.")
@@ -67,29 +69,27 @@ class EmbeddingTable(Table):
         return batch if len(batch) else None
 
     def diverse_top_k(
-        self, k: int, diversity: float = 0.5, *, candidates: int | None = None, where: str | None = None,
-        params: Params = None,
-    ) -> Batch:  # fmt: skip
-        """`k` good rows that are unlike each other, in the order picked, from the best `candidates` rows.
-
-        The best row comes first. Each later one has the greatest `(1 - diversity) * merit - diversity *
-        closeness`, where merit maps the candidates' scores onto [0, 1] and closeness is the highest cosine with
-        an earlier pick. There are max(200, 20 * k) candidates unless given. One with no embedding is left out.
-        """
+        self,
+        k: int,
+        diversity: float,
+        candidates: int | None,
+        where: str | None,
+        params: Params,
+    ) -> Batch:
         k, diversity = arguments.whole("k", k, most=2**56), arguments.number("diversity", diversity, 0, 1)
         usual = max(_FEWEST_CANDIDATES, _CANDIDATES_PER_PICK * k)
         count = arguments.whole("candidates", usual if candidates is None else candidates, k)
         settings = self._encoder.current().settings
         if settings.embedding is None or settings.score is None:
-            raise InvalidInput(f"diverse_top_k needs the settings embedding and score, and {self.name!r} lacks one.")
-        rows = Rows.unpack(self._connection.call(p.TopK(self.name, count, filter_of(where, params), use=False)).rows)
+            raise InvalidInput(f"diverse_top_k needs the settings embedding and score, and {self._name!r} lacks one.")
+        rows = Rows.unpack(self._connection.call(p.TopK(self._name, count, filter_of(where, params), use=False)).rows)
         vector, picks = (settings.embedding,), NO_POSITIONS
         if len(rows) and vector in rows.layout.number:
             rows = rows.take(np.flatnonzero(~rows.absent(vector)))
             scores = rows.stored((settings.score,)).astype(np.float64) * (1 if settings.goal == "max" else -1)
             picks = diverse.diverse_top_k(scores, rows.stored(vector), k, diversity)
         picked = rows.take(picks).pack()
-        self._connection.call(p.Get(self.name, picked.ids, skip_missing=True))  # only the picks count as used
+        self._connection.call(p.Get(self._name, picked.ids, skip_missing=True))  # only the picks count as used
         return self._batch(p.Drawn(picked))
 
     def _neighbours(
@@ -98,7 +98,7 @@ class EmbeddingTable(Table):
         queries, compressed, batches = np.atleast_2d(vectors), arguments.flag("compressed", compressed), []
         for first in range(0, len(queries), _QUERIES_PER_REQUEST):
             some = queries[first : first + _QUERIES_PER_REQUEST].tobytes()
-            request = p.Nearest(self.name, some, queries.shape[1], count, metric, filter, compressed, least)
+            request = p.Nearest(self._name, some, queries.shape[1], count, metric, filter, compressed, least)
             found = self._connection.call(request)
             rows, similarities = Rows.unpack(found.rows), np.frombuffer(found.similarities, np.float32)
             for start, stop in pairwise([0, *np.frombuffer(found.lengths, np.int64).cumsum().tolist()]):
@@ -107,7 +107,7 @@ class EmbeddingTable(Table):
                 batch.compressed = np.frombuffer(found.compressed, bool)[start:stop].copy()
                 batches.append(batch)
         if batches:
-            self._warn_if_unseen("embedding", batches[0])
+            self._warn_if_unseen("embedding", batches[0], stacklevel=5)
         return batches
 
 

@@ -19,8 +19,8 @@ from replaydb._core.rows.layout import Rows
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.job import Job
-from replaydb._handles.nearest import EmbeddingTable
 from replaydb._handles.results import Fields, Result, encoded_state, new_token, record_of, search_fields
+from replaydb._handles.table import Table
 from replaydb._handles.waiting import wait_for
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _SOLVED_RANK = 0.99
 _evaluating: set[tuple[int, str, str, bytes]] = set()
 
 
-class Search(EmbeddingTable):
+class Search(Table):
     """Get one from `Store.search`. An action is a JSON-like value or an array."""
 
     def evaluate(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 MAX_BATCH_BYTES = 2**30  # the rows of one call
 MAX_MESSAGE_BYTES = MAX_BATCH_BYTES + 2**29  # with the uncommitted writes that may be sent again beside them
 MAX_DRAWS = 2**26

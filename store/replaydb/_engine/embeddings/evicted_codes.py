@@ -10,10 +10,13 @@ from replaydb._core.rows.layout import Rows
 from replaydb._engine.embeddings.scan_columns import ScanColumns, code_columns
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
+from replaydb._engine.rows.index import IndexColumn
 from replaydb._engine.rows.rowset import Derived, RowSet
-from replaydb._engine.selectors.eviction_order import EvictionOrder
+from replaydb._engine.selectors import eviction
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
+
+LAST_SCORE = IndexColumn(np.float64)  # what the row scored when it was evicted; NaN if nothing
 
 _SCORE = ("score",)
 
@@ -21,14 +24,12 @@ _SCORE = ("score",)
 class EvictedCodes:
     def __init__(self, context: Context, entry: Entry) -> None:
         table = entry.codes_table()
-        scores = Derived(
-            "score", np.float64, [_SCORE], lambda rows: np.where(rows.absent(_SCORE), np.nan, rows.stored(_SCORE))
-        )
+        scores = Derived(LAST_SCORE, [_SCORE], lambda rows: np.where(rows.absent(_SCORE), np.nan, rows.stored(_SCORE)))
         self.rows = RowSet(context, table, [*code_columns(table.layout), scores])
         self.coded = ScanColumns(context.memory, self.rows)
         self.dropped = EvictionLog(context.committer, self.rows)
         self.limit = _most_codes(entry, table.layout.fixed_bytes)
-        self._victims = EvictionOrder(self.rows, context.sql_order, "lru")
+        self._victims = eviction.POLICIES["lru"](self.rows, context.sql_order, None, 0)
 
     def load(self, cursor: Cursor) -> None:
         self.rows.load(cursor, recency=True)

@@ -11,9 +11,10 @@ from replaydb._core.embedding import CODE, check_vectors
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.pending import Changes
-from replaydb._engine.embeddings.evicted_codes import EvictedCodes
-from replaydb._engine.embeddings.scan_columns import ScanColumns
+from replaydb._engine.embeddings.evicted_codes import LAST_SCORE, EvictedCodes
+from replaydb._engine.embeddings.scan_columns import HAS_CODE, PACKED_CODE, ScanColumns
 from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -93,9 +94,9 @@ class EmbeddingField:
         """Compressed rows as users see them: the score, the decoded vector, and every other field absent."""
         index, score = self.compressed.rows.index, (self._entry.settings.score or "",)
         rows = Rows.blank(self.layout, index.id[positions].astype(np.int64))
-        rows.assign(self.vector.path, self._vectors(index.extra["code"][positions]))
+        rows.assign(self.vector.path, self._vectors(index[PACKED_CODE][positions]))
         if score in self.layout.number:
-            scores = index.extra["score"][positions]
+            scores = index[LAST_SCORE][positions]
             absent = np.isnan(scores)
             rows.assign(score, _nearest_values(np.where(absent, 0, scores), rows.stored(score).dtype), absent)
         return rows
@@ -108,10 +109,10 @@ class EmbeddingField:
     def compress(self, positions: Array) -> None:
         """These rows are about to be evicted."""
         index = self._rowset.index
-        if len(positions := positions[index.extra["has_code"][positions]]):
-            ranked = "merit" in index.extra
-            scores = self._scores(index.extra["merit"][positions]) if ranked else np.full(len(positions), np.nan)
-            self.compressed.add(index.id[positions].astype(np.int64), scores, index.extra["code"][positions])
+        if len(positions := positions[index[HAS_CODE][positions]]):
+            ranked = MERIT in index
+            scores = self._scores(index[MERIT][positions]) if ranked else np.full(len(positions), np.nan)
+            self.compressed.add(index.id[positions].astype(np.int64), scores, index[PACKED_CODE][positions])
 
 
 def _nearest_values(values: Array, dtype: np.dtype[np.generic]) -> Array:

@@ -8,7 +8,11 @@ from replaydb._core.codes.codec import Codec
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.layout import Layout
 from replaydb._engine.rows.cache import Memory
+from replaydb._engine.rows.index import IndexColumn
 from replaydb._engine.rows.rowset import Derived, RowSet, Watcher
+
+PACKED_CODE = IndexColumn(np.uint8)  # the bytes of each row's code
+HAS_CODE = IndexColumn(np.bool_)  # false where the row has no embedding
 
 
 def code_columns(layout: Layout) -> list[Derived]:
@@ -17,8 +21,8 @@ def code_columns(layout: Layout) -> list[Derived]:
         return []
     width = layout.specs[layout.number[CODE]].elements
     return [
-        Derived("code", np.uint8, [CODE], lambda rows: rows.stored(CODE), (width,)),
-        Derived("has_code", bool, [CODE], lambda rows: ~rows.absent(CODE)),
+        Derived(PACKED_CODE, [CODE], lambda rows: rows.stored(CODE), (width,)),
+        Derived(HAS_CODE, [CODE], lambda rows: ~rows.absent(CODE)),
     ]
 
 
@@ -49,16 +53,16 @@ class ScanColumns(Watcher):
     ) -> tuple[Array, Array]:
         """Each query's best positions among the live or the `allowed` ones, and their estimated similarities."""
         index = self._index
-        mask = index.extra["has_code"][: index.end]
+        mask = index[HAS_CODE][: index.end]
         if allowed is not None:
             mask = mask & (np.bincount(allowed, minlength=index.end) > 0)
         elif index.count < index.end:
             mask = mask & index.alive[: index.end]
-        codes, sketch = index.extra["code"][: index.end], self._current(codec)
+        codes, sketch = index[PACKED_CODE][: index.end], self._current(codec)
         return scan.nearest(codec, codes, sketch, None if mask.all() else mask, queries, count, metric)
 
     def _current(self, codec: Codec) -> Array:
-        index, codes = self._index, self._index.extra["code"]
+        index, codes = self._index, self._index[PACKED_CODE]
         if self._sketch.shape[1] < index.end or not len(self._sketch):
             self._keep(np.arange(self._done), codec.sketch_words)
         if self._done < index.end:

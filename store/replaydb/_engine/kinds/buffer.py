@@ -14,10 +14,11 @@ from replaydb._engine.embeddings.scan_columns import code_columns
 from replaydb._engine.kinds.staging import Staging
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
+from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import Derived, RowSet
-from replaydb._engine.selectors.eviction_order import EvictionOrder
+from replaydb._engine.selectors import eviction
 from replaydb._engine.selectors.priorities import Priorities
-from replaydb._engine.selectors.sampling import Sampler
+from replaydb._engine.selectors.sampler import Sampler
 from replaydb._engine.selectors.top_k import BestRows
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
@@ -37,7 +38,7 @@ class LiveBuffer:
         self.pools = Staging(context, entry)
         self.priorities = Priorities(context, self.rows, self.settings.alpha, self.drawable)
         self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
-        self.sampler = Sampler(context, self.rows, self.priorities)
+        self.sampler = Sampler(context, self.rows, self.priorities, lone_rows=entry.kind != "episodes")
         self._tracks_use = self.settings.evict == "lru"
 
     def load(self, cursor: Cursor) -> None:
@@ -50,7 +51,7 @@ class LiveBuffer:
         if self.embeddings:
             self.embeddings.load(cursor)
         self.best_rows = BestRows(self.rows, sql_order, settings.keep_best) if settings.score else None
-        self.victims = EvictionOrder(self.rows, sql_order, settings.evict, self.best_rows, settings.keep_best)
+        self.victims = eviction.POLICIES[settings.evict](self.rows, sql_order, self.best_rows, settings.keep_best)
         self.rate_limit = RateLimit(settings, len(self))
 
     def _load_parts(self, cursor: Cursor) -> None:
@@ -75,7 +76,7 @@ class LiveBuffer:
                 return np.full(len(rows), score_keys.UNRANKED)
             return score_keys.merits(rows.stored((name,)), rows.absent((name,)), goal)
 
-        return [Derived("merit", np.int64, [(name,)], merits)]
+        return [Derived(MERIT, [(name,)], merits)]
 
     def scores(self, merits: Array) -> Array:
         dtype = next((spec.dtype for spec in self.rows.layout.specs if spec.path == (self.settings.score,)), "")

@@ -16,6 +16,7 @@ from replaydb._core.rows.layout import Rows
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.index import IndexColumn
 from replaydb._engine.rows.rowset import Derived, Watcher
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -24,6 +25,11 @@ from replaydb._errors import InvalidInput, NotFound
 from replaydb._protocol import MAX_DRAWS, Drawn, Sample, Stats
 
 EPISODE, STEP, TERMINATED, TRUNCATED, REWARD = ("episode",), ("step",), ("terminated",), ("truncated",), ("reward",)
+
+_EPISODE_ID = IndexColumn(np.int64)
+_BACK = IndexColumn(np.int32)  # how many positions earlier the episode's previous row is; 0 if it is not held
+_FORWARD = IndexColumn(np.int32)  # how many positions later its next row is; 0 if there is none yet
+_IS_STEP = IndexColumn(np.bool_)  # all the frames of its observation are held, so it can be sampled
 
 
 class LiveEpisodes(LiveBuffer, Watcher):
@@ -34,25 +40,25 @@ class LiveEpisodes(LiveBuffer, Watcher):
         self.steps = self.episodes = 0
         self._log, self._stack = log, self.settings.frame_stack
         self._tails: dict[int, int] = {}  # the arrival number of each unfinished episode's last row
-        for name, dtype in (("back", np.int32), ("forward", np.int32), ("is_step", bool)):
-            self.index.add_column(name, dtype)
+        for column in (_BACK, _FORWARD, _IS_STEP):
+            self.index.add_column(column)
 
     def _derived(self) -> list[Derived]:
-        return [Derived("episode", np.int64, [EPISODE], lambda rows: rows.stored(EPISODE))]
+        return [Derived(_EPISODE_ID, [EPISODE], lambda rows: rows.stored(EPISODE))]
 
     def _load_parts(self, cursor: Cursor) -> None:
-        extra, end = self.index.extra, self.index.end
-        order = extra["episode"][:end].argsort(kind="stable")
-        linked = np.flatnonzero(np.diff(extra["episode"][order]) == 0)
-        extra["forward"][order[linked]] = extra["back"][order[linked + 1]] = order[linked + 1] - order[linked]
+        index, end = self.index, self.index.end
+        order = index[_EPISODE_ID][:end].argsort(kind="stable")
+        linked = np.flatnonzero(np.diff(index[_EPISODE_ID][order]) == 0)
+        index[_FORWARD][order[linked]] = index[_BACK][order[linked + 1]] = order[linked + 1] - order[linked]
         places = np.arange(end)
-        before = places - np.maximum.accumulate(np.where(extra["back"][order] == 0, places, 0))
-        extra["is_step"][order] = before >= self._stack
-        self.steps = int(extra["is_step"].sum())
+        before = places - np.maximum.accumulate(np.where(index[_BACK][order] == 0, places, 0))
+        index[_IS_STEP][order] = before >= self._stack
+        self.steps = int(index[_IS_STEP].sum())
         unfinished = sa.select(schema.episodes.c.episode).where(schema.episodes.c.status.in_(["open", "interrupted"]))
-        lasts = np.flatnonzero(extra["forward"][:end] == 0)
-        lasts = lasts[np.isin(extra["episode"][lasts], [episode for (episode,) in cursor.all(unfinished)])]
-        self._tails = dict(zip(extra["episode"][lasts].tolist(), self.index.seq[lasts].tolist(), strict=True))
+        lasts = np.flatnonzero(index[_FORWARD][:end] == 0)
+        lasts = lasts[np.isin(index[_EPISODE_ID][lasts], [episode for (episode,) in cursor.all(unfinished)])]
+        self._tails = dict(zip(index[_EPISODE_ID][lasts].tolist(), self.index.seq[lasts].tolist(), strict=True))
         episodes = schema.episodes
         self.episodes = cursor.one(sa.select(sa.func.count()).where(episodes.c.collection == self.entry.id))
         self.rows.watchers.insert(0, self)  # priorities need to know which new rows are steps
@@ -61,7 +67,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
         return self.steps
 
     def drawable(self) -> Array:
-        return self.index.extra["is_step"]
+        return self.index[_IS_STEP]
 
     def stats(self) -> Stats:
         return msgspec.structs.replace(super().stats(), episodes=self.episodes)
@@ -91,9 +97,9 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     def added(self, span: slice) -> None:
         index, stack = self.index, self._stack
-        back, forward, is_step = (index.extra[name] for name in ("back", "forward", "is_step"))
+        back, forward, is_step = index[_BACK], index[_FORWARD], index[_IS_STEP]
         first_seq = index.seq.item(span.start)
-        for offset, episode in enumerate(index.extra["episode"][span].tolist()):
+        for offset, episode in enumerate(index[_EPISODE_ID][span].tolist()):
             position, seq = span.start + offset, first_seq + offset
             gap = seq - self._tails.get(episode, seq)
             previous = position - gap
@@ -110,12 +116,12 @@ class LiveEpisodes(LiveBuffer, Watcher):
             self._tails[episode] = seq
 
     def _evict(self, positions: Array) -> None:
-        extra = self.index.extra
+        index = self.index
         window, lengths = self._following(positions, self._stack + 1)
         orphans = window[lengths > self._stack, -1]
-        orphans = orphans[extra["is_step"][orphans]]
-        extra["is_step"][orphans] = False
-        extra["back"][window[lengths > 1, 1]] = 0
+        orphans = orphans[index[_IS_STEP][orphans]]
+        index[_IS_STEP][orphans] = False
+        index[_BACK][window[lengths > 1, 1]] = 0
         self.steps -= len(orphans)
         self.priorities.reweigh(orphans)
         self.evictions.evict(positions, counted=len(orphans))
@@ -124,7 +130,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     def _following(self, positions: Array, steps: int) -> tuple[Array, Array]:
         """Each position and those after it in its episode, the last repeated, and how many are distinct."""
-        forward = self.index.extra["forward"]
+        forward = self.index[_FORWARD]
         window = np.empty((len(positions), steps), np.int64)
         window[:, 0] = positions
         if steps == 1:
@@ -136,7 +142,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
     def _has_steps(self, positions: Array, steps: int) -> Array:
         if steps == 1:
             return self.drawable().take(positions)
-        forward = self.index.extra["forward"]
+        forward = self.index[_FORWARD]
         which = np.flatnonzero(self.drawable().take(positions))
         reached = positions[which]
         for _ in range(steps - 1):
@@ -155,7 +161,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
         window, lengths = self._following(positions, steps)
         earlier = np.empty((len(positions), self._stack), np.int64)
         for column in reversed(range(self._stack)):
-            earlier[:, column] = positions = positions - self.index.extra["back"].take(positions)
+            earlier[:, column] = positions = positions - self.index[_BACK].take(positions)
         return self.rows.read(np.concatenate([earlier, window], axis=1).reshape(-1)), lengths.tobytes()
 
     def positions_of(self, ids: Array, skip_missing: bool) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
@@ -29,7 +30,7 @@ class EvictionLog:
 
     def evict(self, positions: Array, counted: int | None = None) -> None:
         if self._scores:
-            self._merits.append(self._rowset.index.extra["merit"][positions])
+            self._merits.append(self._rowset.index[MERIT][positions])
         self.count(len(positions) if counted is None else counted, self._rowset.remove(positions))
 
     def count(self, rows: int, nbytes: int) -> None:

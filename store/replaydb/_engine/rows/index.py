@@ -1,6 +1,7 @@
 """What the engine knows of every live row without reading the file."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,26 @@ _NARROW_MAX = 2**31 - 1
 _CORE = ("seq", "id", "tick", "slot", "alive")
 
 
+@dataclass(frozen=True, eq=False)
+class IndexColumn:
+    """The key of an optional column: `index.add_column(key)` makes it, and `index[key]` is its array.
+
+    The file that fills a column declares its key. A new row's value is zero until then. The array is replaced
+    when the index grows or is compacted, so it must not be kept across an append or a release of the lock.
+    """
+
+    dtype: type[np.generic]
+
+
+VARIABLE_BYTES = IndexColumn(np.int32)  # the size of a row's text, bytes and other variable values
+PRIORITY = IndexColumn(np.float64)  # there once any priority has been set
+MERIT = IndexColumn(np.int64)  # the score as a key that sorts best first: see score_keys.py
+
+
 class Index:
     """Columns aligned by position, in order of arrival. Dead rows stay until `compact` renumbers.
 
-    The counters are 32 bits wide until one outgrows that, so a row costs 17 bytes and its extra columns.
+    The counters are 32 bits wide until one outgrows that, so a row costs 17 bytes and its optional columns.
     """
 
     def __init__(self, on_resize: Callable[[], None]) -> None:
@@ -26,9 +43,9 @@ class Index:
         self.tick: Array = np.zeros(0, np.int32)
         self.slot: Array = np.zeros(0, np.int32)  # where the cache holds the row
         self.alive: Array = np.zeros(0, bool)
-        self.extra: dict[str, Array] = {}  # zero for a new row until someone fills it
         self.end = 0
         self.count = 0
+        self._optional: dict[IndexColumn, Array] = {}
         self._on_resize = on_resize
         self._order = LiveOrder()
         self._ids = IdMap()
@@ -40,7 +57,7 @@ class Index:
     @property
     def nbytes(self) -> int:
         return (
-            sum(column.nbytes for column in (*(getattr(self, name) for name in _CORE), *self.extra.values()))
+            sum(column.nbytes for column in (*(getattr(self, name) for name in _CORE), *self._optional.values()))
             + self._ids.nbytes
         )
 
@@ -48,10 +65,16 @@ class Index:
     def sparse(self) -> bool:
         return self.end - self.count > max(1024, self.count // 8)
 
-    def add_column(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
-        self.extra[name] = np.zeros((self.capacity, *shape), dtype)
+    def __getitem__(self, key: IndexColumn) -> Array:
+        return self._optional[key]
+
+    def __contains__(self, key: IndexColumn) -> bool:
+        return key in self._optional
+
+    def add_column(self, key: IndexColumn, shape: tuple[int, ...] = ()) -> Array:
+        self._optional[key] = np.zeros((self.capacity, *shape), key.dtype)
         self._on_resize()
-        return self.extra[name]
+        return self._optional[key]
 
     def allow(self, name: str, value: int) -> None:
         """Make sure that the counter column can hold this value."""
@@ -97,8 +120,8 @@ class Index:
 
         for name in _CORE:
             setattr(self, name, moved(getattr(self, name)))
-        for name, column in self.extra.items():
-            self.extra[name] = moved(column)
+        for key, column in self._optional.items():
+            self._optional[key] = moved(column)
         self._on_resize()
 
     def live(self) -> Array:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
-from replaydb._engine.rows.index import UNCACHED, Index
+from replaydb._engine.rows.index import PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
 from replaydb._engine.storage.cursor import Cursor
@@ -21,6 +20,7 @@ from replaydb._engine.storage.row_table import CHUNK_BYTES, Arrival, RowTable
 from replaydb._errors import InvalidInput
 from replaydb._protocol import MAX_BATCH_BYTES
 
+_STORED_COLUMNS = {"variable_bytes": VARIABLE_BYTES, "priority": PRIORITY}  # by their names in the table
 _ARRIVAL_BYTES = 600  # what the Python objects of one uncommitted request take
 
 
@@ -28,8 +28,7 @@ _ARRIVAL_BYTES = 600  # what the Python objects of one uncommitted request take
 class Derived:
     """An extra column of the index that is computed from some of a row's fields."""
 
-    name: str
-    dtype: Any
+    column: IndexColumn
     needs: Sequence[Path]
     compute: Callable[[Rows], Array]
     shape: tuple[int, ...] = ()
@@ -72,24 +71,24 @@ class RowSet:
         self._freed_bytes = 0
         self._saved_below = 0  # arrival numbers under this may be in the file
         if self.layout.variable:
-            self.index.add_column("variable_bytes", np.int32)
-        for column in derived:
-            self.index.add_column(column.name, column.dtype, column.shape)
+            self.index.add_column(VARIABLE_BYTES)
+        for rule in derived:
+            self.index.add_column(rule.column, rule.shape)
 
     def __len__(self) -> int:
         return self.index.count
 
     def load(self, cursor: Cursor, *, recency: bool = False) -> None:
         index = self.index
-        needed = {path for column in self._derived for path in column.needs}
+        needed = {path for rule in self._derived for path in rule.needs}
         fields = [column for column in self.table.columns if column.spec.path in needed]
-        stored = [name for name in ("variable_bytes", "priority") if name in index.extra]
+        stored = {name: column for name, column in _STORED_COLUMNS.items() if column in index}
         for system, rows in self.table.scan(cursor, ["seq", "tick", *stored], fields):
             for name, values in (("seq", system["seq"]), ("tick", system["tick"]), ("id", rows.ids)):
                 index.allow(name, int(values.max(initial=0)))
             span = index.append(system["seq"], rows.ids, system["tick"])
-            for name in stored:
-                index.extra[name][span] = system[name]
+            for name, column in stored.items():
+                index[column][span] = system[name]
             self._derive(span, rows)
         index.sort()
         self.nbytes = self.size_of(slice(0, index.end))
@@ -112,18 +111,18 @@ class RowSet:
         self._context.memory.need(self, self.index.nbytes)
 
     def _derive(self, where: slice | Array, rows: Rows) -> None:
-        for column in self._derived:
-            self.index.extra[column.name][where] = column.compute(rows)
+        for rule in self._derived:
+            self.index[rule.column][where] = rule.compute(rows)
 
     def sizes(self, positions: Array) -> Array:
         if not self.layout.variable:
             return np.full(len(positions), self.layout.fixed_bytes)
-        sizes: Array = self.index.extra["variable_bytes"][positions].astype(np.int64) + self.layout.fixed_bytes
+        sizes: Array = self.index[VARIABLE_BYTES][positions].astype(np.int64) + self.layout.fixed_bytes
         return sizes
 
     def size_of(self, where: slice | Array) -> int:
         count = where.stop - where.start if isinstance(where, slice) else len(where)
-        variable = self.index.extra["variable_bytes"][where].sum(dtype=np.int64) if self.layout.variable else 0
+        variable = self.index[VARIABLE_BYTES][where].sum(dtype=np.int64) if self.layout.variable else 0
         return int(count * self.layout.fixed_bytes + variable)
 
     def _next_tick(self) -> int:
@@ -154,7 +153,7 @@ class RowSet:
             watcher.replacing(positions)
         self._forget(positions, self._outdated)
         index.tick[positions] = self._next_tick()
-        priorities = index.extra["priority"][positions] if "priority" in index.extra else np.ones(len(rows))
+        priorities = index[PRIORITY][positions] if PRIORITY in index else np.ones(len(rows))
         for offset, priority in enumerate(priorities.tolist()):
             one = positions[offset : offset + 1]
             self._store(one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
@@ -164,7 +163,7 @@ class RowSet:
 
     def _store(self, where: slice | Array, seqs: Array, rows: Rows, priority: float) -> None:
         if rows.blobs:
-            self.index.extra["variable_bytes"][where] = rows.variable_bytes()
+            self.index[VARIABLE_BYTES][where] = rows.variable_bytes()
         self._derive(where, rows)
         nbytes = self.size_of(where)
         self.nbytes += nbytes

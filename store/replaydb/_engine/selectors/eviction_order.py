@@ -1,27 +1,34 @@
-"""Which rows to evict next. SQL picks many at a time, and rows that changed since are skipped."""
+"""Eviction in the order of one column. SQL picks many at a time, and rows that changed since are skipped."""
 
 import heapq
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._engine.rows.index import Index
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.selectors.top_k import BestRows
 from replaydb._engine.storage.sql_order import SqlOrder
-
-# A policy is an order: the index column to go by, and whether to take it (and its ties) from the end.
-POLICIES = {"lru": ("tick", False), "fifo": ("seq", False), "worst": ("merit", True)}
 
 _FEW = 8
 _MOST_LATE = 2**14
 
 
+class Order(NamedTuple):
+    """Lowest value first, and ties to the earlier row. A new or changed row's value must be the highest so far."""
+
+    column: Callable[[Index], Array]
+    reversed: bool = False  # by merit, from the worst and the latest row; new rows may then fall anywhere
+
+
 class EvictionOrder(Watcher):
     def __init__(
-        self, rowset: RowSet, sql_order: SqlOrder, policy: str, best_rows: BestRows | None = None, keep_best: int = 0
+        self, order: Order, rowset: RowSet, sql_order: SqlOrder, best_rows: BestRows | None, keep_best: int
     ) -> None:
         self._index, self._sql_order, self._best_rows = rowset.index, sql_order, best_rows
-        self._column, self._reversed = POLICIES[policy]
+        self._column, self._reversed = order
         self._keep_best = 0 if self._reversed else keep_best  # under "worst" the best go last anyway
         self.renumbered()
         rowset.watchers.append(self)
@@ -72,7 +79,7 @@ class EvictionOrder(Watcher):
         return key, -position if self._reversed else position
 
     def _values(self) -> Array:
-        return self._index.extra["merit"] if self._reversed else getattr(self._index, self._column)
+        return self._column(self._index)
 
     def _keys(self, where: Array | slice) -> Array:
         return ~self._values()[where] if self._reversed else self._values()[where]

@@ -8,10 +8,13 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.index import PRIORITY, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
+
+_UNWRITTEN = IndexColumn(np.bool_)  # the table's column is behind the log
 
 
 class Priorities(Watcher):
@@ -25,12 +28,12 @@ class Priorities(Watcher):
         self._unwritten = False
 
     def _values(self) -> Array:
-        return self._index.extra["priority"]
+        return self._index[PRIORITY]
 
     def _activate(self) -> None:
-        if "priority" not in self._index.extra:
-            self._index.add_column("priority", np.float64)[:] = 1.0
-            self._index.add_column("unwritten", bool)  # the table's column is behind the log
+        if PRIORITY not in self._index:
+            self._index.add_column(PRIORITY)[:] = 1.0
+            self._index.add_column(_UNWRITTEN)
             self._rowset.watchers.append(self)
 
     def prepare(self, cursor: Cursor) -> None:
@@ -40,12 +43,12 @@ class Priorities(Watcher):
             self._activate()
 
     def load(self, cursor: Cursor) -> None:
-        if "priority" in self._index.extra:
+        if PRIORITY in self._index:
             written = self._values().copy()
             for positions, priorities in self._log.replay(cursor):
                 self._values()[positions] = priorities
-            self._index.extra["unwritten"][:] = written != self._values()
-            self._unwritten = bool(self._index.extra["unwritten"].any())
+            self._index[_UNWRITTEN][:] = written != self._values()
+            self._unwritten = bool(self._index[_UNWRITTEN].any())
             self._rowset.new_priority = max(1.0, self._log.peak)
             self._rowset.skip_past(self._log.highest_seq)
 
@@ -53,12 +56,12 @@ class Priorities(Watcher):
         self._context.memory.need(self, 0)
 
     def get(self, positions: Array) -> Array:
-        return self._values()[positions] if "priority" in self._index.extra else np.ones(len(positions))
+        return self._values()[positions] if PRIORITY in self._index else np.ones(len(positions))
 
     def set(self, positions: Array, priorities: Array) -> None:
         self._activate()
         self._values()[positions] = priorities
-        self._index.extra["unwritten"][positions] = self._unwritten = True
+        self._index[_UNWRITTEN][positions] = self._unwritten = True
         self._log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
         self._log.note(positions, priorities)
         self._context.version += 1
@@ -68,8 +71,8 @@ class Priorities(Watcher):
         """Bring the table's column up to date, for SQL to see."""
         if self._unwritten:
             index = self._index
-            positions = np.flatnonzero(index.extra["unwritten"][: index.end] & index.alive[: index.end])
-            index.extra["unwritten"][:] = self._unwritten = False
+            positions = np.flatnonzero(index[_UNWRITTEN][: index.end] & index.alive[: index.end])
+            index[_UNWRITTEN][:] = self._unwritten = False
             update = partial(
                 self._rowset.table.set_priorities, seqs=index.seq[positions], priorities=self._values()[positions]
             )

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.score_keys import UNRANKED
+from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage.sql_order import SqlOrder
 
@@ -36,14 +37,14 @@ class BestRows(Watcher):
 
     def _query(self, count: int, allowed: Array | None) -> Array:
         index = self._index
-        merit = index.extra["merit"][: index.end]
+        merit = index[MERIT][: index.end]
         eligible = index.alive[: index.end] & (merit != UNRANKED)
         if allowed is not None:
             eligible &= np.bincount(allowed, minlength=index.end) > 0
         return self._sql_order.first(merit, eligible, count)
 
     def _entries(self, where: Array) -> list[tuple[int, int]]:
-        return list(zip(self._index.extra["merit"][where].tolist(), self._index.seq[where].tolist(), strict=True))
+        return list(zip(self._index[MERIT][where].tolist(), self._index.seq[where].tolist(), strict=True))
 
     def _contenders(self, positions: Array) -> Array:
         if not self._best and not self._complete:
@@ -52,7 +53,7 @@ class BestRows(Watcher):
         cutoff = UNRANKED - 1 if self._complete else self._best[-1][0]
         if len(self._best) < self._keep_best:
             self.version += 1
-        contenders: Array = positions[self._index.extra["merit"][positions] <= cutoff]
+        contenders: Array = positions[self._index[MERIT][positions] <= cutoff]
         return contenders
 
     def added(self, span: slice) -> None:
@@ -61,7 +62,7 @@ class BestRows(Watcher):
     def replaced(self, positions: Array) -> None:
         positions = self._contenders(positions)
         if len(positions) > self._depth:
-            order = np.lexsort((positions, self._index.extra["merit"][positions]))
+            order = np.lexsort((positions, self._index[MERIT][positions]))
             positions = positions[order[: self._depth + 1]]
         for entry in self._entries(positions) if len(positions) else ():
             if self._complete or entry < self._best[-1]:

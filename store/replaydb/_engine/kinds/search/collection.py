@@ -14,6 +14,7 @@ from replaydb._engine.kinds.search.claims import Claims, Running
 from replaydb._engine.kinds.search.ledger import Attempt, Ledger
 from replaydb._engine.kinds.search.queue import Queue
 from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
@@ -139,7 +140,7 @@ class LiveSearch(LiveBuffer):
     def ranked_at_least(self, positions: Array, min_rank: float | None) -> Array:
         if min_rank is None or self.settings.reference is None:
             return positions
-        scores = self.scores(self.index.extra["merit"][positions])
+        scores = self.scores(self.index[MERIT][positions])
         qualified: Array = positions[actions.ranks(scores, self.settings.goal, self.settings.reference) >= min_rank]
         return qualified
 

@@ -1,0 +1,35 @@
+"""What an eviction policy is, and the policies by the names that `evict=` takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from replaydb._core.arrays import Array
+from replaydb._engine.rows.index import MERIT
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.selectors.eviction_order import EvictionOrder, Order
+from replaydb._engine.selectors.top_k import BestRows
+from replaydb._engine.storage.sql_order import SqlOrder
+
+
+class EvictionPolicy(Protocol):
+    """Names the rows to evict next. How many must go, and their removal, are the collection's business.
+
+    Both methods run under the engine's lock, and must not release it, wait or change the rows. A policy that
+    remembers positions adds a `Watcher` to its row set, which is called under the same lock. It keeps nothing
+    durable: it is made anew from the index whenever the collection is loaded.
+    """
+
+    def pop(self, count: int) -> Array:
+        """From 1 to `count` live positions, first victim first. There is at least one live row."""
+
+    def give_back(self, positions: Array) -> None:
+        """These were popped but not evicted, and take their places again."""
+
+
+# Each is given the rows, the means to order them, their best rows if they have a score, and `keep_best`.
+POLICIES: dict[str, Callable[[RowSet, SqlOrder, BestRows | None, int], EvictionPolicy]] = {
+    "lru": partial(EvictionOrder, Order(lambda index: index.tick)),
+    "fifo": partial(EvictionOrder, Order(lambda index: index.seq)),
+    "worst": partial(EvictionOrder, Order(lambda index: index[MERIT], reversed=True)),
+}

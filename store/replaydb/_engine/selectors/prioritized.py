@@ -1,0 +1,42 @@
+"""Sampling in proportion to priority ** alpha."""
+
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._engine.rows.index import Index
+from replaydb._engine.selectors.priorities import Priorities
+from replaydb._engine.selectors.sampling import Draw
+from replaydb._engine.selectors.uniform import Uniform
+from replaydb._protocol import Sample
+
+
+class Prioritized:
+    """When every priority is 0, the draw is uniform."""
+
+    def __init__(self, index: Index, priorities: Priorities) -> None:
+        self._index, self._priorities = index, priorities
+        self._uniform = Uniform(index)
+
+    def from_all(self, request: Sample, count: int, rng: np.random.Generator) -> Draw:
+        if not request.replace:
+            return self.among(request, self._index.live(), rng)
+        tree = self._priorities.tree()
+        if (total := tree.total()) == 0:
+            return self._uniform.from_all(request, count, rng)
+        positions = tree.draw(count, rng)
+        return _weighted(positions, self._index.count, tree.weights.take(positions), total, tree.least(), request.beta)
+
+    def among(self, request: Sample, allowed: Array, rng: np.random.Generator) -> Draw:
+        if not (weights := self._priorities.weights(allowed)).any():
+            return self._uniform.among(request, allowed, rng)
+        candidates, weights = allowed[weights > 0], weights[weights > 0]
+        if request.replace:
+            chosen = rng.choice(len(candidates), request.count, p=weights / weights.sum())
+        else:  # the first to finish an exponential race are a weighted sample without replacement
+            chosen = (rng.exponential(size=len(candidates)) / weights).argsort()[: request.count]
+        return _weighted(candidates[chosen], len(allowed), weights[chosen], weights.sum(), weights.min(), request.beta)
+
+
+def _weighted(positions: Array, population: int, weights: Array, total: float, least: float, beta: float) -> Draw:
+    """Importance weights are (N P(i))^-beta over their largest possible value, which the least likely row has."""
+    return Draw(positions, population, weights / total, (least / weights) ** beta)

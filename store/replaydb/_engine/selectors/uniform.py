@@ -1,0 +1,30 @@
+"""Uniform sampling."""
+
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._engine.rows.index import Index
+from replaydb._engine.selectors.sampling import Draw
+from replaydb._protocol import Sample
+
+
+class Uniform:
+    """A seeded draw goes by the rows' places among the live ones, so it ignores the history of evictions."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def from_all(self, request: Sample, count: int, rng: np.random.Generator) -> Draw:
+        population = self._index.count
+        if request.seed is None and request.replace:
+            return Draw(self._index.any_live(count, rng), population)
+        return Draw(self._index.nth(_places(rng, population, count, request.replace)), population)
+
+    def among(self, request: Sample, allowed: Array, rng: np.random.Generator) -> Draw:
+        return Draw(allowed[_places(rng, len(allowed), request.count, request.replace)], len(allowed))
+
+
+def _places(rng: np.random.Generator, population: int, count: int, replace: bool) -> Array:
+    if replace:
+        return rng.integers(population, size=count)
+    return rng.choice(population, min(count, population), replace=False)

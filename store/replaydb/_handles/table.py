@@ -1,0 +1,87 @@
+"""What Buffer and Search have in common."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._core.arguments import Rng
+from replaydb._handles.batch import Batch
+from replaydb._handles.collection import Collection
+from replaydb._handles.params import Params, filter_of
+from replaydb._handles.waiting import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from replaydb._core.codes.scan import Metric
+    from replaydb._handles.nearest import Similarity
+
+
+class Table(Collection):
+    """A collection whose rows stand alone: a buffer or a search."""
+
+    def sample(
+        self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
+        where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Batch:  # fmt: skip
+        """Draw `n` rows, uniformly or in proportion to priority ** alpha.
+
+        With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
+        condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
+        """
+        return self._batch(self._draw(self._sample_request(n, rng, prioritized, beta, replace, where, params), timeout))
+
+    def top_k(self, k: int, where: str | None = None, params: Params = None) -> Batch:
+        """The best `k` rows, best first. Ties go to the earlier row; a NaN or absent score is left out."""
+        batch = self._batch(self._connection.call(p.TopK(self.name, arguments.whole("k", k), filter_of(where, params))))
+        self._warn_if_unseen("score", batch)
+        return batch
+
+    def to_dict(self) -> dict[str, Any]:
+        """All rows as columns, in order of arrival. It does not count as use."""
+        return dict(self._batch(self._connection.call(p.Get(self.name, self.ids().tobytes(), True, False))).items())
+
+    # These need the setting `embedding`.
+
+    def nearest(
+        self, vector: ArrayLike, k: int = 10, *, metric: Metric = "cosine", where: str | None = None,
+        params: Params = None, compressed: bool = True,
+    ) -> Any:  # fmt: skip
+        """The `k` rows most like a vector as a Batch, best first. A matrix of queries gives a list of Batches.
+
+        `batch.similarities` holds the cosine, the inner product ("ip") or minus the distance ("l2"). It is
+        exact where the exact vector is kept, and estimated from the code elsewhere. `batch.compressed` marks
+        evicted rows, of which only the id, score, decoded vector and a search's action are left. They are left
+        out with `compressed=False`, and with `where`, since the fields that it would test are gone.
+        """
+        return self._similarity().nearest(vector, k, metric, where, params, compressed)
+
+    def near_duplicate(
+        self, vector: ArrayLike, threshold: float | None = None, *, metric: Metric = "cosine",
+        where: str | None = None, params: Params = None, compressed: bool = True,
+    ) -> Batch | None:  # fmt: skip
+        """The nearest row as a Batch of one if its similarity is at least `threshold`, and otherwise None.
+
+        `threshold` is 0.99 for the cosine unless given. The other options are those of `nearest`,
+        so for "l2" a distance of at most 0.1 is a threshold of -0.1.
+        """
+        return self._similarity().near_duplicate(vector, threshold, metric, where, params, compressed)
+
+    def diverse_top_k(
+        self, k: int, diversity: float = 0.5, *, candidates: int | None = None, where: str | None = None,
+        params: Params = None,
+    ) -> Batch:  # fmt: skip
+        """`k` good rows that are unlike each other, in the order picked, from the best `candidates` rows.
+
+        The best row comes first. Each later one has the greatest `(1 - diversity) * merit - diversity *
+        closeness`, where merit maps the candidates' scores onto [0, 1] and closeness is the highest cosine with
+        an earlier pick. There are max(200, 20 * k) candidates unless given. One with no embedding is left out.
+        """
+        return self._similarity().diverse_top_k(k, diversity, candidates, where, params)
+
+    def _similarity(self) -> Similarity:
+        from replaydb._handles.nearest import Similarity  # those with no embedding never load it
+
+        return Similarity(self)
