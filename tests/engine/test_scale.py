@@ -83,7 +83,7 @@ def test_ids_beyond_32_bits_work(path):
 
 
 def test_small_searches_share_their_space(path):
-    """scripts/measure_searches.py does the same with 3,150."""
+    """`scripts/bench.py many_searches` does the same with 3,150."""
     rng, sizes = np.random.default_rng(0), []
     for first in (0, 40):
         with replaydb.open(path, in_process=True) as db:

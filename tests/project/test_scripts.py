@@ -44,6 +44,6 @@ def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):
 
 def test_pong_stacks_come_back_exactly_and_small():
     pytest.importorskip("ale_py"), pytest.importorskip("cv2")
-    printed = run("measure_pong.py", "--steps", 1100)
+    printed = run("bench.py", "pong", "--quick")
     assert "1,100 steps in 2 episodes" in printed and "\n0 of 1,356 transitions" in printed
     assert int(re.search(r"(\d+) bytes a step against the budget", printed)[1]) < 700

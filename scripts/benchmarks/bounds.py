@@ -1,11 +1,8 @@
 """Measure the two bounds of docs/durability.md: the file's size under churn, and the owner's memory.
 
-    python scripts/measure_bounds.py [CASE ...]
-
 It prints a Markdown row for each case, and exits with 1 if any is over its bound.
 """
 
-import argparse
 import sys
 import tempfile
 import threading
@@ -19,6 +16,7 @@ import numpy as np
 import psutil
 
 import replaydb
+from benchmarks.timing import Scale
 from replaydb._connection.election import Seat
 
 MB = 10**6
@@ -107,27 +105,16 @@ def measure(folder: Path, row_bytes: int, evict: str, budget: int | None, total:
     return f"{sizes} | {queries}", gauge.disk <= disk_bound and gauge.memory <= memory_bound
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help="such as lru-10kB, fifo-1MB or large-100B; all by default")
-    parser.add_argument("--budget", type=int, default=50, help="MB; ten times as much is written")
-    parser.add_argument("--memory-limit", type=int, default=64, help="MB; the large cases keep ten times as much")
-    options = parser.parse_args()
-    cases = [f"{kind}-{size}" for kind in ("fifo", "lru", "large") for size in ROW_SIZES]
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"there is no case {min(unknown)}; choose from {', '.join(cases)}")
+def run(folder: Path, scale: Scale) -> None:
     print("| Case | File and log, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 6 + "|")
-    held, limit = True, options.memory_limit * MB
-    for case in options.cases or cases:
-        kind, size = case.split("-")
-        budget = None if kind == "large" else options.budget * MB
-        with tempfile.TemporaryDirectory() as folder:
-            evict = "lru" if kind == "lru" else "fifo"
-            row, within = measure(Path(folder), ROW_SIZES[size], evict, budget, 10 * (budget or limit), limit)
-        print(f"| {case} | {row} |" + " over" * (not within), flush=True)
-        held &= within
-    return 0 if held else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    held, limit = True, 64 * MB
+    for kind in ("fifo", "lru", "large"):
+        for size, row_bytes in ROW_SIZES.items():
+            budget = None if kind == "large" else 50 * MB
+            with tempfile.TemporaryDirectory(dir=folder) as own:
+                evict = "lru" if kind == "lru" else "fifo"
+                row, within = measure(Path(own), row_bytes, evict, budget, scale(10 * (budget or limit)), limit)
+            print(f"| {kind}-{size} | {row} |" + " over" * (not within), flush=True)
+            held &= within
+    if not held:
+        raise SystemExit(1)

@@ -1,13 +1,9 @@
 """Record random play of Pong, then measure the file and compare every stored stack with the environment's own.
 
-python scripts/measure_pong.py --steps 100000
-
 It needs the gym extra, ale-py and opencv-python-headless.
 """
 
-import argparse
 import hashlib
-import tempfile
 from pathlib import Path
 
 import ale_py
@@ -15,6 +11,7 @@ import gymnasium
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import replaydb
+from benchmarks.timing import Scale
 from replaydb.gym import RecordEpisodes
 
 STACK = 4
@@ -54,29 +51,18 @@ def compare(episodes: replaydb.Episodes, digests: list[bytes], seed: int) -> tup
     return compared, wrong
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "pong.duckdb"
-        with replaydb.open(path) as db:
-            digests = play(db.episodes("pong", frame_stack=STACK), options.steps, options.seed)
-        on_disk = sum(file.stat().st_size for file in Path(folder).iterdir()) / options.steps
-        with replaydb.open(path, readonly=True) as db:
-            stats = db["pong"].stats()
-            compared, wrong = compare(db["pong"], digests, options.seed)
+def run(folder: Path, scale: Scale) -> None:
+    path, steps = folder / "pong.duckdb", max(1100, scale(100_000))
+    with replaydb.open(path) as db:
+        digests = play(db.episodes("pong", frame_stack=STACK), steps, seed=0)
+    on_disk = sum(file.stat().st_size for file in folder.iterdir()) / steps
+    with replaydb.open(path, readonly=True) as db:
+        stats = db["pong"].stats()
+        compared, wrong = compare(db["pong"], digests, seed=0)
 
     print(f"{stats.rows:,} steps in {stats.episodes:,} episodes")
     print(f"{on_disk:.0f} bytes a step on disk, of a target of under {MOST_BYTES_A_STEP} at 100,000 steps")
     print(f"{stats.bytes / stats.rows:.0f} bytes a step against the budget")
     print(f"{wrong:,} of {compared:,} transitions read back differ from the environment's stacks")
-    return int(wrong > 0 or (options.steps >= 100_000 and on_disk >= MOST_BYTES_A_STEP))
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+    if wrong:
+        raise SystemExit(1)

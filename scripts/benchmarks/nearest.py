@@ -1,20 +1,11 @@
 """Time `nearest` through a store beside a float32 numpy scan, faiss and turbovec, with recall.
 
-python scripts/bench_nearest.py --vectors embeddings.npy
-
 Every method gets one thread and the same queries, one at a time, and the methods take turns. faiss-cpu and turbovec
 are left out if they are not installed.
 """
 
-import os
-
-# The libraries read these as they load.
-os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON")})
-
-import argparse
 import importlib.util
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -24,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 import replaydb
+from benchmarks.timing import Scale
 
 K = 10
+BITS = 4
 TURN = 20  # queries that one method answers before the next has its turn
 BASELINE = "numpy float32 scan"
 
@@ -99,26 +92,19 @@ def measure(methods: list[Method], queries: np.ndarray) -> tuple[dict[str, list[
     return seconds, found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--vectors", type=Path, help="a .npy matrix; blends of its rows make up any that are lacking")
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--queries", type=int, default=400)
-    parser.add_argument("--bits", type=int, default=4, choices=(2, 3, 4))
-    options = parser.parse_args()
-    vectors, queries, source = load(options.vectors, options.rows, options.queries)
-
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+def run(folder: Path, scale: Scale, vectors_file: Path | None = None) -> None:
+    vectors, queries, source = load(vectors_file, max(2000, scale(100_000)), max(TURN, scale(400)))
+    with ExitStack() as stack:
         methods = [Method(BASELINE, vectors[0].nbytes, lambda query: np.argpartition(vectors @ query, -K)[-K:])]
-        methods += store_methods(Path(folder), stack, vectors, options.bits)
+        methods += store_methods(folder, stack, vectors, BITS)
         for module, build in (("faiss", faiss_methods), ("turbovec", turbovec_methods)):
             if importlib.util.find_spec(module):
-                methods += build(vectors, options.bits)
+                methods += build(vectors, BITS)
             else:
                 print(f"{module} is not installed, so it is left out.", file=sys.stderr)
         seconds, found = measure(methods, queries)
 
-    print(f"{len(vectors):,} x {vectors.shape[1]} ({source}), {options.bits} bits, {len(queries)} queries by cosine\n")
+    print(f"{len(vectors):,} x {vectors.shape[1]} ({source}), {BITS} bits, {len(queries)} queries by cosine\n")
     print(f"| Method | Bytes a vector | Median ms | 90th percentile | Times as fast as numpy | Recall@{K} |")
     print("|---|---|---|---|---|---|")
     for name, vector_bytes, _ in methods:
@@ -126,7 +112,3 @@ def main() -> None:
         speed = np.median(seconds[BASELINE]) * 1e3 / median
         recall = np.mean([np.isin(*pair).mean() for pair in zip(found[name], found[BASELINE], strict=True)])
         print(f"| {name} | {vector_bytes:,} | {median:.2f} | {slow:.2f} | {speed:.1f} | {recall:.3f} |")
-
-
-if __name__ == "__main__":
-    main()
