@@ -67,6 +67,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, how):
     [
         ("title", "header is on line 3"),
         ("windows-1252", "Windows-1252"),
+        ("utf-16", "UTF-16"),
+        ("utf-16 without a mark", "UTF-16"),
+        ("utf-32", "UTF-32"),
         ("decimal commas", "decimal mark in 'lr'"),
         ("missing word", "line 4 has 'N/A'"),
         ("totals", "line 5"),
@@ -104,6 +107,22 @@ def test_every_liberty_taken_is_noted(read, how, note):
 def test_no_value_is_changed_by_its_type(read, cells, dtype, values):
     table = read("x,y\n" + "".join(f"{cell},0.5\n" for cell in cells))
     assert (table.types["x"], table.values["x"]) == (dtype, values)
+
+
+@pytest.mark.parametrize("plain_rows", [0, 16_382, 20_000])  # the middle one has a letter across two blocks
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("utf-8", "✓"), ("utf-8", "coding: cp1252 é"), ("cp1252", "±°"), ("utf-16", "晨😀"), ("utf-16-le", "“x”")],
+)
+def test_the_encoding_is_found_from_a_few_symbols_anywhere(read, encoding, word, plain_rows):
+    table = read(("name,n\n" + "x,1\n" * plain_rows + f"{word},2\n" * 2).encode(encoding))
+    assert table.values["name"][plain_rows:] == [word] * 2
+    assert (table.notes == "") == (encoding == "utf-8")
+
+
+def test_another_code_page_is_never_garbled_silently(read):
+    notes = read("a,b\n1,Привет\n".encode("cp1251")).notes
+    assert notes == "read as Windows-1252, in which line 2 has '1,Ïðèâåò'; --encoding names another encoding"
 
 
 def test_nan_is_a_value_and_an_empty_cell_is_not(read):
@@ -149,8 +168,8 @@ def test_unusual_tables(read, content, values):
         ("n,t,m\n,s,kg\nx,1,2\n", "line 2 has 's' and 'kg'"),
         ("a;b\nx;1\ny;1.234\n", "line 3 has '1.234'.* --decimal"),
         ("a;b\nx;1,234\n", "line 2 has '1,234'.* --decimal"),
-        ("a,b\n1,Привет\n".encode("cp1251"), "line 2 .* --encoding"),
-        ("a,b\n1,é\n".encode() + "2,é\n".encode("cp1252"), "line 3 .* --encoding"),
+        ("a,b\n1,報酬\n2,、\n".encode("shift_jis"), "line 2 .* --encoding"),
+        ("a,b\n1,é\n".encode() + b"2,e\n" * 20_000 + "2,é\n".encode("cp1252"), "line 20003 .* --encoding"),
         (b"\x1f\x8b\x08\0", "gzip"),
         (",".join(f"c{n}" for n in range(10_001)), "10,000 columns"),
     ],
