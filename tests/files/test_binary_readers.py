@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files import Chunk, Column, open_source, write_chunks
+from replaydb._files import Chunk, open_source, write_chunks
 from replaydb._files.limits import CHUNK_BYTES
 
 
@@ -59,7 +60,7 @@ def test_parquet_from_arrow_is_typed_from_every_row_group(tmp_path, load):
 
 def test_stale_parquet_metadata_is_not_believed(tmp_path, load):
     path = tmp_path / "a.parquet"
-    write_chunks(path, [Column(("x",), "int64", (2,))], [Chunk({("x",): np.ones((3, 2), "int64")})])
+    write_chunks(path, [Spec(("x",), "int64", (2,))], [Chunk({("x",): np.ones((3, 2), "int64")})])
     pq.write_table(pa.table({"x": [[1, 2, 3], [4]]}, metadata=pq.read_schema(path).metadata), path)
     assert load(path).values == {"x": [[1, 2, 3], [4]]}
 
@@ -117,7 +118,7 @@ def test_an_npz_header_that_claims_more_than_the_file_holds_is_refused(tmp_path)
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
 def test_a_damaged_file_is_refused(tmp_path, load, name, damage):
     path = tmp_path / name
-    write_chunks(path, [Column(("x",), "float64")], [Chunk({("x",): np.random.default_rng(0).random(5000)})])
+    write_chunks(path, [Spec(("x",), "float64")], [Chunk({("x",): np.random.default_rng(0).random(5000)})])
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes({"cut": data[:-50], "flipped": data, "empty": b""}[damage])
@@ -127,7 +128,7 @@ def test_a_damaged_file_is_refused(tmp_path, load, name, damage):
 
 @pytest.mark.parametrize("name", ["a.npz", "a.parquet"])
 def test_chunks_are_bounded_however_well_the_file_compresses(tmp_path, name):
-    columns = [Column(("text",), "text"), Column(("x",), "float64", (1000,))]
+    columns = [Spec(("text",), "text"), Spec(("x",), "float64", (1000,))]
     chunk = Chunk({("text",): np.full(2000, "x" * 10_000, object), ("x",): np.zeros((2000, 1000))})
     write_chunks(tmp_path / name, columns, [chunk])
     with open_source(tmp_path / name) as source:

@@ -2,8 +2,9 @@ import math
 
 import pytest
 
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import FileMissing, InvalidInput
-from replaydb._files import Column, find_column, open_source
+from replaydb._files import find_column, open_source
 
 CLEAN = 'name,lr,layers,ok\nalpha,0.001,3,true\n"béta, two",1234.5,12,false\n007,-0.75,,true\n'
 VALUES = {
@@ -234,7 +235,7 @@ def test_a_file_that_changes_between_passes_is_refused(save, addition):
 
 def test_find_column_prefers_the_exact_name():
     upper, lower, ppl, nested = columns = [
-        Column(path, "int64") for path in [("Qa",), ("qa",), ("Valid ppl",), ("obs", "pos")]
+        Spec(path, "int64") for path in [("Qa",), ("qa",), ("Valid ppl",), ("obs", "pos")]
     ]
     names = ["Qa", "qa", " valid  PPL", "obs.pos"]
     assert [find_column(columns, name) for name in names] == [upper, lower, ppl, nested]

@@ -9,9 +9,11 @@ import duckdb
 import numpy as np
 import pytest
 
+from replaydb._core.arrays import objects
+from replaydb._core.rows.fields import NUMERIC, Spec
 from replaydb._errors import FileMissing, InvalidInput, Timeout
-from replaydb._files import Chunk, Column, csv_header, csv_lines, json_lines, open_source, write_chunks
-from replaydb._files.chunk import NUMERIC_DTYPES, object_array
+from replaydb._files import Chunk, csv_header, csv_lines, json_lines, open_source, write_chunks
+from replaydb._files.chunk import blank
 
 FORMATS = ["parquet", "npz", "csv", "jsonl"]
 
@@ -22,9 +24,9 @@ def awkward_table():
     columns, chunk = [], Chunk({})
 
     def add(column, values, present=(True, False, True, True, False)):
-        values = object_array(values) if column.holds_objects else values
+        values = objects(values) if column.holds_objects else values
         for row in np.flatnonzero(~np.array(present)):
-            values[row] = column.blank()
+            values[row] = blank(column)
         columns.append(column)
         chunk.put(column.path, values, np.array(present))
 
@@ -34,20 +36,20 @@ def awkward_table():
         data = rng.bytes(math.prod(shape) * np.dtype(dtype).itemsize)
         return np.frombuffer(data, dtype).reshape(shape).copy()
 
-    for dtype in sorted(NUMERIC_DTYPES):
-        add(Column(("scalar", dtype), dtype), noise(dtype, 5))
-        add(Column(("block", dtype), dtype, (2, 3)), noise(dtype, 5, 2, 3))
-        add(Column((dtype,), dtype, (None, 2)), [noise(dtype, n, 2) for n in (2, 1, 0, 3, 1)])
-    add(Column(("nan",), "float16"), np.array([np.nan, 0, -0.0, np.inf, 0], "float16"))
-    add(Column(("nul",), "text"), ["a\0", "", "", "\0é晨", ""])
-    add(Column(("words",), "text"), ["a\0b", "", "", "007", ""])
-    add(Column(("bytes",), "bytes"), [b"\xff\0", b"", b"", b"\0", b""])
-    add(Column(("even",), "int8", (None,)), [noise("int8", 2) for _ in range(5)], [True] * 5)
-    add(Column(("never",), "int8", (4,)), noise("int8", 5, 4), [False] * 5)
-    add(Column(("hollow",), "int8", (0, 3)), noise("int8", 5, 0, 3))
+    for dtype in sorted(NUMERIC):
+        add(Spec(("scalar", dtype), dtype), noise(dtype, 5))
+        add(Spec(("block", dtype), dtype, (2, 3)), noise(dtype, 5, 2, 3))
+        add(Spec((dtype,), dtype, (None, 2)), [noise(dtype, n, 2) for n in (2, 1, 0, 3, 1)])
+    add(Spec(("nan",), "float16"), np.array([np.nan, 0, -0.0, np.inf, 0], "float16"))
+    add(Spec(("nul",), "text"), ["a\0", "", "", "\0é晨", ""])
+    add(Spec(("words",), "text"), ["a\0b", "", "", "007", ""])
+    add(Spec(("bytes",), "bytes"), [b"\xff\0", b"", b"", b"\0", b""])
+    add(Spec(("even",), "int8", (None,)), [noise("int8", 2) for _ in range(5)], [True] * 5)
+    add(Spec(("never",), "int8", (4,)), noise("int8", 5, 4), [False] * 5)
+    add(Spec(("hollow",), "int8", (0, 3)), noise("int8", 5, 0, 3))
     names = ["a.b", "a/b", "Q", "q", "", "../up", "nan.present", "nul.lengths", "q.npy", 'x"\0']
     for path in [("a", "b"), ("a", "c.d", ""), *((name,) for name in names)]:
-        add(Column(path, "int16"), noise("int16", 5), [True] * 5)
+        add(Spec(path, "int16"), noise("int16", 5), [True] * 5)
     return columns, chunk
 
 
@@ -107,11 +109,11 @@ def test_npz_members_stay_inside_the_folder_they_are_unpacked_in(tmp_path):
         assert not [name for name in archive.namelist() if name.startswith(("/", "../"))]
 
 
-PLAIN = [Column(("obs", "pos"), "float32", (2,)), Column(("name",), "text"), Column(("r",), "float64")]
+PLAIN = [Spec(("obs", "pos"), "float32", (2,)), Spec(("name",), "text"), Spec(("r",), "float64")]
 PLAIN_ROWS = Chunk(
     {
         ("obs", "pos"): np.array([[0.5, 2], [3, 4]], "float32"),
-        ("name",): object_array(["a", "é"]),
+        ("name",): objects(["a", "é"]),
         ("r",): np.array([-1.5, 0]),
     },
     {("r",): np.array([True, False])},
@@ -142,8 +144,8 @@ def test_other_programs_read_the_files_naturally(tmp_path):
 
 def test_csv_cells_cannot_run_as_formulas(tmp_path, load):
     texts = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "\r=1", "\uff1d1", "'=1"]
-    columns = [Column(("=x",), "text"), Column(("n",), "int64")]
-    chunk = Chunk({("=x",): object_array(texts), ("n",): np.full(len(texts), -1)})
+    columns = [Spec(("=x",), "text"), Spec(("n",), "int64")]
+    chunk = Chunk({("=x",): objects(texts), ("n",): np.full(len(texts), -1)})
     write_chunks(tmp_path / "a.csv", columns, [chunk])
     with (tmp_path / "a.csv").open(encoding="utf-8", newline="") as file:
         assert list(csv.reader(file)) == [["'=x", "n"], *([f"'{text}", "-1"] for text in texts)]
@@ -186,16 +188,17 @@ def test_bad_targets_and_chunks_are_refused(tmp_path):
     with pytest.raises(InvalidInput, match="not a regular file"):
         write_chunks(tmp_path, PLAIN, [], format="csv")
     with pytest.raises(InvalidInput, match=r"'r' is float32 .* got float64"):
-        write_chunks(tmp_path / "a.npz", [Column(("r",), "float32")], [PLAIN_ROWS])
+        write_chunks(tmp_path / "a.npz", [Spec(("r",), "float32")], [PLAIN_ROWS])
 
 
 STREAM = """
 import re, sys
 import numpy as np
-from replaydb._files import Chunk, Column, write_chunks
+from replaydb._core.rows.fields import Spec
+from replaydb._files import Chunk, write_chunks
 
 chunks = (Chunk({("x",): np.full((2000, 1000), float(n))}) for n in range(15))
-write_chunks(sys.argv[1], [Column(("x",), "float64", (1000,))], chunks)
+write_chunks(sys.argv[1], [Spec(("x",), "float64", (1000,))], chunks)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -1,6 +1,6 @@
 """Readers and writers of the files that users import and export."""
 
-from replaydb._files.chunk import Chunk, Column, find_column
+from replaydb._files.chunk import Chunk, find_column
 from replaydb._files.formats import open_source, write_chunks
 from replaydb._files.formatting import csv_header, csv_lines, json_lines, plain_rows
 from replaydb._files.optuna_trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
@@ -9,7 +9,6 @@ from replaydb._files.source import Source
 
 __all__ = [
     "Chunk",
-    "Column",
     "Origin",
     "Source",
     "TrialBatch",

@@ -7,27 +7,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core.arrays import Array, objects
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Array, Chunk, Column, distinct, object_array
+from replaydb._files.chunk import Chunk, blank, distinct
 
 
-def flatten(column: Column, values: Array, present: Array) -> tuple[Array, Array]:
+def flatten(column: Spec, values: Array, present: Array) -> tuple[Array, Array]:
     """Text, bytes or ragged values laid end to end, and the length of each. Absent ones have none."""
-    blank = column.blank()
-    items = [value if has else blank for value, has in zip(values, present, strict=True)]
+    nothing = blank(column)
+    items = [value if has else nothing for value, has in zip(values, present, strict=True)]
     if column.dtype == "text":
         items = [item.encode() for item in items]
     lengths = np.fromiter(map(len, items), np.int64, len(items))
     if column.ragged:
-        return np.concatenate([blank, *items], dtype=column.dtype, casting="safe"), lengths
+        return np.concatenate([nothing, *items], dtype=column.dtype, casting="safe"), lengths
     return np.frombuffer(b"".join(items), np.uint8), lengths
 
 
-def unflatten(column: Column, flat: Array, lengths: Array) -> Array:
+def unflatten(column: Spec, flat: Array, lengths: Array) -> Array:
     ends = np.cumsum(lengths).tolist()
     whole = flat if column.ragged else flat.tobytes()
     items: list[Any] = [whole[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-    return object_array([item.decode() for item in items] if column.dtype == "text" else items)
+    return objects([item.decode() for item in items] if column.dtype == "text" else items)
 
 
 # Arrays are built from buffers because `pa.array` imports pandas where it is installed, at 40 MB.
@@ -54,7 +56,7 @@ def _block(values: Array, present: Array | None = None) -> Any:
     return array
 
 
-def _to_arrow(column: Column, chunk: Chunk) -> Any:
+def _to_arrow(column: Spec, chunk: Chunk) -> Any:
     values, present = chunk.columns[column.path], chunk.present.get(column.path)
     if column.holds_objects:
         flat, lengths = flatten(column, values, chunk.has(column.path))
@@ -69,22 +71,22 @@ def _to_arrow(column: Column, chunk: Chunk) -> Any:
     return _lists(items, present * held.shape[1], present)
 
 
-def flat_names(columns: Sequence[Column], joint: str) -> list[str]:
+def flat_names(columns: Sequence[Spec], joint: str) -> list[str]:
     return distinct(joint.join(column.path) for column in columns)
 
 
-def flat_batch(columns: Sequence[Column], chunk: Chunk) -> Any:
+def flat_batch(columns: Sequence[Spec], chunk: Chunk) -> Any:
     """A record batch with one column for each path."""
     return pa.RecordBatch.from_arrays([_to_arrow(column, chunk) for column in columns], flat_names(columns, "."))
 
 
-def nested_batch(columns: Sequence[Column], chunk: Chunk) -> Any:
+def nested_batch(columns: Sequence[Spec], chunk: Chunk) -> Any:
     """A record batch in which nested paths are structs."""
     return pa.RecordBatch.from_arrays(*_level(columns, chunk, 0))
 
 
-def _level(columns: Sequence[Column], chunk: Chunk, depth: int) -> tuple[list[Any], list[str]]:
-    groups: dict[str, list[Column]] = {}
+def _level(columns: Sequence[Spec], chunk: Chunk, depth: int) -> tuple[list[Any], list[str]]:
+    groups: dict[str, list[Spec]] = {}
     for column in columns:
         groups.setdefault(column.path[depth], []).append(column)
     arrays = []
@@ -98,18 +100,18 @@ def _level(columns: Sequence[Column], chunk: Chunk, depth: int) -> tuple[list[An
     return arrays, list(groups)
 
 
-def no_rows(columns: Sequence[Column]) -> Chunk:
+def no_rows(columns: Sequence[Spec]) -> Chunk:
     return Chunk(
         {c.path: np.empty(0, object) if c.holds_objects else np.empty((0, *c.fixed_shape), c.dtype) for c in columns}
     )
 
 
-def from_arrow(column: Column, array: Any) -> tuple[Array, Array]:
+def from_arrow(column: Spec, array: Any) -> tuple[Array, Array]:
     """The values and presence flags of an array whose type and list lengths fit the column."""
     present = array.is_valid().to_numpy(zero_copy_only=False, writable=True)
     if column.dtype in ("text", "bytes"):
-        blank = column.blank()
-        return object_array([blank if value is None else value for value in array.to_pylist()]), present
+        nothing = blank(column)
+        return objects([nothing if value is None else value for value in array.to_pylist()]), present
     items = held = array.drop_null()
     while pa.types.is_nested(items.type):
         items = items.flatten()

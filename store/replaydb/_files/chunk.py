@@ -1,69 +1,32 @@
 """The form in which rows pass between files and the store."""
 
-import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Path, Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.limits import CHUNK_BYTES
 
-FieldPath = tuple[str, ...]
-Array = NDArray[Any]
+FieldPath = Path  # under a name that cannot be taken for a file's
 
-NUMERIC_DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64"]
-    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-)
 _OBJECT_OVERHEAD = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Column:
-    """One field: `dtype` is a numpy name, "text" or "bytes"; a ragged `shape` starts with None."""
+def least_bytes(columns: Iterable[Spec]) -> int:
+    """What a row takes in a chunk, apart from the contents of text, bytes and ragged arrays."""
+    return sum(_OBJECT_OVERHEAD if column.holds_objects else column.nbytes for column in columns)
 
-    path: FieldPath
-    dtype: str
-    shape: tuple[int | None, ...] = ()
 
-    def __post_init__(self) -> None:
-        known = self.dtype in NUMERIC_DTYPES or (self.dtype in ("text", "bytes") and not self.shape)
-        if not known or not self.path or None in self.shape[1:] or min(self.fixed_shape, default=0) < 0:
-            raise InvalidInput(f"column {self.name!r} cannot have dtype {self.dtype} and shape {self.shape}")
-
-    @property
-    def name(self) -> str:
-        return ".".join(self.path)
-
-    @property
-    def ragged(self) -> bool:
-        return self.shape[:1] == (None,)
-
-    @property
-    def holds_objects(self) -> bool:
-        return self.ragged or self.dtype in ("text", "bytes")
-
-    @property
-    def fixed_shape(self) -> tuple[int, ...]:
-        """The shape without its ragged axis."""
-        return tuple(size for size in self.shape if size is not None)
-
-    @property
-    def least_bytes(self) -> int:
-        """What a row takes in memory, apart from the contents of text, bytes and ragged arrays."""
-        if self.holds_objects:
-            return _OBJECT_OVERHEAD
-        return np.dtype(self.dtype).itemsize * math.prod(self.fixed_shape)
-
-    def blank(self) -> Any:
-        """The value that stands in for an absent one."""
-        if self.dtype in ("text", "bytes"):
-            return "" if self.dtype == "text" else b""
-        return np.zeros([size or 0 for size in self.shape], self.dtype)
+def blank(column: Spec) -> Any:
+    """The value that stands in for an absent one."""
+    if not column.numeric:
+        return "" if column.dtype == "text" else b""
+    return np.zeros([size or 0 for size in column.shape], column.dtype)
 
 
 @dataclass(slots=True)
@@ -118,17 +81,12 @@ def spans(sizes: Array, limit: int) -> Iterator[slice]:
         start = stop
 
 
-def object_array(values: Sequence[Any]) -> Array:
-    """Unlike `np.array`, never merges arrays that happen to have one length."""
-    return np.fromiter(values, object, len(values))
-
-
 def loose(name: str) -> str:
     """A name without its letter case, spaces or Unicode spelling."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def find_column(columns: Sequence[Column], name: str) -> Column:
+def find_column(columns: Sequence[Spec], name: str) -> Spec:
     """The column with exactly that name, else the one that has it ignoring case and spaces.
 
     A nested column goes by its path joined with dots.

@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._files.arrow import flat_batch, flat_names, nested_batch
-from replaydb._files.chunk import Chunk, Column
+from replaydb._files.chunk import Chunk
 from replaydb._files.csv.reader import CsvSource
 from replaydb._files.formatting import csv_header, csv_lines, json_lines
 from replaydb._files.json.reader import JsonSource
@@ -102,7 +103,7 @@ def _detect(path: Path, head: bytes) -> str:
 
 def write_chunks(
     path: str | os.PathLike[str],
-    columns: Sequence[Column],
+    columns: Sequence[Spec],
     chunks: Iterable[Chunk],
     *,
     format: str | None = None,
@@ -136,7 +137,7 @@ def write_chunks(
     return rows
 
 
-def _write_text(file: BinaryIO, columns: Sequence[Column], chunks: Iterable[Chunk], format: str) -> None:
+def _write_text(file: BinaryIO, columns: Sequence[Spec], chunks: Iterable[Chunk], format: str) -> None:
     if format == "csv":
         file.write(f"{csv_header(flat_names(columns, '.'))}\n".encode())
     for chunk in chunks:
@@ -145,7 +146,7 @@ def _write_text(file: BinaryIO, columns: Sequence[Column], chunks: Iterable[Chun
             file.writelines(f"{line}\n".encode() for line in lines)
 
 
-def _check_chunk(columns: Sequence[Column], chunk: Chunk) -> None:
+def _check_chunk(columns: Sequence[Spec], chunk: Chunk) -> None:
     """Writers copy raw bytes, so a mismatch would otherwise make a corrupt file."""
     for column in columns:
         values = chunk.columns.get(column.path)

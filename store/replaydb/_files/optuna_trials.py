@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Array, Chunk, Column, FieldPath, distinct, find_column, listed, loose, shown
+from replaydb._files.chunk import Chunk, FieldPath, distinct, find_column, listed, loose, shown
 from replaydb._files.source import Source
 
 _PARAMS = "params_"
@@ -28,7 +30,7 @@ class TrialBatch(NamedTuple):
     fields: Chunk
 
 
-def is_optuna(columns: Sequence[Column]) -> bool:
+def is_optuna(columns: Sequence[Spec]) -> bool:
     """Whether these are the columns of Optuna's `trials_dataframe()`."""
     names = {loose(column.name) for column in columns}
     return (
@@ -36,7 +38,7 @@ def is_optuna(columns: Sequence[Column]) -> bool:
     )
 
 
-def score_column(source: Source, name: str) -> Column:
+def score_column(source: Source, name: str) -> Spec:
     """The named column, provided that it has one number for each row."""
     column = find_column(source.columns, name)
     if column.dtype not in ("text", "bytes", "bool") and column.shape in ((), (1,)):
@@ -48,7 +50,7 @@ def score_column(source: Source, name: str) -> Column:
     )
 
 
-def _first_value(source: Source, column: Column) -> str:
+def _first_value(source: Source, column: Spec) -> str:
     start = 0
     for chunk in source.chunks():
         for row in np.flatnonzero(chunk.has(column.path))[:1].tolist():
@@ -58,12 +60,12 @@ def _first_value(source: Source, column: Column) -> str:
     return f"it holds {column.dtype}"
 
 
-def match_action(columns: Sequence[Column], pattern: str) -> dict[FieldPath, Column]:
+def match_action(columns: Sequence[Spec], pattern: str) -> dict[FieldPath, Spec]:
     """The columns that a pattern selects, each under its path inside the action; () is the bare value."""
     if named := _named(columns, pattern):
         depth, members = named
         return {column.path[depth:]: column for column in members}
-    chosen: dict[FieldPath, Column] = {}
+    chosen: dict[FieldPath, Spec] = {}
     for part in filter(None, map(str.strip, pattern.split(","))):
         members = (
             (_named(columns, part) or (0, []))[1]
@@ -78,7 +80,7 @@ def match_action(columns: Sequence[Column], pattern: str) -> dict[FieldPath, Col
     return chosen
 
 
-def _named(columns: Sequence[Column], name: str) -> tuple[int, list[Column]] | None:
+def _named(columns: Sequence[Spec], name: str) -> tuple[int, list[Spec]] | None:
     """The column of that name, or the columns of the nested dict of that name, and the name's depth."""
     for spelling in str, loose:
         wanted = spelling(name)
@@ -110,7 +112,7 @@ class Trials:
                 f"a search needs --action and --score; the columns are {listed(c.name for c in columns)}"
             )
         self.score = score_column(source, _only_objective(columns) if score is None else score)
-        self._action: dict[FieldPath, Column]
+        self._action: dict[FieldPath, Spec]
         if action is None:
             params = [column for column in columns if loose(column.name).startswith(_PARAMS)]
             self._action = {(column.name.partition("_")[2],): column for column in params}
@@ -129,7 +131,7 @@ class Trials:
         self._whole: set[FieldPath] = set()
         if self.optuna:
             (name,) = distinct(["last_value"], (column.path[0] for column in columns))
-            self.field_columns.append(Column((name,), "float64"))
+            self.field_columns.append(Spec((name,), "float64"))
             self._whole = _widened_integers(source, list(self._action.values()))
 
     def __iter__(self) -> Iterator[TrialBatch]:
@@ -184,7 +186,7 @@ class Trials:
                     action[path[-1]] = value
         return actions
 
-    def _values(self, column: Column, chunk: Chunk) -> list[Any]:
+    def _values(self, column: Spec, chunk: Chunk) -> list[Any]:
         restore: Any = None
         if column.path in self._source.json_paths or (self._json_action and column.dtype == "text"):
             restore = partial(_json_value, column)
@@ -196,11 +198,11 @@ class Trials:
         return [None if not has else restore(value) if restore else value for value, has in values]
 
 
-def _python_values(column: Column, values: Array) -> list[Any]:
+def _python_values(column: Spec, values: Array) -> list[Any]:
     return [value.tolist() for value in values] if column.ragged else list(values.tolist())
 
 
-def _json_value(column: Column, text: str) -> Any:
+def _json_value(column: Spec, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -211,7 +213,7 @@ def _state_name(state: str) -> str:
     return state.upper().removeprefix("TRIALSTATE.")
 
 
-def optuna_state(source: Source) -> Column | None:
+def optuna_state(source: Source) -> Spec | None:
     """The state column, if the file is from Optuna."""
     if not is_optuna(source.columns):
         return None
@@ -234,14 +236,14 @@ def optuna_state(source: Source) -> Column | None:
     return None if unknown else column
 
 
-def _only_objective(columns: Sequence[Column]) -> str:
+def _only_objective(columns: Sequence[Spec]) -> str:
     names = [column.name for column in columns if _OBJECTIVE.fullmatch(loose(column.name))]
     if len(names) > 1:
         raise InvalidInput(f"the study has several objectives; choose one of {listed(names)} with --score")
     return names[0]
 
 
-def _widened_integers(source: Source, columns: list[Column]) -> set[FieldPath]:
+def _widened_integers(source: Source, columns: list[Spec]) -> set[FieldPath]:
     """pandas turns an integer column into floats when, and only when, it has gaps."""
     whole = {column.path for column in columns if column.dtype == "float64" and not column.shape}
     gaps: set[FieldPath] = set()

@@ -1,9 +1,10 @@
 """What an exported Parquet or npz file says about the collection that it came from."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from replaydb._core.rows.fields import Spec
 from replaydb._files.chunk import FieldPath
 
 
@@ -23,3 +24,17 @@ def decode_origin(text: bytes) -> Origin | None:
         return msgspec.json.decode(text, type=Origin)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def column_note(column: Spec) -> dict[str, Any]:
+    """A column as an exported file describes it. These three keys are part of the files' format."""
+    return {"path": column.path, "dtype": column.dtype, "shape": column.shape}
+
+
+def noted_column(note: dict[str, Any]) -> Spec:
+    """The column that a file describes. Raises msgspec.ValidationError if there can be no such column."""
+    column = msgspec.convert([note.get("path"), note.get("dtype"), note.get("shape", ())], Spec)
+    known = column.numeric or (column.dtype in ("text", "bytes") and not column.shape)
+    if not known or not column.path or None in column.shape[1:] or min(column.fixed_shape, default=0) < 0:
+        raise msgspec.ValidationError(f"column {column.name!r} cannot be {column.describe()}")
+    return column

@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from replaydb._core.arrays import objects
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.arrow import from_arrow, nested_batch, no_rows
-from replaydb._files.chunk import Chunk, Column, FieldPath, object_array
+from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.formatting import json_text, plain_values
 from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
-from replaydb._files.origin import decode_origin
+from replaydb._files.origin import column_note, decode_origin, noted_column
 from replaydb._files.source import Source
 
 # Parquet's lists have no length, so the shapes travel in the file's metadata.
@@ -26,9 +28,10 @@ _GROUP_ELEMENTS = 2**20
 _BATCH_BYTES = 2 * 2**20
 
 
-def write_parquet(file: BinaryIO, columns: Sequence[Column], chunks: Iterable[Chunk], origin: bytes) -> None:
+def write_parquet(file: BinaryIO, columns: Sequence[Spec], chunks: Iterable[Chunk], origin: bytes) -> None:
     schema = nested_batch(columns, no_rows(columns)).schema
-    schema = schema.with_metadata({_COLUMNS_KEY: msgspec.json.encode(columns), _ORIGIN_KEY: origin})
+    notes = msgspec.json.encode([column_note(column) for column in columns])
+    schema = schema.with_metadata({_COLUMNS_KEY: notes, _ORIGIN_KEY: origin})
     element_bytes = [np.dtype(column.dtype).itemsize for column in columns if column.shape]
     group_bytes = min(_BATCH_BYTES, _GROUP_ELEMENTS * min(element_bytes)) if element_bytes else CHUNK_BYTES // 2
     # Trying a dictionary on each column costs some 60 MB, and zstd finds the repeats anyway.
@@ -76,7 +79,7 @@ class _Leaf:
                 self.has_holes = True
                 return
 
-    def column(self) -> Column | None:
+    def column(self) -> Spec | None:
         """None if only JSON text can hold the values."""
         kind, types = self.element, pa.types
         if self.lengths:
@@ -87,13 +90,13 @@ class _Leaf:
             shape = (first or None, *(min(seen, default=0) for seen in self.lengths[1:]))
             if isinstance(self.kind, pa.FixedShapeTensorType):
                 shape = tuple(self.kind.shape)  # in the order stored, whatever the permutation
-            return Column(self.path, dtype, shape)
+            return Spec(self.path, dtype, shape)
         if types.is_nested(kind):
             return None
         binary = types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view
         if any(test(kind) for test in binary) and not _is_uuid(self.kind):
-            return Column(self.path, "bytes")
-        return Column(self.path, _numeric_dtype(kind) or "text")
+            return Spec(self.path, "bytes")
+        return Spec(self.path, _numeric_dtype(kind) or "text")
 
 
 class ParquetSource(Source):
@@ -120,17 +123,18 @@ class ParquetSource(Source):
         for leaf in self._leaves:
             self._add_column(leaf, declared.get(leaf.path))
 
-    def _declared(self) -> dict[FieldPath, Column]:
+    def _declared(self) -> dict[FieldPath, Spec]:
         text = (self._file.schema_arrow.metadata or {}).get(_COLUMNS_KEY, b"[]")
         try:
-            return {column.path: column for column in msgspec.json.decode(text, type=list[Column])}
+            notes = msgspec.json.decode(text, type=list[dict[str, Any]])
+            return {column.path: column for column in map(noted_column, notes)}
         except msgspec.DecodeError:
             return {}
 
-    def _add_column(self, leaf: _Leaf, declared: Column | None) -> None:
+    def _add_column(self, leaf: _Leaf, declared: Spec | None) -> None:
         column = leaf.column()
         if column is None:
-            column = Column(leaf.path, "text")
+            column = Spec(leaf.path, "text")
             self.json_paths.add(leaf.path)
             self.notes.append(f"column {column.name!r} is kept as JSON text: it is not a block of numbers")
         elif declared and declared.dtype == column.dtype and len(declared.shape) == len(leaf.lengths):
@@ -163,7 +167,7 @@ class ParquetSource(Source):
                 if column.dtype == "text":
                     spell = json_text if leaf.path in self.json_paths else str
                     texts = ["" if value is None else spell(value) for value in plain_values(array)]
-                    chunk.put(leaf.path, object_array(texts), array.is_valid().to_numpy(zero_copy_only=False))
+                    chunk.put(leaf.path, objects(texts), array.is_valid().to_numpy(zero_copy_only=False))
                 else:
                     chunk.put(leaf.path, *from_arrow(column, array))
             yield chunk

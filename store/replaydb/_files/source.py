@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput
-from replaydb._files.chunk import Chunk, Column, FieldPath
+from replaydb._files.chunk import Chunk, FieldPath, least_bytes
 from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
 from replaydb._files.origin import Origin
 
@@ -23,7 +24,7 @@ class Source(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.columns: list[Column] = []
+        self.columns: list[Spec] = []
         self.rows = 0
         self.notes: list[str] = []
         self.origin: Origin | None = None
@@ -75,7 +76,7 @@ class Source(ABC):
         self.close()
 
     def _least_row_bytes(self) -> int:
-        return sum(column.least_bytes for column in self.columns)
+        return least_bytes(self.columns)
 
     def _rows_per_chunk(self) -> int:
         return max(1, CHUNK_BYTES // max(8, self._least_row_bytes()))

@@ -36,7 +36,7 @@ class Field:
 
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):
-    """A field as the store knows it."""
+    """A field of a collection, or a column of a file."""
 
     path: Path
     dtype: str  # a name in NUMERIC, "text" or "bytes"
@@ -57,14 +57,24 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         return None in self.shape
 
     @property
+    def holds_objects(self) -> bool:
+        """Whether a column of its values is an array of Python objects, and not one block of numbers."""
+        return not self.numeric or self.ragged
+
+    @property
     def variable(self) -> bool:
         """Whether values differ in size, and so are held as byte strings outside the fixed record."""
         return self.compress or not self.numeric or self.ragged
 
     @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape without the dimension that varies."""
+        return tuple(size for size in self.shape if size is not None)
+
+    @property
     def elements(self) -> int:
         """The numbers in one value or, if it is ragged, in one entry of its first dimension."""
-        return math.prod(size for size in self.shape if size is not None)
+        return math.prod(self.fixed_shape)
 
     @property
     def nbytes(self) -> int:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.arrays import Array
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Array, Chunk, distinct, listed, shown
+from replaydb._files.chunk import Chunk, distinct, listed, shown
 from replaydb._files.csv.rows import Row, find_layout, read_rows
 from replaydb._files.csv.types import CellProfile, CellType, NumberHabits, decide, trimmed
 from replaydb._files.encoding import detect_encoding

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Array, Column, shown
+from replaydb._files.chunk import shown
 from replaydb._files.formatting import GUARDED_CELL
 from replaydb._files.json.types import MISSING_WORDS, IntegerRange, ValueProfile, fill
 
@@ -134,7 +136,7 @@ class CellProfile:
 
 @dataclass(frozen=True, slots=True)
 class CellType:
-    column: Column
+    column: Spec
     style: NumberStyle | None = None
     non_number: str | None = None
     note: str | None = None
@@ -209,10 +211,10 @@ def decide(profile: CellProfile, habits: NumberHabits) -> CellType:
     absent = profile.missing_word and f"column {name}: {profile.missing_word}, read as no value"
     if not profile.values:
         dtype = "text" if profile.missing_word else "float64"
-        return CellType(Column(path, dtype), POINT, profile.missing_word)
+        return CellType(Spec(path, dtype), POINT, profile.missing_word)
     style = habits.style_of(profile)
     if style and (number := profile.integers.dtype(style.decimal in profile.fractional)):
-        return CellType(Column(path, number), style, note=absent)
+        return CellType(Spec(path, number), style, note=absent)
     if style:
         reason = profile.integers.beyond_float
     elif profile.fits(GROUPED_POINT) or profile.fits(GROUPED_COMMA):
@@ -221,8 +223,8 @@ def decide(profile: CellProfile, habits: NumberHabits) -> CellType:
     else:
         reason = max(profile.misfits.values())[1]
     if profile.booleans:
-        return CellType(Column(path, "bool"), None, reason, absent)
+        return CellType(Spec(path, "bool"), None, reason, absent)
     if profile.arrays and (column := profile.arrays.column()):
         return CellType(column, None, reason, absent)
     surprising = 2 * profile.number_like >= profile.values
-    return CellType(Column(path, "text"), None, reason, f"column {name} is text: {reason}" if surprising else None)
+    return CellType(Spec(path, "text"), None, reason, f"column {name} is text: {reason}" if surprising else None)

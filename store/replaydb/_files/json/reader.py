@@ -12,8 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Chunk, Column, FieldPath, distinct, listed, shown
+from replaydb._files.chunk import Chunk, FieldPath, distinct, listed, shown
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.json.scanner import Scanner
 from replaydb._files.json.types import ValueProfile, fill
@@ -57,7 +58,7 @@ class JsonSource(Source):
     def _add_column(self, leaf: ValueProfile) -> None:
         column, reason = leaf.column(), leaf.non_number()
         if column is None:
-            column = Column(leaf.path, "text")
+            column = Spec(leaf.path, "text")
             self.json_paths.add(leaf.path)
             self.notes.append(f"column {column.name!r} is kept as JSON text: {reason}")
         elif column.dtype != "text" and "missing" in leaf.kinds:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.arrays import Array, objects
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
-from replaydb._files.chunk import Array, Column, FieldPath, object_array, shown
+from replaydb._files.chunk import FieldPath, blank, shown
 from replaydb._files.limits import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
 
 # Among numbers these mean "no value". Among text they are text: "none" is a common choice of setting.
@@ -127,20 +129,20 @@ class ValueProfile:
             else:
                 yield child
 
-    def column(self) -> Column | None:
+    def column(self) -> Spec | None:
         """The typed column that holds every value, or None if only JSON text can."""
         kinds = self.kinds.keys() - {"missing"}
         if kinds == {"array"}:
             shape = self._shape or (None,)
             dtype = "bool" if bool in self._elements else self._integers.dtype(self._elements != {int})
-            return Column(self.path, dtype, (None, *shape[1:]) if self._has_empty else shape) if dtype else None
+            return Spec(self.path, dtype, (None, *shape[1:]) if self._has_empty else shape) if dtype else None
         if kinds == {"bool"}:
-            return Column(self.path, "bool")
+            return Spec(self.path, "bool")
         if kinds - {"quoted"} == {"text"} or (self.kinds and not kinds):
-            return Column(self.path, "text")
+            return Spec(self.path, "text")
         if kinds <= {"int", "float", "quoted"}:
             dtype = self._integers.dtype(kinds != {"int"})
-            return Column(self.path, dtype) if dtype else None
+            return Spec(self.path, dtype) if dtype else None
         return None
 
     def non_number(self) -> str | None:
@@ -173,20 +175,20 @@ def _check_nested(value: Any, place: str, depth: int = 0) -> None:
             _check_nested(item, place, depth + 1)
 
 
-def fill(column: Column, values: Sequence[Any], as_json: bool = False) -> tuple[Array, Array]:
+def fill(column: Spec, values: Sequence[Any], as_json: bool = False) -> tuple[Array, Array]:
     """The column's array and presence flags for values that its profile has seen."""
     if column.dtype == "text":
         present = np.array([value is not None for value in values], bool)
         if as_json:
             values = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
-        return object_array([value or "" for value in values]), present
+        return objects([value or "" for value in values]), present
     present = np.array([not _is_missing(value) for value in values], bool)
     if column.ragged:
         arrays = [
-            np.array(value, column.dtype) if has and value else column.blank()
+            np.array(value, column.dtype) if has and value else blank(column)
             for value, has in zip(values, present, strict=True)
         ]
-        return object_array(arrays), present
+        return objects(arrays), present
     filled = np.zeros((len(values), *column.fixed_shape), column.dtype)
     if present.any():
         filled[present] = np.array([v for v, has in zip(values, present, strict=True) if has], column.dtype)

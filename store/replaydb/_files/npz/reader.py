@@ -17,9 +17,11 @@ import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
+from replaydb._core.arrays import Array, objects
+from replaydb._core.rows.fields import NUMERIC, Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.arrow import unflatten
-from replaydb._files.chunk import NUMERIC_DTYPES, Array, Chunk, Column, FieldPath, listed, object_array, spans
+from replaydb._files.chunk import Chunk, FieldPath, listed, spans
 from replaydb._files.limits import (
     CHUNK_BYTES,
     MAX_COLUMNS,
@@ -30,7 +32,7 @@ from replaydb._files.limits import (
     TOO_MANY_COLUMNS,
 )
 from replaydb._files.npz.writer import MemberNote
-from replaydb._files.origin import decode_origin
+from replaydb._files.origin import decode_origin, noted_column
 from replaydb._files.source import Source
 
 
@@ -52,7 +54,7 @@ class _Stored:
     """One array of the archive, with its companions and the columns that it gives."""
 
     values: _Member
-    columns: dict[FieldPath, Column]  # by the path inside a structured dtype
+    columns: dict[FieldPath, Spec]  # by the path inside a structured dtype
     lengths: _Member | None = None
     present: _Member | None = None
 
@@ -190,13 +192,15 @@ class NpzSource(Source):
 
 def _note(member: _Member) -> MemberNote | None:
     try:
-        return msgspec.json.decode(member.info.comment, type=MemberNote)
+        note = msgspec.json.decode(member.info.comment, type=MemberNote)
+        noted_column(note.column)
     except msgspec.DecodeError:
         return None
+    return note
 
 
 def _as_noted(member: _Member, note: MemberNote, members: dict[str, _Member]) -> _Stored:
-    column = note.column
+    column = noted_column(note.column)
     lengths, present = (members.get(name) if name else None for name in (note.lengths, note.present))
     stored = _Stored(member, {(): column}, lengths, present)
     if column.dtype == "text" and not note.lengths:
@@ -216,22 +220,22 @@ def _as_noted(member: _Member, note: MemberNote, members: dict[str, _Member]) ->
 
 def _fields(
     dtype: np.dtype[Any], shape: tuple[int, ...], name: str, inner: FieldPath
-) -> Iterator[tuple[FieldPath, Column | None]]:
+) -> Iterator[tuple[FieldPath, Spec | None]]:
     path, shape, dtype = (name, *inner), shape + dtype.shape, dtype.base
     if len(path) > MAX_DEPTH:
         raise InvalidInput(f"array {name!r} {TOO_DEEP}")
     if dtype.names:
         for field in dtype.names:
             yield from _fields(dtype[field], shape, name, (*inner, field))
-    elif dtype.name in NUMERIC_DTYPES:
-        yield inner, Column(path, dtype.name, shape)
+    elif dtype.name in NUMERIC:
+        yield inner, Spec(path, dtype.name, shape)
     elif dtype.kind in "USMm" and not shape:
-        yield inner, Column(path, "bytes" if dtype.kind == "S" else "text")
+        yield inner, Spec(path, "bytes" if dtype.kind == "S" else "text")
     else:
         yield inner, None
 
 
-def _native(column: Column, values: Array) -> Array:
+def _native(column: Spec, values: Array) -> Array:
     if values.dtype.kind in "USMm":
-        return object_array((values if column.dtype == "bytes" else values.astype(str)).tolist())
+        return objects((values if column.dtype == "bytes" else values.astype(str)).tolist())
     return np.ascontiguousarray(values, values.dtype.name)

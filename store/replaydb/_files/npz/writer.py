@@ -16,10 +16,13 @@ import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.arrow import flatten, unflatten
-from replaydb._files.chunk import Array, Chunk, Column, distinct
+from replaydb._files.chunk import Chunk, distinct
 from replaydb._files.limits import CHUNK_BYTES
+from replaydb._files.origin import column_note
 from replaydb._files.spool import TemporaryChunks
 
 _PIECE_BYTES = CHUNK_BYTES // 4
@@ -29,13 +32,13 @@ _LONGEST_COMMENT = 2**16 - 1
 class MemberNote(msgspec.Struct, omit_defaults=True):
     """What a member's comment says about it, and the names of its companions."""
 
-    column: Column
+    column: dict[str, Any]
     lengths: str | None = None
     present: str | None = None
 
 
 class _SpooledColumn:
-    def __init__(self, column: Column, spool: TemporaryChunks) -> None:
+    def __init__(self, column: Spec, spool: TemporaryChunks) -> None:
         self.column = column
         self._spool = spool
         self._rows = self._items = self._widest = 0
@@ -62,7 +65,7 @@ class _SpooledColumn:
         return self._spool.pieces((self.column.path, part))
 
     def write(self, archive: zipfile.ZipFile, name: str, taken: set[str]) -> None:
-        column, note = self.column, MemberNote(self.column)
+        column, note = self.column, MemberNote(column_note(self.column))
         # numpy drops trailing NULs, and pads every value to the longest.
         padded_bytes = 4 * self._widest * self._rows
         modest = padded_bytes <= max(CHUNK_BYTES, 32 * (self._items + self._rows)) and self._widest < 2**20
@@ -109,14 +112,14 @@ def _write_member(
             member.write(piece)
 
 
-def _member_name(column: Column) -> str:
+def _member_name(column: Spec) -> str:
     """A name that zip can hold, and that stays inside the folder where the archive is unpacked."""
     name = re.sub(r"[\0\\]", "_", "/".join(column.path))
     name = "/".join(part if part.strip(".") else "_" for part in name.split("/"))
     return name.removesuffix(".npy") + "_npy" if name.endswith(".npy") else name  # numpy would confuse it
 
 
-def write_npz(file: BinaryIO, columns: Sequence[Column], chunks: Iterable[Chunk], folder: Path, origin: bytes) -> None:
+def write_npz(file: BinaryIO, columns: Sequence[Spec], chunks: Iterable[Chunk], folder: Path, origin: bytes) -> None:
     """Spools in `folder`, beside the result: the system's temporary folder may be in memory."""
     with closing(TemporaryChunks(folder)) as spool:
         spooled = [_SpooledColumn(column, spool) for column in columns]

@@ -9,8 +9,8 @@ from replaydb import _protocol as p
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.fields import Spec, flatten
 from replaydb._errors import InvalidInput
-from replaydb._files import Chunk, Column, Origin, write_chunks
-from replaydb._files.chunk import spans
+from replaydb._files import Chunk, Origin, write_chunks
+from replaydb._files.chunk import least_bytes, spans
 from replaydb._handles.batch import Batch
 from replaydb._handles.collection import Collection
 from replaydb._handles.imported import Progress
@@ -26,11 +26,11 @@ def export(
     ids = collection.ids(where, params)
     collection._encoder.refresh()
     description = collection._encoder.description
-    fields = dict(_columns(collection, description.kind))
-    if not fields:
+    columns = list(_columns(collection, description.kind))
+    if not columns:
         raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
-    columns, settings = list(fields), description.settings
-    compressed = tuple(column.path for column, spec in fields.items() if spec.compress)
+    settings = description.settings
+    compressed = tuple(column.path for column in columns if column.compress)
     goal: Any = settings.goal
     origin = Origin(description.kind, settings.score, goal, settings.reference, compressed)
 
@@ -53,18 +53,18 @@ def _fetch(collection: Collection, ids: Array) -> Batch:
     return collection._batch(collection._connection.call(request))
 
 
-def _columns(collection: Collection, kind: str) -> Iterator[tuple[Column, Spec]]:
+def _columns(collection: Collection, kind: str) -> Iterator[Spec]:
     """An empty batch shows the columns that reads give, with next_obs added and frames stacked."""
     specs = {spec.path: spec for spec in collection._encoder.packer.layout.specs}
     for path, values in flatten(dict(_fetch(collection, NO_POSITIONS).items())):
         if spec := specs.get(("obs", *path[1:]) if (kind, path[0]) == ("episodes", "next_obs") else path):
-            yield Column(path, spec.dtype, spec.shape if values.dtype == object else values.shape[1:]), spec
+            yield Spec(path, spec.dtype, spec.shape if values.dtype == object else values.shape[1:], spec.compress)
 
 
-def _sizes(collection: Collection, ids: Array, columns: list[Column]) -> Array:
+def _sizes(collection: Collection, ids: Array, columns: list[Spec]) -> Array:
     """About what each row takes in memory. The few that are far above the average are looked up."""
     stats = collection.stats()
-    usual = max(stats.bytes // max(stats.rows, 1), sum(column.least_bytes for column in columns), 64)
+    usual = max(stats.bytes // max(stats.rows, 1), least_bytes(columns), 64)
     sizes = np.full(len(ids), usual, np.int64)
     if any(column.holds_objects for column in columns) and stats.bytes > _FETCH_BYTES:
         query = f"SELECT _id, _bytes FROM {view_name(collection.sql_name)} WHERE _bytes > ? ORDER BY _id"

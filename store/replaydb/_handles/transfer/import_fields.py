@@ -10,7 +10,7 @@ from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings
 from replaydb._errors import InvalidInput
-from replaydb._files import Chunk, Column, Source
+from replaydb._files import Chunk, Source
 from replaydb._files.chunk import distinct, listed, loose
 
 
@@ -23,8 +23,8 @@ class FieldPlan:
     """`score` is a buffer's score column, which must become a plain number at the top level."""
 
     def __init__(
-        self, source: Source, columns: Sequence[Column], kind: Kind, settings: Settings, held: tuple[Spec, ...],
-        score: Column | None = None,
+        self, source: Source, columns: Sequence[Spec], kind: Kind, settings: Settings, held: tuple[Spec, ...],
+        score: Spec | None = None,
     ) -> None:  # fmt: skip
         self.notes: list[str] = []
         self._source, self._budget = source, settings.budget
@@ -58,7 +58,7 @@ class FieldPlan:
                 self.notes.append(f"column {name!r} goes into the field {names[name]!r}")
         return names
 
-    def _spec(self, column: Column, path: Path, shape: tuple[int | None, ...]) -> Spec:
+    def _spec(self, column: Spec, path: Path, shape: tuple[int | None, ...]) -> Spec:
         origin = self._source.origin
         # Text does not tell 1 from 1.0, so the next file may bring fractions.
         widens = column.dtype == "int64" and not column.ragged and self._source.format not in ("parquet", "npz")
