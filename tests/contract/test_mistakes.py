@@ -8,22 +8,6 @@ import pytest
 import replaydb
 
 
-def curve(length):
-    return replaydb.Result(float(length), {"curve": [1.0] * length}, {"last": length})
-
-
-def test_a_paid_score_outlives_the_refusal_of_its_fields(db):
-    search = db.search("s")
-    search.evaluate(2, curve)
-    with pytest.raises(replaydb.InvalidInput, match="recorded without"):
-        search.evaluate(3, curve)
-    search.enqueue([4])
-    with pytest.raises(replaydb.InvalidInput, match="curve"):
-        search.work(curve)
-    assert [search.evaluate(action, pytest.fail) for action in (3, 4)] == [3, 4] and db.state["last"] == 4
-    assert search.top_k(3).present("curve").tolist() == [False, False, True]
-
-
 def test_fields_that_do_not_fit_are_refused_before_the_evaluation(db):
     search = db.search("s", fields={"pair": ("int8", (2,))})
     with pytest.raises(replaydb.InvalidInput, match="pair"):

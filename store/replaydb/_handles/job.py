@@ -9,9 +9,11 @@ from typing import Any, Literal, Self
 
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
+from replaydb._core.rows.packing import Values
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._handles.encoder import Encoder
-from replaydb._handles.results import Fields, Result, record_of
+from replaydb._handles.results import Fields, Result, record_of, score_of
+from replaydb._handles.salvage import remainders
 
 
 class Job:
@@ -43,19 +45,34 @@ class Job:
         """Commit the result, with the options of `Search.record`, and return the score."""
         return self._finish(score, fields, on_policy, replay, state, None)
 
+    def _check_room(self, values: Values) -> None:
+        """Refuse, before it is paid for, an evaluation whose action or fields could not be stored."""
+        self._encoder.current().row(values | {("action_str",): self._action.decode()})
+
     def _done_for_good(
         self, result: float | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True,
         state: Fields = None,
     ) -> float:  # fmt: skip
-        """For a caller that cannot try again: a score that has been paid for outlives the refusal of its fields."""
+        """For a caller that cannot try again: a score that has been paid for outlives the refusal of the rest.
+
+        Raises InvalidInput if anything was left out. The job has ended if the score was recorded.
+        """
         try:
             return self.done(result, fields, on_policy, replay, state=state)
         except InvalidInput as error:
-            if isinstance(result, Result):
-                with suppress(InvalidInput):
-                    self.done(Result(result.score, None, result.state), fields, on_policy, replay, state=state)
-                    error.add_note(f"The score, {result.score}, was recorded without the Result's fields.")
-            raise
+            if not isinstance(result, Result):
+                raise
+            refusal = error
+        for remainder, lost in remainders(result, self._encoder):
+            message = f"{refusal} The score, {remainder.score}, was recorded without {' and '.join(lost)}."
+            try:
+                score = self._finish(remainder, fields, on_policy, replay, state, message if lost else None)
+            except InvalidInput:
+                continue
+            if lost:
+                raise type(refusal)(message)
+            return score
+        raise refusal
 
     def fail(self, error: str | BaseException | None = None, *, retry: bool = False) -> None:
         """Give the action the final status "failed", as a NaN score does. With `retry`, it may be tried again."""
@@ -90,7 +107,7 @@ class Job:
                 self._connection.call(request)  # the evaluation has been paid for
             raise
         self._ended = True
-        return float(score.score if isinstance(score, Result) else score)
+        return score_of(score.score if isinstance(score, Result) else score)
 
     def _end(self, status: Literal["failed", "released"], error: str | None) -> None:
         self._connection.submit(p.EndClaim(self._name, self._token, status, error))

@@ -32,7 +32,21 @@ class Result:
 
     @property
     def status(self) -> Literal["done", "failed"]:
-        return "failed" if math.isnan(self.score) else "done"
+        return "failed" if math.isnan(score_of(self.score)) else "done"
+
+
+def score_of(value: Any) -> float:
+    """A number, or the only number in an array, tensor or list, as a model's prediction for one input is."""
+    if isinstance(value, tuple | Mapping):
+        raise InvalidType(
+            f"For a score with fields, give replaydb.Result(score, fields); got {arguments.brief(value)}."
+        )
+    if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list):
+        value = value[0]
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and set(shape) == {1} and hasattr(value, "item"):
+        value = value.item()
+    return arguments.any_number("The score", value)
 
 
 def new_token() -> str:
@@ -58,13 +72,9 @@ def record_of(
 ) -> p.Record:  # fmt: skip
     """`on_policy=None` leaves a held sample's flag as it is."""
     result = score if isinstance(score, Result) else Result(score)
-    if isinstance(score, tuple | Mapping):
-        raise InvalidType(
-            f"For a score with fields, give replaydb.Result(score, fields); got {arguments.brief(score)}."
-        )
     values = search_fields(fields) | search_fields(result.fields)
     values["action_str",] = action.decode()
-    values["score",] = arguments.any_number("The score", result.score)
+    values["score",] = score_of(result.score)
     if on_policy is not None:
         values["on_policy",] = bool(on_policy)
     entries = encoded_state(state) | encoded_state(result.state)

@@ -19,7 +19,7 @@ from replaydb._core.rows.layout import Rows
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.job import Job
-from replaydb._handles.results import Fields, Result, encoded_state, new_token, record_of, search_fields
+from replaydb._handles.results import Fields, Result, encoded_state, new_token, record_of, score_of, search_fields
 from replaydb._handles.table import Table
 from replaydb._handles.waiting import wait_for
 
@@ -60,9 +60,9 @@ class Search(Table):
                     self._connection.submit(p.Revisit(self.name, encoded))
                     self._connection.flush()
                 return answer.score
-            if values:
-                self._encoder.current().row(values)
-            with self._job(token, encoded) as job:
+            job = self._job(token, encoded)
+            job._check_room(values)
+            with job:
                 _evaluating.add(mine)
                 return job._done_for_good(fn(action), fields, on_policy, replay, state)
 
@@ -123,7 +123,7 @@ class Search(Table):
     def _result_rows(self, many: Sequence[Any], scores: Any, fields: Fields, on_policy: bool) -> Rows:
         values = search_fields(fields)
         values["action_str",] = [canonical(action).decode() for action in _many("actions", many)]
-        values["score",] = np.array([arguments.any_number("A score", score) for score in _many("scores", scores)])
+        values["score",] = np.array([score_of(score) for score in _many("scores", scores)])
         values["on_policy",] = np.full(len(values["score",]), bool(on_policy))
         rows = self._encoder.current().columns(*packing.columns_of(values))
         rows.ids = self._connection.take_ids(len(rows)) + np.arange(len(rows))
@@ -159,20 +159,14 @@ class Search(Table):
         """Evaluate queued actions until the queue is finished. Returns how many this call finished.
 
         If `fn` raises, the error is logged and the action is tried again, up to `max_attempts` times in all.
+        So it is if `fn` returns no score. Fields or state that cannot be stored are logged and left out.
         """
 
         def work_once(token: str) -> bool | None:
             if (job := self._take(token, timeout)) is None:
                 return None
             with job, suppress(ClaimLost):
-                try:
-                    result = fn(job.action)
-                except Exception as error:
-                    logging.getLogger("replaydb").warning("%r failed", job, exc_info=True)
-                    job.fail(error, retry=True)
-                else:
-                    job._done_for_good(result)
-                    return True
+                return _attempt(job, fn)
             return False
 
         finished = sum(iter(lambda: self._with_token(work_once), None))
@@ -231,6 +225,28 @@ class Search(Table):
 
     def _batch(self, drawn: p.Drawn) -> Batch:
         return _with_actions(Rows.unpack(drawn.rows), drawn)
+
+
+def _attempt(job: Job, fn: Callable[[Any], float | Result]) -> bool:
+    """Whether a score was recorded. What goes wrong with this action alone is logged, so that the queue goes on."""
+    try:
+        job._check_room({})
+        result = fn(job.action)
+    except Exception as error:
+        return _failed(job, error)
+    try:
+        job._done_for_good(result)
+    except InvalidInput as error:
+        if not job._ended:
+            return _failed(job, error)
+        logging.getLogger("replaydb").warning("%r: %s", job, error)
+    return True
+
+
+def _failed(job: Job, error: Exception) -> bool:
+    logging.getLogger("replaydb").warning("%r failed", job, exc_info=error)
+    job.fail(error, retry=True)
+    return False
 
 
 def _with_actions(rows: Rows, drawn: p.Drawn) -> Batch:
