@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from replaydb._report.markup import figure, text
+from markupsafe import Markup
+
+from replaydb._report.markup import Macros, figure, parts
 
 Point = tuple[float, float]
 
 _WIDTH, _HEIGHT, _TOP, _RIGHT, _BOTTOM = 520, 230, 8, 18, 38
 _CHARACTER = 6.4  # a generous width for one character of a label
 _UNITS = [(86_400.0, "days"), (3600.0, "hours"), (60.0, "minutes")]
+
+_shapes = Macros("shapes.svg")
 
 
 class Scale:
@@ -59,7 +63,7 @@ class Plot:
         self._x, self._y, self._x_label = x, y, x_label
         self._left = round(12 + _CHARACTER * max([3, *(len(label) for _, label in y.ticks())]))
         self._width, self._height = _WIDTH - self._left - _RIGHT, _HEIGHT - _TOP - _BOTTOM
-        self._marks: list[str] = []
+        self._marks: list[Markup] = []
 
     def _at(self, x: float, y: float) -> Point:
         return self._x(x) * self._width, (1 - self._y(y)) * self._height
@@ -68,29 +72,29 @@ class Plot:
         return " ".join("{:.1f},{:.1f}".format(*self._at(*point)) for point in points)
 
     def line(self, points: Iterable[Point], kind: str) -> None:
-        self._marks.append(f'<polyline class="{kind}" points="{self._points(points)}"/>')
+        self._marks.append(_shapes.line(self._points(points), kind))
 
     def area(self, outline: Iterable[Point], kind: str) -> None:
-        self._marks.append(f'<polygon class="{kind}" points="{self._points(outline)}"/>')
+        self._marks.append(_shapes.area(self._points(outline), kind))
 
     def dots(self, points: Iterable[Point], kind: str) -> None:
         strokes = "".join(f"M{self._points([point])}h0" for point in points)
-        self._marks.append(f'<path class="{kind}" d="{strokes}"/>')
+        self._marks.append(_shapes.path(strokes, kind))
 
     def bar(self, start: float, stop: float, count: int, kind: str, tip: str) -> None:
         (left, top), (right, _) = self._at(start, count), self._at(stop, 0)
         height = max(self._height - top, 1.5)  # one row among a million still shows
-        self._marks.append(_rect(left, self._height - height, max(right - left - 1, 2), height, kind, tip))
+        self._marks.append(_shapes.rect(left, self._height - height, max(right - left - 1, 2), height, kind, tip))
 
-    def svg(self, description: str) -> str:
-        parts = []
+    def svg(self, description: str) -> Markup:
+        drawn = []
         for place, label in self._y.ticks():
             y = _TOP + (1 - place) * self._height
-            parts.append(f'<path class="grid" d="M{self._left} {y:.1f}h{self._width}"/>')
-            parts.append(_label(self._left - 7, y + 4, label, "end"))
-        parts.append(_x_axis(self._x, self._left, _TOP + self._height, self._x_label))
-        frame = f'<svg x="{self._left}" y="{_TOP}" width="{self._width}" height="{self._height}">'
-        return _svg(_HEIGHT, description, [*parts, frame, *self._marks, "</svg>"])
+            drawn.append(_shapes.path(f"M{self._left} {y:.1f}h{self._width}", "grid"))
+            drawn.append(_shapes.label(self._left - 7, y + 4, label, "end"))
+        drawn += _x_axis(self._x, self._left, _TOP + self._height, self._x_label)
+        drawn.append(_shapes.clipped(self._left, _TOP, self._width, self._height, self._marks))
+        return _shapes.chart(_WIDTH, _HEIGHT, description, drawn)
 
 
 def steps(points: Sequence[Point], end: float) -> list[Point]:
@@ -99,59 +103,43 @@ def steps(points: Sequence[Point], end: float) -> list[Point]:
     return [corner for (x, y), stop in zip(points, stops, strict=True) for corner in ((x, y), (stop, y))]
 
 
-def legend(*entries: tuple[str, str]) -> str:
+def legend(*entries: tuple[str, str]) -> Markup:
     """Each is a mark's kind and what it stands for."""
-    keys = (f'<span><i class="{kind}"></i>{text(meaning)}</span>' for kind, meaning in entries)
-    return f'<p class="legend">{"".join(keys)}</p>'
+    return parts.legend(entries)
 
 
-def shares(items: Sequence[tuple[str, float, str]], description: str) -> str:
+def shares(items: Sequence[tuple[str, float, str]], description: str) -> Markup:
     """A bar for each name, amount and label."""
-    left, most, parts = 130, max(amount for _, amount, _ in items) or 1, []
+    left, most, drawn = 130, max(amount for _, amount, _ in items) or 1, []
     for number, (name, amount, label) in enumerate(items):
         y, width = 6 + 26 * number, max(1.5, amount / most * (_WIDTH - left - 100))
-        parts += [_label(left - 8, y + 13, name, "end", 18), _rect(left, y, width, 18, "main", name)]
-        parts.append(_label(left + width + 7, y + 13, label, "start"))
-    return _svg(8 + 26 * len(items), description, parts)
+        drawn += [_shapes.label(left - 8, y + 13, name, "end", 18), _shapes.rect(left, y, width, 18, "main", name)]
+        drawn.append(_shapes.label(left + width + 7, y + 13, label, "start"))
+    return _shapes.chart(_WIDTH, 8 + 26 * len(items), description, drawn)
 
 
-def lanes(rows: Sequence[tuple[str, dict[int, int]]], spans: int, seconds: float, description: str) -> str:
+def lanes(rows: Sequence[tuple[str, dict[int, int]]], spans: int, seconds: float, description: str) -> Markup:
     """A lane for each name, shaded by its counts in equal spans of time."""
-    left, height, parts = 130, 32 if len(rows) <= 5 else 15, []
+    left, height, drawn = 130, 32 if len(rows) <= 5 else 15, []
     width, most = _WIDTH - left - _RIGHT, max(max(counts.values()) for _, counts in rows)
     for number, (name, counts) in enumerate(rows):
         y = _TOP + height * number
-        parts.append(_label(left - 8, y + height / 2 + 2, name if len(name) <= 18 else f"…{name[-17:]}", "end"))
-        parts.append(_rect(left, y, width, height - 4, "track", f"{name}: {figure(sum(counts.values()))}"))
-        parts += (
-            f'<path class="cell" opacity="{0.25 + 0.75 * count / most:.2f}" '
-            f'd="M{left + width * span / spans:.1f} {y}h{width / spans - 0.8:.1f}v{height - 4}'
-            f'H{left + width * span / spans:.1f}"/>'
-            for span, count in counts.items()
-        )
+        drawn.append(_shapes.label(left - 8, y + height / 2 + 2, name if len(name) <= 18 else f"…{name[-17:]}", "end"))
+        drawn.append(_shapes.rect(left, y, width, height - 4, "track", f"{name}: {figure(sum(counts.values()))}"))
+        for span, count in counts.items():
+            x = left + width * span / spans
+            outline = f"M{x:.1f} {y}h{width / spans - 0.8:.1f}v{height - 4}H{x:.1f}"
+            drawn.append(_shapes.path(outline, "cell", 0.25 + 0.75 * count / most))
     size, unit = time_unit(seconds)
     bottom = _TOP + height * len(rows)
-    parts.append(_x_axis(Scale(0, seconds / size or 1), left, bottom, unit))
-    return _svg(bottom + _BOTTOM, description, parts)
+    drawn += _x_axis(Scale(0, seconds / size or 1), left, bottom, unit)
+    return _shapes.chart(_WIDTH, bottom + _BOTTOM, description, drawn)
 
 
-def _x_axis(scale: Scale, left: int, y: int, title: str) -> str:
+def _x_axis(scale: Scale, left: int, y: int, title: str) -> list[Markup]:
     width = _WIDTH - left - _RIGHT
-    parts = [f'<path class="axis" d="M{left} {y}h{width}"/>', _label(left + width / 2, y + 34, title, "middle")]
+    drawn = [_shapes.path(f"M{left} {y}h{width}", "axis"), _shapes.label(left + width / 2, y + 34, title, "middle")]
     for place, label in scale.ticks():
         x = left + place * width
-        parts += [f'<path class="axis" d="M{x:.1f} {y}v4"/>', _label(x, y + 17, label, "middle")]
-    return "".join(parts)
-
-
-def _label(x: float, y: float, words: str, anchor: str, longest: int = 60) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text(words, longest)}</text>'
-
-
-def _rect(x: float, y: float, width: float, height: float, kind: str, tip: str) -> str:
-    box = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-    return f'<rect class="{kind}" {box}><title>{text(tip)}</title></rect>'
-
-
-def _svg(height: int, description: str, parts: Iterable[str]) -> str:
-    return f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{text(description)}">{"".join(parts)}</svg>'
+        drawn += [_shapes.path(f"M{x:.1f} {y}v4", "axis"), _shapes.label(x, y + 17, label, "middle")]
+    return drawn

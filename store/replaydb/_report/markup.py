@@ -1,14 +1,43 @@
-"""Text, figures and tables as HTML. Users' text reaches the page only through `text`."""
+"""The templates, and the parts that panels are made of.
+
+All markup is in `templates/`, where Jinja escapes every value that is not `Markup`, the result of another template.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Callable, Iterable, Sequence
+
+import jinja2
+from markupsafe import Markup
 
 
-def text(value: object, longest: int = 120) -> str:
+def _shown(value: object, longest: int = 120) -> str:
+    """Users' text, cut short and with its control characters spelled out."""
     whole = str(value)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:longest])
-    return escape(shown) + "…" * (len(whole) > longest)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:longest]) + "…" * (len(whole) > longest)
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.filters["shown"] = _shown
+
+
+class Macros:
+    """The macros of a template, as methods."""
+
+    def __init__(self, template: str) -> None:
+        self._template = template
+
+    def __getattr__(self, name: str) -> Callable[..., Markup]:
+        macro: Callable[..., Markup] = getattr(TEMPLATES.get_template(self._template).module, name)
+        return macro
+
+
+parts = Macros("parts.html")
 
 
 def figure(value: float | None) -> str:
@@ -21,40 +50,27 @@ def figure(value: float | None) -> str:
     return "NaN" if math.isnan(value) else f"{value:,.7g}"
 
 
-def tiles(*items: tuple[str, str, str]) -> str:
-    """Each is a label, a value and a remark."""
-    cells = (
-        f"<div><dt>{text(label)}</dt><dd>{text(value)}<small>{text(remark)}</small></dd></div>"
-        for label, value, remark in items
-    )
-    return f'<dl class="tiles">{"".join(cells)}</dl>'
+def panel(title: str, body: Markup, note: str = "", *, wide: bool = False) -> Markup:
+    return parts.panel(title, body, note, wide)
 
 
-def panel(title: str, body: str, note: str = "", *, wide: bool = False) -> str:
-    kind = ' class="wide"' * wide
-    return f"<figure{kind}><h3>{text(title)}</h3>{body}<figcaption>{text(note, 400)}</figcaption></figure>"
-
-
-def nothing(message: str) -> str:
-    return f'<p class="nothing">{text(message, 400)}</p>'
-
-
-class Html(str):
-    """A table cell that is markup already."""
+def nothing(message: str) -> Markup:
+    return parts.nothing(message)
 
 
 class Figure(str):
     """A table cell that is aligned as a number."""
 
 
-def table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
     """Columns with nothing in them are left out."""
-    cells = [[Figure(figure(v)) if isinstance(v, int | float) and type(v) is not bool else v for v in r] for r in rows]
-    kinds = [' class="n"' * any(isinstance(row[n], Figure) for row in cells) for n in range(len(names))]
-    used = [n for n in range(len(names)) if any(row[n] not in (None, "") for row in cells)]
+    cells = [[_cell(value) for value in row] for row in rows]
+    used = [n for n in range(len(names)) if any(row[n] != "" for row in cells)]
+    numeric = [any(isinstance(row[n], Figure) for row in cells) for n in used]
+    return parts.table([names[n] for n in used], numeric, [[row[n] for n in used] for row in cells])
 
-    def line(tag: str, values: Sequence[object]) -> str:
-        shown = [v if isinstance(v, Html) else "" if v is None else text(v, 60) for v in values]
-        return "<tr>" + "".join(f"<{tag}{kinds[n]}>{shown[n]}</{tag}>" for n in used) + "</tr>"
 
-    return f'<div class="scroll"><table>{line("th", names)}{"".join(line("td", row) for row in cells)}</table></div>'
+def _cell(value: object) -> object:
+    if isinstance(value, int | float) and type(value) is not bool:
+        return Figure(figure(value))
+    return "" if value is None else value

@@ -3,22 +3,31 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from importlib import resources
+from typing import NamedTuple
+
+from markupsafe import Markup
 
 import replaydb
 from replaydb import Stats, Store
 from replaydb._core.sizes import format_size
 from replaydb._report import panels
-from replaydb._report.markup import Figure, Html, figure, nothing, panel, table, text, tiles
+from replaydb._report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._report.scores import Scores
 from replaydb._report.subject import Querier, Subject
 
 MOST_SECTIONS = 6
 _MOST_LISTED = 25
 _MANY_SEARCHES = 10
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
-Panel = Callable[[], str]
+Panel = Callable[[], Markup]
+Tile = tuple[str, str, str]  # a label, a value and a remark
+
+
+class Section(NamedTuple):
+    totals: list[Tile]
+    panels: list[Markup]
+    name: str = ""
+    subtitle: str = ""
 
 
 class Report:
@@ -33,21 +42,21 @@ class Report:
         elif len(everything) > MOST_SECTIONS:
             everything.sort(key=lambda stats: -(stats.evaluated or stats.rows + stats.evicted))
         detailed = everything if only else everything[:MOST_SECTIONS]
-        body = [self._overview(everything, len(detailed))] if len(everything) != 1 else []
-        body += (self._section(number, stats) for number, stats in enumerate(detailed))
-        self.html = _document(title, "\n".join(body))
+        self.html = TEMPLATES.get_template("page.html").render(
+            title=title,
+            now=datetime.now(UTC),
+            overview=self._overview(everything, len(detailed)) if len(everything) > 1 else None,
+            sections=[self._section(stats) for stats in detailed],
+        )
 
-    def _drawn(self, name: str, draw: Panel) -> str:
+    def _drawn(self, name: str, draw: Panel) -> Markup:
         try:
             return draw()
         except (replaydb.QueryFailed, replaydb.Timeout) as error:
             self.problems.append(f"A panel of {name!r} is missing: {error}")
             return panel("Missing panel", nothing(str(error)))
 
-    def _overview(self, everything: list[Stats], detailed: int) -> str:
-        if not everything:
-            return f"<section>{nothing('This store is empty: it has no buffer, search or episode set yet.')}</section>"
-
+    def _overview(self, everything: list[Stats], detailed: int) -> Section:
         def total(name: str) -> int:
             return sum(getattr(stats, name) for stats in everything)
 
@@ -56,7 +65,7 @@ class Report:
         totals += [(name.capitalize(), figure(total(name)), "") for name in ("evaluated", "episodes") if total(name)]
         rows = (
             [
-                Html(f'<a href="#c{n}">{text(s.name, 60)}</a>' if n < detailed else text(s.name, 60)),
+                parts.section_link(n, s.name) if n < detailed else s.name,
                 *(s.kind, s.rows, Figure(format_size(s.bytes)), Figure(format_size(s.budget) if s.budget else "")),
                 *(s.evicted, s.evaluated or None, s.best),
             ]
@@ -69,7 +78,7 @@ class Report:
         ) * (len(everything) > detailed)
         drawn = [self._drawn("the overview", draw) for draw in self._across_searches(everything)]
         drawn.append(panel("Collections", listing, note, wide=True))
-        return f'<section>{tiles(*totals)}<div class="panels">{"".join(drawn)}</div></section>'
+        return Section(totals, drawn)
 
     def _across_searches(self, everything: list[Stats]) -> Iterator[Panel]:
         if len(searches := [stats for stats in everything if stats.kind == "search"]) < _MANY_SEARCHES:
@@ -80,12 +89,11 @@ class Report:
             scores = Scores(reader, noun, None, f"SELECT {column}::DOUBLE AS value FROM report_totals")
             yield partial(scores.histogram, f"{noun.capitalize()} of each search", f"{len(searches):,} searches.")
 
-    def _section(self, number: int, stats: Stats) -> str:
+    def _section(self, stats: Stats) -> Section:
         subject = Subject(self._db, stats.name)
         goal = {"max": ", higher is better", "min": ", lower is better"}[subject.settings.goal] * bool(subject.score)
-        drawn = "".join(self._drawn(stats.name, draw) for draw in _panels(subject, stats, self._k))
-        heading = f"<h2><bdi>{text(stats.name)}</bdi><small>{stats.kind}{goal}</small></h2>"
-        return f'<section id="c{number}">{heading}{_totals(stats)}<div class="panels">{drawn}</div></section>'
+        drawn = [self._drawn(stats.name, draw) for draw in _panels(subject, stats, self._k)]
+        return Section(_totals(stats), drawn, stats.name, stats.kind + goal)
 
 
 def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
@@ -130,7 +138,7 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
         yield partial(panels.top_rows, subject, score, k)
 
 
-def _totals(stats: Stats) -> str:
+def _totals(stats: Stats) -> list[Tile]:
     shown = [("Best score", figure(stats.best), "")] * (stats.best is not None)
     if stats.kind == "search":
         pending = ", ".join(f"{n:,} {name}" for name in ("running", "queued") if (n := getattr(stats, name)))
@@ -142,25 +150,4 @@ def _totals(stats: Stats) -> str:
     shown.append((held, figure(stats.rows), f"of {stats.capacity:,}" if stats.capacity else ""))
     shown.append(("Size", format_size(stats.bytes), of_budget))
     shown.append(("Evicted", figure(stats.evicted), f"{stats.compressed:,} kept as codes" * bool(stats.compressed)))
-    return tiles(*shown, *[("Staged", figure(stats.staged), "")] * bool(stats.staged))
-
-
-def _document(title: str, body: str) -> str:
-    style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{text(title)}: replaydb report</title>
-<style>{style}</style>
-</head>
-<body>
-<header><h1>{text(title)}</h1><p>replaydb report, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p></header>
-<main>
-{body}
-</main>
-</body>
-</html>
-"""
+    return shown + [("Staged", figure(stats.staged), "")] * bool(stats.staged)

@@ -4,12 +4,13 @@ from collections import defaultdict
 from itertools import accumulate
 
 import numpy as np
+from markupsafe import Markup
 
 from replaydb import Stats
 from replaydb._core.rows.fields import Spec
 from replaydb._core.sizes import format_size
 from replaydb._report import charts
-from replaydb._report.markup import Figure, Html, figure, nothing, panel, table, text
+from replaydb._report.markup import Figure, figure, nothing, panel, parts, table
 from replaydb._report.subject import Subject
 
 _MOST_FIELDS = 8
@@ -20,7 +21,7 @@ _TIME_SPANS = 60
 _EVICTION_SPANS = 150
 
 
-def bytes_by_field(subject: Subject, stats: Stats) -> str:
+def bytes_by_field(subject: Subject, stats: Stats) -> Markup:
     sums = ", ".join(["0", *(_stored_size(subject, spec) for spec in subject.specs if spec.variable)])
     ((count, _, *measured),) = subject.rows(f"SELECT count(*), {sums} FROM {subject.view} v")
     if not count:
@@ -46,7 +47,7 @@ def _stored_size(subject: Subject, spec: Spec) -> str:
     return f"coalesce(sum({size}), 0)::BIGINT"
 
 
-def evictions(subject: Subject) -> str:
+def evictions(subject: Subject) -> Markup:
     spans = subject.rows(
         f"""WITH e AS (SELECT epoch(time) - min(epoch(time)) OVER () AS t, rows, bytes
             FROM meta.evictions WHERE collection = $name)
@@ -67,7 +68,7 @@ def evictions(subject: Subject) -> str:
     return panel("Evictions", charts.legend(("line", "rows evicted so far")) + plot.svg("Evictions"), note)
 
 
-def workers(subject: Subject) -> str:
+def workers(subject: Subject) -> Markup:
     view, ended = ("attempts", "finished") if subject.kind == "search" else ("episodes", "ended")
     source = f"FROM meta.{view} WHERE collection = $name"
     cells = subject.rows(
@@ -91,7 +92,7 @@ def workers(subject: Subject) -> str:
     return panel("Worker activity", charts.lanes(list(lanes.items()), _TIME_SPANS, seconds, "Worker activity"), note)
 
 
-def top_rows(subject: Subject, score: Spec, k: int) -> str:
+def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
     is_search = subject.kind == "search"
     hidden = {"action_str", "on_policy", "rank" * (subject.settings.reference is None)} if is_search else set()
     others = [spec for spec in subject.specs if spec.path != score.path and spec.path[0] not in hidden]
@@ -104,7 +105,7 @@ def top_rows(subject: Subject, score: Spec, k: int) -> str:
         f"ORDER BY {column} {order}, v._seq LIMIT {k}"
     )
     cells = [
-        [place, *map(_cell, values), Html(f"<code>{text(last, 1000)}</code>") if is_search else last]
+        [place, *map(_cell, values), parts.code(last) if is_search else last]
         for place, (*values, last) in enumerate(rows, 1)
     ]
     body = table(["#", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
@@ -127,7 +128,7 @@ def _cell(value: object) -> object:
     return f"[{', '.join(items + ['…'] * (len(value) > _SHOWN_VALUES))}]"
 
 
-def top_episodes(subject: Subject, k: int) -> str:
+def top_episodes(subject: Subject, k: int) -> Markup:
     rows = subject.rows(
         f"""SELECT "return", length, episode, status, stream, strftime(ended, '%Y-%m-%d %H:%M:%S')
         FROM meta.episodes WHERE collection = $name AND status IN ('terminated', 'truncated') AND NOT isnan("return")

@@ -5,6 +5,8 @@ from functools import cached_property
 from statistics import median_low
 from typing import NamedTuple
 
+from markupsafe import Markup
+
 from replaydb._report.charts import Plot, Point, Scale, legend, steps
 from replaydb._report.markup import figure, nothing, panel
 from replaydb._report.subject import Querier
@@ -52,11 +54,11 @@ class Scores:
         listed = "; ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         return f" Not drawn: {listed}." if listed else ""
 
-    def _blank(self, title: str) -> str:
+    def _blank(self, title: str) -> Markup:
         message = f"No {'finite ' * bool(self._spread.total)}{self._noun} yet."
         return panel(title, nothing(message), self._left_out())
 
-    def trend(self, title: str, x_label: str, note: str, *, best: bool = True) -> str:
+    def trend(self, title: str, x_label: str, note: str, *, best: bool = True) -> Markup:
         """Every value if they are few, or else a band; over it, the best so far or the median."""
         spread, better = self._spread, min if self._goal == "min" else max
         order = "ASC" if self._goal == "min" else "DESC"
@@ -96,7 +98,7 @@ class Scores:
             keys.append(("record", f"best so far, {figure(points[-1][1])}"))
         return panel(title, legend(*keys[::-1]) + plot.svg(title), note + self._left_out())
 
-    def histogram(self, title: str, note: str, held: str | None = None) -> str:
+    def histogram(self, title: str, note: str, held: str | None = None) -> Markup:
         """`held` is a query for those of the values that have not been evicted."""
         spread = self._spread
         if not spread.finite:
