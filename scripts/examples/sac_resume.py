@@ -23,7 +23,7 @@ RECENT_RETURN = """
 
 
 def load_or_create(folder: Path, seed: int) -> SAC:
-    env, buffer = gymnasium.make("Pendulum-v1"), {"path": folder / "run.duckdb"}
+    env, buffer = gymnasium.make("Pendulum-v1"), {"path": folder / "run.duckdb", "resume": True}
     if (folder / "model.zip").exists():
         model = SAC.load(folder / "model.zip", env, replay_buffer_kwargs=buffer)
         model.set_random_seed(seed + model.num_timesteps)  # or it would meet the same starting states again

@@ -10,6 +10,8 @@ from support import check_and_empty
 NEEDS = {
     "test_gym_recording.py": "gymnasium",
     "test_sb3_samples.py": "stable_baselines3",
+    "test_sb3_saving.py": "stable_baselines3",
+    "test_sb3_surroundings.py": "stable_baselines3",
     "test_sb3_training.py": "stable_baselines3",
     "test_torch_dataset.py": "torch",
 }

@@ -1,6 +1,9 @@
 """ReplayBuffer: the stock buffer's interface and samples, on an episode set."""
 
 import os
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from types import EllipsisType as Omitted
 from typing import Any, Literal
 
@@ -15,32 +18,55 @@ from replaydb._connection.address import resolved
 from replaydb._core import arguments, settings
 from replaydb._core.arrays import Array
 from replaydb._core.sizes import Size
-from replaydb._errors import Empty, FileMissing, InvalidInput, NotFound
-from replaydb._handles import opening
-from replaydb._handles.episodes.episode_set import Episodes
+from replaydb._errors import Empty, InvalidInput, InvalidType, NotFound
+from replaydb._handles.batch import Batch
 from replaydb._handles.store import Store
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
+from replaydb.sb3._actions import ADVICE, ActionRange
 from replaydb.sb3._ahead import DrawnAhead, seed
+from replaydb.sb3._algorithm import DefaultGamma, calling_algorithm, warn_if_gamma_differs
+from replaydb.sb3._copying import batches_of, copy_steps, stock_transitions
+from replaydb.sb3._limits import apply_limits
 from replaydb.sb3._runs import Runs
+from replaydb.sb3._saving import SavedBuffer
+from replaydb.sb3._stored import each
 from replaydb.sb3._streams import Streams
 
+_DEFAULT_GAMMA = DefaultGamma(0.99)
+_ROUNDING = 1e-4  # by which a scaled action may lie outside [-1, 1]
 
-class ReplayBuffer(buffers.ReplayBuffer):
+
+class ReplayBuffer(SavedBuffer):
     """Give it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": "run.duckdb"}`.
 
-    It stands in for the stock ReplayBuffer, DictReplayBuffer and, given `n_steps` and `gamma`,
-    NStepReplayBuffer. `path` may also be an open Store. The file is opened at first use, and what the episode
-    set `name` already holds is kept. `budget`, `frame_stack` and `stack_axis` are those of `Store.episodes`.
+    It stands in for the stock ReplayBuffer, DictReplayBuffer and, given `n_steps`, NStepReplayBuffer. The file
+    is opened at first use, and what the episode set `name` already holds is kept.
+
+    Args:
+        path: The store's file, or an open Store.
+        n_steps, gamma: For n-step returns. `gamma` is the algorithm's unless it is given.
+        budget, frame_stack, stack_axis: Those of `Store.episodes`.
+        snapshot: Whether `save_replay_buffer` saves the transitions, and not only where they are.
+        resume: Whether a new model is meant to start with what the set holds. Otherwise that is warned of.
+        evict_others: Whether `buffer_size` applies to a set that others have filled. By default it warns, and
+            applies only if their steps fit.
+        scale_actions: Whether the set holds continuous actions in the environment's units, and not in [-1, 1].
+
+    Raises:
+        InvalidInput: At first use, if the set holds observations or actions of another shape.
     """
+
+    _checks_actions = False  # whether an algorithm samples, which needs them in [-1, 1]
 
     def __init__(
         self, buffer_size: int, observation_space: spaces.Space[Any], action_space: spaces.Space[Any],
         device: torch.device | str = "auto", n_envs: int = 1, optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True, *, path: str | os.PathLike[str] | Store | None = None,
-        name: str = "replay", n_steps: int = 1, gamma: float = 0.99, budget: Size | Omitted | None = ...,
+        name: str = "replay", n_steps: int = 1, gamma: float = _DEFAULT_GAMMA, budget: Size | Omitted | None = ...,
         frame_stack: int | Omitted = ..., stack_axis: Literal[0, -1] | Omitted = ...,
-        memory_limit: Size = DEFAULT_MEMORY_LIMIT, timeout: float | None = DEFAULT_TIMEOUT,
+        memory_limit: Size = DEFAULT_MEMORY_LIMIT, timeout: float | None = DEFAULT_TIMEOUT, snapshot: bool = False,
+        resume: bool = False, evict_others: bool | None = None, scale_actions: bool = False,
     ) -> None:  # fmt: skip
         if path is None:
             raise InvalidInput('The buffer needs a file: pass replay_buffer_kwargs={"path": "run.duckdb"}.')
@@ -49,80 +75,24 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.buffer_size = max(arguments.whole("buffer_size", buffer_size) // n_envs, 1)
         self.optimize_memory_usage = optimize_memory_usage  # each observation is stored once anyway
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = arguments.whole("n_steps", n_steps, 1), arguments.number("gamma", gamma, 0, 1)
+        self.n_steps = arguments.whole("n_steps", n_steps, 1)
+        self.gamma = float(arguments.number("gamma", gamma, 0, 1))
         self._name, self._timeout = arguments.label("name", name), arguments.seconds("timeout", timeout)
         self._settings = settings.checked({"budget": budget, "frame_stack": frame_stack, "stack_axis": stack_axis})
         self._memory_limit, self._was_used = memory_limit, False
         self._has_dict_obs = isinstance(observation_space, spaces.Dict)
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
         self._location = path if isinstance(path, Store) else resolved(path)
+        self._takes_snapshots, self._resumes = arguments.flag("snapshot", snapshot), arguments.flag("resume", resume)
+        self._evict_others = None if evict_others is None else arguments.flag("evict_others", evict_others)
+        self._scale_actions = arguments.flag("scale_actions", scale_actions)
         self._forget_connection()
-
-    def _forget_connection(self) -> None:
-        self._store: Store | None = None
-        self._episodes: Episodes | None = None
-        self._streams: Streams | None = None
-        self._ahead: DrawnAhead | None = None
-
-    # The store
-
-    @property
-    def store(self) -> Store:
-        """The open store, for `sql` and `state`."""
-        if self._store is None:
-            if isinstance(self._location, Store):
-                self._store = self._location
-            elif self._was_used and not self._location.exists():
-                raise FileMissing(
-                    f"This buffer's transitions are in {self._location}, which is gone. A saved buffer only "
-                    "points to its file: put the file back, or make a new buffer with the file's new path."
-                )
-            else:
-                self._store = opening.open(self._location, memory_limit=self._memory_limit)
-        return self._store
-
-    @property
-    def episodes(self) -> Episodes:
-        """The episode set that holds the transitions."""
-        if self._episodes is None:
-            self._episodes = self._open()
-        return self._episodes
-
-    def _open(self, **limits: Any) -> Episodes:
-        """Limits evict, so only a buffer that adds applies its own: loading a model to look at it loses nothing."""
-        meaning = {key: value for key, value in self._settings.items() if key != "budget"}
-        episodes = self.store.episodes(self._name, **meaning)
-        if "obs" in (fields := episodes.fields):
-            self._check_spaces(episodes, fields)
-        self._was_used = True
-        return self.store.episodes(self._name, **limits) if limits else episodes
-
-    def _check_spaces(self, episodes: Episodes, fields: dict[str, Any]) -> None:
-        held = episodes.get([])
-        for name, space in (("obs", self.observation_space), ("action", self.action_space)):
-            if name not in fields:
-                continue
-            found = _each(held[name], lambda column: column.shape[1:])
-            wanted = {key: part.shape for key, part in space.items()} if isinstance(space, spaces.Dict) else space.shape
-            if found != wanted:
-                raise InvalidInput(
-                    f"{episodes!r} holds {name} of shape {found}, but this environment's is {wanted}. "
-                    'Give another "path" or "name" in replay_buffer_kwargs.'
-                )
-
-    def close(self) -> None:
-        """Commit, mark the open episodes as interrupted, and let go of the file. Any later use opens it again."""
-        if self._streams is not None:
-            self._streams.interrupt()
-        if self._store is not None:
-            self._store.flush() if self._store is self._location else self._store.close()
-        self._forget_connection()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """`save_replay_buffer` commits, and saves where the transitions are rather than a second copy."""
-        if self._store is not None:
-            self._store.flush()
-        return self.__dict__ | dict.fromkeys(["_store", "_episodes", "_streams", "_ahead"])
+        if (algorithm := calling_algorithm("_setup_model")) is not None:
+            if isinstance(gamma, DefaultGamma):
+                self.gamma = algorithm.gamma
+            warn_if_gamma_differs(self.gamma, self.n_steps, algorithm)
+            self._trained_steps, self._checks_actions = algorithm.num_timesteps, True
+            self._watch_for_replacement(algorithm)
 
     # The stock buffer's counters, which count steps of all environments at once
 
@@ -176,31 +146,48 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[dict[str, Any]]
     ) -> None:
-        streams, count = self._streams or self._start_writing(), self.n_envs
-        before, after = self._per_env("obs", obs), self._per_env("next_obs", next_obs)
+        self._add(self._streams or self._start_writing(), obs, next_obs, action, reward, done, infos)
+
+    def _add(self, streams: Streams, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        count = len(streams)
+        before, after = self._per_env("obs", obs, count), self._per_env("next_obs", next_obs, count)
         actions = _column("action", action, self._action_dtype, (count, *(self.action_space.shape or ())))
+        if self._scale_actions and self._action_range:
+            actions = self._action_range.unscaled(actions)
         rewards = _column("reward", reward, np.float32, (count,))
         dones = _column("done", done, bool, (count,)).tolist()
         for index in range(count):  # all beginnings first, so that steps are evicted in the order they came
             streams.start_from(index, before[index])
         for index, ended in enumerate(dones):
-            timed_out = index < len(infos) and bool(infos[index].get("TimeLimit.truncated"))
+            info = _info_of(infos, index)
+            timed_out = bool(info.get("TimeLimit.truncated"))
             truncated = timed_out and (ended or self.handle_timeout_termination)
+            if ended and "terminal_observation" in info:
+                after[index] = streams.with_exact_frames(before[index], after[index])
             step = (actions[index, ...], rewards[index], after[index], ended and not timed_out, truncated)
             streams.step(index, *step)
             if self._ahead is not None:
                 self._ahead.note((before[index], *step))
 
     def _start_writing(self) -> Streams:
-        capacity = self.buffer_size * self.n_envs
-        self._episodes = self._open(capacity=capacity, budget=self._settings.get("budget", ...))
-        self._streams = Streams(self._episodes, self.n_envs, self.n_steps, capacity, self._timeout)
-        self._ahead = DrawnAhead(self._episodes, self._timeout) if self.n_steps == 1 else None
+        episodes, capacity = self.episodes, self.buffer_size * self.n_envs
+        budget = self._settings.get("budget", ...)
+        of_others = apply_limits(self.store, episodes, capacity, budget, self._evict_others)
+        if not of_others and not (self._resumes or self._trained_steps) and (held := len(episodes)):
+            warnings.warn(
+                f"A new buffer starts with the {held:,} steps that {self._place} already holds. In "
+                'replay_buffer_kwargs, pass "resume": True if that is meant, or another "path" or "name".',
+                stacklevel=3,
+            )
+        self._resumes = True
+        self._streams = Streams(episodes, self.n_envs, self.n_steps, capacity, self._timeout)
+        self._ahead = DrawnAhead(episodes, self._timeout) if self.n_steps == 1 else None
+        if of_others and self._may_hold_unscaled_actions:
+            self._warn_of_actions(f"{self._place} holds actions that others wrote.")
         return self._streams
 
-    def _per_env(self, name: str, obs: Any) -> list[Any]:
+    def _per_env(self, name: str, obs: Any, count: int) -> list[Any]:
         space: Any = self.observation_space
-        count = self.n_envs
         if not self._has_dict_obs:
             column = _column(name, obs, space.dtype, (count, *(space.shape or ())))
             return [column[index, ...] for index in range(count)]
@@ -209,6 +196,75 @@ class ReplayBuffer(buffers.ReplayBuffer):
             for key, part in space.spaces.items()
         }
         return [{key: column[index, ...] for key, column in columns.items()} for index in range(count)]
+
+    # Copying
+
+    def copy_from(self, other: buffers.ReplayBuffer) -> int:
+        """Add every transition of another buffer, oldest first, commit them, and return how many there were.
+
+        `other` is a stock buffer or one of replaydb's, with any number of environments, and is left as it is:
+
+            model.replay_buffer.copy_from(load_from_pkl("stock_buffer.pkl"))
+
+        Raises:
+            InvalidInput: If its observations or actions have another shape, or it is on this same set.
+        """
+        if not isinstance(other, buffers.ReplayBuffer):
+            raise InvalidType(
+                f"copy_from takes a replay buffer; got {arguments.brief(other)}. Read a saved one with "
+                "stable_baselines3.common.save_util.load_from_pkl(path)."
+            )
+        self._check_same_spaces(other, "The other buffer's")
+        if not isinstance(other, SavedBuffer):
+            return self._copy_stock(other)
+        if other._place == self._place:
+            raise InvalidInput(f"Both buffers are {self._place}, so there is nothing to copy.")
+        return self._copy_steps(batches_of(other.episodes), other._scale_actions)
+
+    def _copy_stock(self, stock: buffers.ReplayBuffer) -> int:
+        self._streams or self._start_writing()
+        streams, copied = Streams(self.episodes, stock.n_envs, 1, 0, self._timeout), 0
+        try:
+            for transition in stock_transitions(stock):
+                self._add(streams, *transition)
+                copied += stock.n_envs
+        finally:
+            streams.interrupt()
+        self.store.flush()
+        return copied
+
+    def _copy_steps(self, batches: Iterable[Batch], in_env_units: bool) -> int:
+        self._streams or self._start_writing()
+        convert: Any = np.asarray
+        if self._action_range and in_env_units != self._scale_actions:
+            convert = self._action_range.scaled if in_env_units else self._action_range.unscaled
+        if self._ahead is not None:  # what it has fetched knows nothing of these steps
+            self._ahead = DrawnAhead(self.episodes, self._timeout)
+        copied = copy_steps(batches, self.episodes, convert, self._timeout)
+        self.store.flush()
+        return copied
+
+    # Continuous actions
+
+    @cached_property
+    def _action_range(self) -> ActionRange | None:
+        return ActionRange.of(self.action_space)
+
+    @property
+    def _may_hold_unscaled_actions(self) -> bool:
+        return self._checks_actions and not self._scale_actions and self._action_range is not None
+
+    def _warn_of_actions(self, finding: str) -> None:
+        warnings.warn(f"{finding} {ADVICE}", stacklevel=2)
+
+    def _actions(self, stored: Array) -> Array:
+        actions = stored.astype(self._action_dtype, copy=False)
+        if self._scale_actions and self._action_range:
+            actions = self._action_range.scaled(actions)
+        elif self._may_hold_unscaled_actions and np.abs(actions).max(initial=0) > 1 + _ROUNDING:
+            self._checks_actions = False  # once is enough
+            self._warn_of_actions(f"{self._place} holds actions outside [-1, 1].")
+        return actions.reshape(-1, self.action_dim)
 
     # Sampling
 
@@ -251,7 +307,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         kind: Any = DictReplayBufferSamples if self._has_dict_obs else ReplayBufferSamples
         return kind(
             self._observations(steps["obs"], env),
-            self._tensor(steps["action"].astype(self._action_dtype, copy=False).reshape(-1, self.action_dim)),
+            self._tensor(self._actions(steps["action"])),
             self._observations(steps["next_obs"], env),
             self._tensor(dones.astype(np.float32).reshape(-1, 1)),
             self._tensor(rewards),
@@ -265,7 +321,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs = {key: obs[key].astype(space[key].dtype, copy=False).reshape(-1, *shape[key]) for key in shape}
         else:
             obs = obs.astype(space.dtype, copy=False).reshape(-1, *shape)
-        return _each(self._normalize_obs(obs, env), self._tensor)
+        return each(self._normalize_obs(obs, env), self._tensor)
 
     def _tensor(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array)  # a batch belongs to its caller, so it needs no copy
@@ -281,8 +337,11 @@ class _Interrupter:
             self._streams.interrupt()
 
 
-def _each(values: Any, change: Any) -> Any:
-    return {key: change(part) for key, part in values.items()} if isinstance(values, dict) else change(values)
+def _info_of(infos: Any, index: int) -> Mapping[str, Any]:
+    """From Stable-Baselines3's list of dicts, or Gymnasium's dict of columns, which CleanRL passes on."""
+    if isinstance(infos, Mapping):
+        return {key: infos[key][index] for key in ("TimeLimit.truncated",) if key in infos}
+    return infos[index] if infos is not None and index < len(infos) else {}
 
 
 def _column(name: str, values: Any, dtype: Any, shape: tuple[int, ...]) -> Array:

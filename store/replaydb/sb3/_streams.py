@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
+
 from replaydb._handles.episodes.episode_set import Episodes
 
 
@@ -19,6 +21,19 @@ class Streams:
         self._reached: list[Any] = [None] * n_envs  # the bytes of each open episode's last observation
         self._unfilled: list[list[list[int]]] = [[] for _ in range(n_envs)]
         self._sequel_length, self._capacity, self._timeout = n_steps - 1, capacity, timeout
+        self._settings = episodes._encoder.current().settings
+
+    def __len__(self) -> int:
+        return len(self._writers)
+
+    def with_exact_frames(self, obs: Any, terminal: Any) -> Any:
+        """A terminal stack whose older frames are those of `obs`, since VecNormalize rounds and clips them."""
+        if (depth := self._settings.frame_stack) == 1:
+            return terminal
+        if isinstance(obs, dict):
+            return {key: self.with_exact_frames(obs[key], terminal[key]) for key in obs}
+        axis = self._settings.stack_axis
+        return np.concatenate([*np.split(obs, depth, axis)[1:], np.split(terminal, depth, axis)[-1]], axis)
 
     def start_from(self, index: int, obs: Any) -> None:
         writer = self._writers[index]
