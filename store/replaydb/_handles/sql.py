@@ -50,6 +50,8 @@ def _as_ipc(name: str, table: Any) -> bytes:
 
     try:
         arrow = pa.table(table)
+        widened = pa.schema([field.with_type(_without_float16(field.type)) for field in arrow.schema])
+        arrow = arrow if widened == arrow.schema else arrow.cast(widened)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InvalidType(f"Table {name!r} must be a DataFrame, an Arrow table or a dict of columns: {error}") from None
     sink = pa.BufferOutputStream()
@@ -57,3 +59,21 @@ def _as_ipc(name: str, table: Any) -> bytes:
         writer.write_table(arrow)
     data: bytes = sink.getvalue().to_pybytes()
     return data
+
+
+def _without_float16(kind: Any) -> Any:
+    """DuckDB has no such type. A collection's view shows it as FLOAT too."""
+    import pyarrow as pa
+
+    if pa.types.is_float16(kind):
+        return pa.float32()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_float16(field.type)) for field in kind])
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_without_float16(kind.value_type)), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        lists = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return lists(kind.value_field.with_type(_without_float16(kind.value_type)))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _without_float16(kind.storage_type)
+    return kind

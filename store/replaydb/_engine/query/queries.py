@@ -14,6 +14,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from replaydb._core import sql_times
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.sql_text import fold, quote
 from replaydb._engine.query import guard
@@ -185,7 +186,7 @@ def _table(name: str, data: bytes) -> Any:
 
 def _batches(cursor: Cursor, sql: str, params: Any, row_bytes: int = 1) -> Any:
     rows = min(8192, max(16, PAGE_BYTES // row_bytes))
-    return cursor.duck.sql(sql, params=params or None).to_arrow_reader(rows)
+    return cursor.duck.sql(sql, params=sql_times.decode(params) or None).to_arrow_reader(rows)
 
 
 def _pages(batches: Any) -> Iterator[bytes]:
