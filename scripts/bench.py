@@ -20,7 +20,19 @@ import psutil
 from benchmarks.timing import Scale
 
 # Each is a module in benchmarks/ with a function `run(folder, scale)`.
-SECTIONS = ["buffers", "bulk", "searches", "many_searches", "training", "growth", "remote", "nearest", "pong", "bounds"]
+SECTIONS = [
+    "buffers",
+    "bulk",
+    "episodes",
+    "searches",
+    "many_searches",
+    "training",
+    "growth",
+    "remote",
+    "nearest",
+    "pong",
+    "bounds",
+]
 
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON")}
 

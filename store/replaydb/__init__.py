@@ -25,6 +25,7 @@ from replaydb._errors import (
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
 from replaydb._handles.episodes.episode_set import Episodes
+from replaydb._handles.episodes.hindsight import Hindsight
 from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.imported import Imported
 from replaydb._handles.job import Job
@@ -52,6 +53,7 @@ __all__ = [
     "Field",
     "FileMissing",
     "GaveUp",
+    "Hindsight",
     "Imported",
     "InvalidInput",
     "InvalidType",

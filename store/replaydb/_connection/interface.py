@@ -44,8 +44,11 @@ class Connection(Protocol):
     def apply(self, write: AnyWrite) -> Any:
         """Return the write's result once it is in the live state."""
 
-    def stage(self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]]) -> None:
-        """Submit packed rows, which may be joined with their neighbours into one write."""
+    def stage(
+        self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
+        stream: str | None = None,
+    ) -> None:  # fmt: skip
+        """Submit packed rows, which may be joined with their neighbours into one write. `stream` is Append's."""
 
     def take_ids(self, count: int) -> int:
         """The first of `count` consecutive ids. It raises if an earlier write has failed."""

@@ -10,13 +10,14 @@ from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply
 
 
 class Staged(NamedTuple):
-    """The rows of one add, extend or step."""
+    """The rows of one add, extend, step or add_episode."""
 
     name: str
     layout: bytes
     ids: bytes
     records: bytes
     blobs: Sequence[list[bytes]]
+    stream: str | None
 
 
 class Outbox:
@@ -63,7 +64,7 @@ def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:
         if not isinstance(item, Staged):
             runs.pop(item.name, None)
             ordered.append(item)
-        elif (run := runs.get(item.name)) and run[0].layout == item.layout:
+        elif (run := runs.get(item.name)) and run[0].layout == item.layout and run[0].stream == item.stream:
             run.append(item)
         else:
             runs[item.name] = [item]
@@ -72,6 +73,7 @@ def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:
 
 
 def _append(run: list[Staged]) -> Append:
-    names, layouts, ids, records, blobs = zip(*run, strict=True)
+    names, layouts, ids, records, blobs, streams = zip(*run, strict=True)
     columns = [list(chain.from_iterable(column)) for column in zip(*blobs, strict=True)] if blobs[0] else []
-    return Append(names[0], Packed(layouts[0], b"".join(ids), b"".join(records), columns), [len(i) >> 3 for i in ids])
+    rows = Packed(layouts[0], b"".join(ids), b"".join(records), columns)
+    return Append(names[0], rows, [len(i) >> 3 for i in ids], stream=streams[0])

@@ -141,14 +141,17 @@ class Session:
             raise AccessDenied(p.READ_ONLY)
         self._hello or self._start()
 
-    def stage(self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]]) -> None:
+    def stage(
+        self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
+        stream: str | None = None,
+    ) -> None:  # fmt: skip
         outbox, size = self._outbox, len(records) + 200
         for column in blobs:
             size += sum(map(len, column))
         if outbox.staged_bytes + size > _STAGED_BYTES and outbox.staged:
             self.push()  # first, so that if the owner cannot take more, these rows are not accepted
         with outbox.lock:
-            outbox.staged.append(Staged(name, layout, ids, records, blobs))
+            outbox.staged.append(Staged(name, layout, ids, records, blobs, stream))
             outbox.staged_bytes += size
             if self._wake.locked():
                 self._wake.release()

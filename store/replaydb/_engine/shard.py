@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from replaydb import _protocol as p
 from replaydb._core.arrays import Array
@@ -81,8 +82,8 @@ def _sample(call: Call, request: p.Sample) -> p.Drawn:
 
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn:
         collection.sampler.prepare(request)
-        among = collection.candidates(request, allowed()) if request.whole and request.prioritized else allowed()
-        return collection.sample(request, among, not call.client.readonly)
+        exact = replace(request, exact=True) if request.narrows_starts and request.prioritized else request
+        return collection.sample(exact, allowed(), not call.client.readonly)
 
     return filtered(call, request.name, request.filter, draw)
 

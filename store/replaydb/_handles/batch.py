@@ -19,7 +19,7 @@ class Batch:
     variable-length arrays are object arrays.
     """
 
-    __slots__ = ("_absent", "_columns", "_drawn", "compressed", "ids", "similarities")
+    __slots__ = ("_absent", "_columns", "_drawn", "compressed", "ids", "similarities", "step_ids")
 
     def __init__(
         self, columns: dict[Path, Array], ids: Array, absent: Callable[[Path], Array], drawn: Drawn | None = None
@@ -27,6 +27,7 @@ class Batch:
         self.ids = ids
         self.similarities: Array | None = None  # from `nearest`
         self.compressed: Array | None = None  # from `nearest`: which rows are only the code of an evicted one
+        self.step_ids: Array | None = None  # from `sequences`: the id of every step, and -1 for padding
         self._columns = nest(columns.items())
         self._absent, self._drawn = absent, drawn
 
@@ -100,7 +101,7 @@ class Batch:
         columns = dict(flatten(self._columns))
         absent = {path: self._absent(path) for path in columns}
         drawn = self._drawn and Drawn(_NO_ROWS, self.population, self._drawn.probabilities, self._drawn.weights)
-        extras = {"similarities": self.similarities, "compressed": self.compressed}
+        extras = {"similarities": self.similarities, "compressed": self.compressed, "step_ids": self.step_ids}
         return Batch, (columns, self.ids, absent.__getitem__, drawn), (None, extras)
 
     def __repr__(self) -> str:

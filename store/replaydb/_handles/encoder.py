@@ -64,7 +64,9 @@ class Encoder:
 
         return self._packed(pack, lambda: learn(values))
 
-    def columns(self, columns: Values, count: int) -> Rows:
+    def columns(
+        self, columns: Values, count: int, learn: Callable[[Values], Iterable[Spec]] = packing.learn_columns
+    ) -> Rows:
         def pack(packer: Packer) -> Rows:
             fixed = packer.layout.fixed_bytes
             _check_batch(count * fixed)
@@ -74,7 +76,7 @@ class Encoder:
             _check_batch(count * fixed + int(variable.sum()))
             return rows
 
-        return self._packed(pack, lambda: packing.learn_columns(columns))
+        return self._packed(pack, lambda: learn(columns))
 
     def _packed(self, pack: Callable[[Packer], T], learn: Callable[[], Iterable[Spec]]) -> T:
         try:

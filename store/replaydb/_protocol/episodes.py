@@ -7,6 +7,8 @@ from replaydb._protocol.base import (
     Write,
 )
 
+GoalStrategy = Literal["future", "final", "episode"]
+
 
 class MarkEpisode(Write):
     episode: Count

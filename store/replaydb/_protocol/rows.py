@@ -17,6 +17,7 @@ from replaydb._protocol.base import (
     Seed,
     Write,
 )
+from replaydb._protocol.episodes import GoalStrategy
 
 
 class Drawn(Message):
@@ -25,6 +26,7 @@ class Drawn(Message):
     probabilities: bytes = b""  # empty when the draw was uniform
     weights: bytes = b""
     lengths: bytes = b""  # for windows of episodes, how many steps each really has
+    widths: bytes = b""  # how many rows each window takes, if that differs between them
 
 
 class Weight(Message):
@@ -37,6 +39,7 @@ class Append(Write):
     rows: Packed
     calls: list[Count]  # how many of the rows each add or extend gave
     pool: str | None = None
+    stream: str | None = None  # episodes: the rows begin episodes of this stream, and leave none open
 
 
 class SetPriorities(Write):
@@ -83,6 +86,15 @@ class Sample(Request[Drawn | Held]):
     min_rank: float | None = None
     steps: Annotated[int, Meta(ge=1, le=2**20)] = 1  # episodes: each draw is a window of this many steps
     whole: bool = False  # episodes: only windows that have all their steps
+    across: bool = False  # episodes: a window goes on into the next episode of its stream
+    every_step: bool = False  # episodes: the filter must hold for all of a window's steps
+    goals: GoalStrategy | None = None  # episodes: finished ones only, and each window ends with its goal's frames
+    exact: bool = False  # episodes: probabilities count only the steps at which a window can start
+
+    @property
+    def narrows_starts(self) -> bool:
+        """Whether a step that passes the filter may still be unable to start a window."""
+        return self.whole or self.every_step or self.goals is not None
 
 
 class Weigh(Request[Weight]):

@@ -45,8 +45,10 @@ class Placer:
             self._episodes.pop((mark.name, mark.episode), None)
         return shard
 
-    def rows(self, name: str, packed: Packed) -> dict[int, Packed]:
+    def rows(self, name: str, packed: Packed, stream: str | None) -> dict[int, Packed]:
         """Steps follow their episode. A buffer's rows are dealt in turn, so that its shards fill evenly."""
+        if stream is not None:
+            return {self.of_stream(stream): packed}
         if self._are_steps(packed):
             episodes = Rows.unpack(packed).stored(("episode",)).tolist()
             if None not in (shards := [self._episodes.get((name, episode)) for episode in episodes]):
@@ -74,7 +76,7 @@ class Placer:
                 self._episodes.pop((name, int(episode)), None)
 
     def appends(self, write: p.Append) -> dict[int, p.Append]:
-        parts = self.rows(write.name, write.rows)
+        parts = self.rows(write.name, write.rows, write.stream)
         return {shard: replace(write, rows=rows, calls=[len(rows)]) for shard, rows in parts.items()}
 
     def records(self, request: p.Record) -> dict[int, p.Record]:

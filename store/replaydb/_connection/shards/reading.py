@@ -48,10 +48,16 @@ class Pooled:
     def __init__(self, parts: Sequence[p.Drawn]) -> None:
         self.rows = joined([part.rows for part in parts])
         self._lengths = joined_values([part.lengths for part in parts], "int64")
+        self._widths = joined_values([part.widths for part in parts], "int64")
         self.width = len(self.rows) // len(self._lengths) if len(self._lengths) else 1
-        self.counts = np.array([len(part.rows) // self.width for part in parts])
+        self.counts = np.array([len(part.lengths) // 8 or len(part.rows) for part in parts])
 
     def pick(self, which: Array) -> p.Drawn:
+        if len(self._widths):
+            widths = self._widths[which]
+            shifts = (self._widths.cumsum()[which] - widths.cumsum()).repeat(widths)
+            rows = self.rows.take(np.arange(len(shifts)) + shifts)
+            return p.Drawn(rows.pack(), lengths=self._lengths[which].tobytes(), widths=widths.tobytes())
         rows = self.rows.take((which[:, None] * self.width + np.arange(self.width)).reshape(-1))
         return p.Drawn(rows.pack(), lengths=self._lengths[which].tobytes() if len(self._lengths) else b"")
 

@@ -84,10 +84,13 @@ class Router:
             session.take_ids(0)  # which asks nobody, but raises if an earlier write has failed there
         return self._group.first.take_ids(count)
 
-    def stage(self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]]) -> None:
+    def stage(
+        self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
+        stream: str | None = None,
+    ) -> None:  # fmt: skip
         self._catalog.check_size(name, rows := Packed(layout, ids, records, list(blobs)))
-        for shard, part in self._placer.rows(name, rows).items():
-            self._group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs)
+        for shard, part in self._placer.rows(name, rows, stream).items():
+            self._group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs, stream)
         self._placer.forget_ended(name, rows)
 
     def _parts(self, write: p.AnyWrite) -> Mapping[int, p.AnyWrite]:

@@ -44,7 +44,7 @@ class ShardSampler:
                 return held
             try:
                 if not population or not request.count:
-                    drawn = self._ask(request, {0: request.count}, rng)[0]  # no rows, or the reason why
+                    drawn = self._ask(request, {self._fullest(request): request.count}, rng)[0]  # or says why not
                 elif request.prioritized and any(weight.mass > 0 for weight in weights):
                     drawn = self._prioritized(request, weights, rng)
                 else:
@@ -54,6 +54,10 @@ class ShardSampler:
                     raise
             else:
                 return replace(drawn, population=population)
+
+    def _fullest(self, request: p.Sample) -> int:
+        """The shard that can best explain why there is nothing to draw."""
+        return int(np.argmax([stats.rows for stats in self._group.all(p.GetStats(request.name))]))
 
     def _ask(self, request: p.Sample, counts: dict[int, int], rng: np.random.Generator) -> list[p.Drawn]:
         def part(count: int) -> p.Sample:  # with no seed, a shard may draw ahead

@@ -35,7 +35,9 @@ def append(call: Call, write: p.Append) -> None:
     kind = collection.entry.kind
     if kind == "search" or (write.pool is not None and kind != "buffer") or sum(write.calls) != len(rows):
         raise InvalidInput(f"These rows cannot be added to {write.name!r} in this way.")
-    if write.pool is None:
+    if write.stream is not None:
+        call.store.registry.episodes(write.name).append_whole(rows, write.stream, call.client.holder)
+    elif write.pool is None:
         collection.append(rows, write.calls)
     else:
         collection.stage(write.pool, rows)
@@ -43,14 +45,11 @@ def append(call: Call, write: p.Append) -> None:
 
 @handles(p.MarkEpisode)
 def mark_episode(call: Call, write: p.MarkEpisode) -> None:
-    registry = call.store.registry
-    collection = registry.episodes(write.name)
+    collection = call.store.registry.episodes(write.name)
     if write.status == "open":
-        collection.episodes += 1
-        registry.episode_log.begin(write.episode, collection.entry.id, write.stream, call.client.holder)
+        collection.begin(write.episode, write.stream, call.client.holder)
     else:
-        collection.forget_tail(write.episode)
-        registry.episode_log.interrupt(write.episode)
+        collection.interrupt(write.episode)
 
 
 @handles(p.SetPriorities)

@@ -240,7 +240,7 @@ class LiveBuffer:
         return self.ranked_at_least(self.index.live() if allowed is None else allowed, request.min_rank)
 
     def weigh(self, request: Sample, allowed: Array | None) -> Weight:
-        if allowed is None and request.min_rank is None and not request.whole:
+        if allowed is None and request.min_rank is None and not request.narrows_starts:
             tree = self.priorities.tree() if request.prioritized else None
             return Weight(len(self), tree.total() if tree else 0.0, tree.least() if tree else np.inf)
         positions = self.candidates(request, allowed)

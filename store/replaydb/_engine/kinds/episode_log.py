@@ -26,6 +26,7 @@ class Episode:
 
 class EpisodeLog:
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
+        self.endings = 0  # how often an episode has stopped being open
         self._committer = committer
         self._unsaved: dict[int, Episode] = {}
         self._committing: dict[int, Episode] = {}
@@ -37,7 +38,7 @@ class EpisodeLog:
 
     def advance(self, episode: int, steps: int, reward: float, status: str) -> None:
         """Add steps. An episode that was taken for interrupted, as when a lease ran out, opens again."""
-        found = self.open.get(episode) or self._unsaved.get(episode) or self._committing.get(episode)
+        found = self._in_memory(episode)
         if found is None:
             query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
             found = next(map(_episode, self._committer.read(lambda cursor: cursor.all(query))), None)
@@ -51,10 +52,26 @@ class EpisodeLog:
         if episode in self.open:
             self.advance(episode, 0, 0.0, "interrupted")
 
+    def writers_of(self, collection: int, episodes: set[int]) -> dict[int, tuple[str, str]]:
+        """The stream and the client of each of these episodes."""
+        in_memory = filter(None, map(self._in_memory, episodes))
+        writers = {episode.id: (episode.stream, episode.holder.client) for episode in in_memory}
+        if stored := episodes - writers.keys():
+            column = schema.episodes.c
+            query = sa.select(column.episode, column.stream, column.client).where(
+                column.collection == collection, column.episode.between(min(stored), max(stored))
+            )
+            writers |= {row[0]: row[1:] for row in self._committer.read(lambda cursor: cursor.all(query))}
+        return writers
+
+    def _in_memory(self, episode: int) -> Episode | None:
+        return self.open.get(episode) or self._unsaved.get(episode) or self._committing.get(episode)
+
     def _save(self, episode: Episode) -> None:
         self._unsaved[episode.id] = self.open[episode.id] = episode
         if episode.status != "open":
             del self.open[episode.id]
+            self.endings += 1
         self._committer.expect(self)
 
     def drain(self, changes: Changes) -> None:

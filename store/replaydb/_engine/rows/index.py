@@ -148,6 +148,10 @@ class Index:
             self._on_resize()
         return positions
 
+    def first_from(self, seq: int) -> int:
+        """The first position, live or dead, whose arrival number is at least this. It may be `end`."""
+        return int(self.seq[: self.end].searchsorted(self.seq.dtype.type(seq)))
+
     def find_seqs(self, seqs: Array) -> Array:
         """Each arrival number's position, or -1."""
         if not self.end:

@@ -1,11 +1,19 @@
 """Episodes: trajectories from many streams, sampled as transitions or sequences."""
 
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
 from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
+from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.collection import Collection
 from replaydb._handles.episodes.frames import Stacking
+from replaydb._handles.episodes.hindsight import Hindsight, check_goal_fields
+from replaydb._handles.episodes.whole import pack_episode
 from replaydb._handles.episodes.windows import Windows
 from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.params import Params
@@ -13,47 +21,107 @@ from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 _LONGEST = 2**20
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _warns_of_positional_n_step(sample: F) -> F:
+    """A buffer's `sample` takes its seed second, so `sample(32, 42)` is easily meant as one."""
+
+    @functools.wraps(sample)
+    def checked(self: "Episodes", *args: Any, **named: Any) -> Any:
+        if len(args) > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The second argument of an episode set's sample is n_step, so {arguments.brief(args[1])} is the "
+                "number of steps in each return. Pass it by name, as n_step=, or a seed as rng=.",
+                stacklevel=2,
+            )
+        return sample(self, *args, **named)
+
+    return cast(F, checked)
+
 
 class Episodes(Collection):
     """Get one from `Store.episodes`. Its rows are steps, and the oldest are evicted first.
 
-    Nothing that it returns crosses the edge of an episode or a gap left by eviction.
+    Nothing that it returns crosses a gap left by eviction or, unless asked to, the edge of an episode.
     """
+
+    _warned = False
 
     def writer(self, stream: str = "default") -> EpisodeWriter:
         """A writer for one environment. `stream` labels its episodes in SQL."""
         return EpisodeWriter(self, arguments.label("stream", stream))
 
+    def add_episode(
+        self, obs: Any, actions: Any, rewards: Any, terminated: Any = True, fields: Mapping[str, Any] | None = None,
+        *, truncated: Any = None, stream: str = "default", timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> int:  # fmt: skip
+        """Add a whole episode of T steps, all of it or nothing, and return its id.
+
+        `obs` has T + 1 observations, the final one included. `actions`, `rewards` and each entry of `fields`
+        have T values. Each is an array, a list, a dict of these or a list of dicts. An episode that is not
+        `terminated` is truncated, or interrupted if `truncated` is False too. Bad input raises InvalidInput.
+
+            episodes.add_episode(obs=[0.0, 0.5, 1.0], actions=[1, 1], rewards=[0.0, 1.0])
+        """
+        stream, connection = arguments.label("stream", stream), self._connection
+        rows, steps = pack_episode(self._encoder.current(), obs, actions, rewards, terminated, truncated, fields)
+        episode = connection.take_ids(len(rows))
+        rows.ids += episode
+        rows.stored(("episode",))[:] = episode
+        self._admit(steps, timeout)
+        packed = rows.pack()
+        connection.stage(self.name, packed.layout, packed.ids, packed.records, packed.blobs, stream)
+        if self._encoder.settings.samples_per_insert:
+            connection.push()
+        return episode
+
+    @_warns_of_positional_n_step
     def sample(
         self, n: int, n_step: int = 1, gamma: float = 0.99, rng: Rng = None, prioritized: bool = False,
         beta: float = 0.4, *, replace: bool = True, where: str | None = None, params: Params = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
+        every_step: bool = False, hindsight: Hindsight | None = None, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Batch:  # fmt: skip
         """Draw `n` transitions, each over the k <= `n_step` steps that its episode has from there.
 
         `reward` is their discounted sum and `discount` is gamma ** k, terminated or not. `next_obs`,
         `terminated` and `truncated` are those of the last step, and everything else is of the first.
-        The other options are those of `Buffer.sample`.
+        `where` tests the first step or, with `every_step`, all k. With `hindsight`, only episodes that have
+        ended are drawn from, and some goals are replaced. The other options are those of `Buffer.sample`.
         """
         steps, gamma = arguments.whole("n_step", n_step, 1, _LONGEST), arguments.number("gamma", gamma, 0, 1)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
-        request.steps = steps
-        return self._windows(self._draw(request, timeout), steps).transitions(gamma)
+        request.steps, request.every_step = steps, _every_step(every_step, where)
+        if hindsight is None:
+            return self._windows(self._draw(request, timeout), steps).transitions(gamma)
+        if not isinstance(hindsight, Hindsight):
+            raise InvalidType(f"hindsight must be a replaydb.Hindsight(reward_fn); got {arguments.brief(hindsight)}.")
+        return self._with_goals(request, hindsight.strategy, timeout).transitions(gamma, hindsight)
+
+    def _with_goals(self, request: p.Sample, strategy: p.GoalStrategy, timeout: float | None) -> Windows:
+        request.goals = strategy
+        drawn = self._draw(request, timeout)
+        check_goal_fields(self.name, drawn.rows)
+        return self._windows(drawn, request.steps)
 
     def sequences(
         self, n: int, length: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *,
-        pad: bool = False, replace: bool = True, where: str | None = None, params: Params = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
+        pad: bool = False, across: bool = False, replace: bool = True, where: str | None = None,
+        params: Params = None, every_step: bool = False, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Batch:  # fmt: skip
         """Draw `n` runs of `length` consecutive steps, shaped (n, length, ...).
 
-        With `pad`, a run may start at any step: what its episode lacks is zeros, and false in
-        `batch.present("reward")`. Ids, priorities and `where` go by each run's first step.
+        With `across`, a run goes on into the next episode of its stream, and `batch["is_first"]` marks each
+        episode's step 0. With `pad`, a run may start at any step: what it lacks is zeros, and false in
+        `batch.present("reward")`. `batch.step_ids` has the id of every step. `batch.ids` and priorities go by
+        each run's first step, and so does `where` unless `every_step` requires it of them all.
         """
         length = arguments.whole("length", length, 1, _LONGEST)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
         request.steps, request.whole = length, not arguments.flag("pad", pad)
-        return self._windows(self._draw(request, timeout), length).sequences()
+        request.across, request.every_step = arguments.flag("across", across), _every_step(every_step, where)
+        return self._windows(self._draw(request, timeout), length).sequences(request.across)
 
     def _batch(self, drawn: p.Drawn) -> Batch:
         return self._windows(drawn, 1).transitions(None)
@@ -61,3 +129,9 @@ class Episodes(Collection):
     def _windows(self, drawn: p.Drawn, steps: int) -> Windows:
         settings = self._encoder.current().settings
         return Windows(drawn, Stacking(settings.frame_stack, settings.stack_axis), steps)
+
+
+def _every_step(every_step: bool, where: str | None) -> bool:
+    if every_step is not False and arguments.flag("every_step", every_step) and where is None:
+        raise InvalidInput("every_step=True requires a condition of every step. Give the condition as where=.")
+    return bool(every_step)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from replaydb import _protocol as p
@@ -13,14 +12,11 @@ from replaydb._core.rows import cells, packing
 from replaydb._core.rows.fields import Spec, flatten
 from replaydb._core.rows.layout import Layout
 from replaydb._core.rows.packing import Values
-from replaydb._core.settings import OWN_FIELDS, reserved_name
 from replaydb._errors import InvalidInput
 from replaydb._handles.collection import Collection
 from replaydb._handles.episodes.frames import Stacking
+from replaydb._handles.episodes.step_fields import compressed_if_image, extra_fields
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
-
-_TAKEN_NAMES = {"obs", "action", "reward"} | {spec.path[0] for spec in OWN_FIELDS["episodes"]}
-_SMALLEST_IMAGE = 1024  # bytes; below it, a zstd frame saves too little
 
 
 class EpisodeWriter:
@@ -92,10 +88,7 @@ class EpisodeWriter:
             ("reward",): _reward(reward),
         }
         if fields is not None:
-            extras = packing.values_of("fields", fields)
-            if clash := _TAKEN_NAMES.intersection(path[0] for path in extras):
-                raise reserved_name(min(clash))
-            values |= extras
+            values |= extra_fields(fields)
         row = self._pack(values)
         row_id = self._connection.take_ids(1)
         if limited := self._encoder.settings.samples_per_insert:
@@ -165,6 +158,4 @@ def _reward(reward: Any) -> Any:
 
 
 def _learn(values: Values) -> Iterator[Spec]:
-    for spec in packing.learn_row(values):
-        is_image = spec.dtype == "uint8" and len(spec.shape) >= 2 and spec.nbytes >= _SMALLEST_IMAGE
-        yield msgspec.structs.replace(spec, compress=is_image)
+    return map(compressed_if_image, packing.learn_row(values))
