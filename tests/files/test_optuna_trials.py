@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 
+from replaydb._core.actions import canonical
 from replaydb._errors import InvalidInput
 from replaydb._files import Trials, open_source
 from support import shared_data
@@ -58,7 +59,7 @@ def test_json_actions_keep_their_structure(save):
     [
         ("a,s\nx,1.5\n\ny,#DIV/0!\n", "a.csv", {}, "line 4 has '#DIV/0!'"),
         ("a;s\nx;1,5\ny;oops\n", "a.csv", {}, "line 3 has 'oops'"),
-        ('{"a": 1, "s": 1}\n{"a": 2, "s": "0.5"}', "a.jsonl", {}, "line 2 has '0.5'"),
+        ('{"a": 1, "s": 1}\n{"a": 2, "s": "0,5"}', "a.jsonl", {}, "line 2 has '0,5'"),
         ('{"a": 1, "s": [1, 2]}', "a.jsonl", {}, r"line 1 has \[1, 2\]"),
         ("a,s\nx,1\n", "a.csv", {"action": "b*"}, "no column matches 'b\\*'; the columns are 'a', 's'"),
         ("a,s\nx,1\n", "a.csv", {"action": "s"}, "both the action and the score"),
@@ -102,11 +103,11 @@ def test_a_real_optuna_study(tmp_path, optuna, style):
 
     actions, scores, trials, (batch,) = records(tmp_path / "study.csv")
     expected = [trial.params for trial in study.trials[:30]]
-    assert json.dumps(actions, sort_keys=True) == json.dumps(expected, sort_keys=True)  # 3 is not 3.0 here
+    assert list(map(canonical, actions)) == list(map(canonical, expected))
     assert (actions[np.nanargmin(scores)], np.nanmin(scores)) == (study.best_params, study.best_value)
     assert np.isnan(scores).tolist() == [number % 7 in (2, 3) for number in range(30)]
     assert batch.fields.columns["last_value",][batch.fields.has(("last_value",))].tolist() == [-100] * 4
-    assert trials.notes == ["skipped 2 trials still running or waiting, starting at line 32"]
+    assert trials.notes[-1] == "skipped 2 trials still running or waiting, starting at line 32"
 
 
 def test_a_study_with_several_objectives_needs_a_score(tmp_path, optuna):

@@ -47,6 +47,9 @@ def import_file(
     header_line: Annotated[
         int | None, typer.Option(min=1, help="The line that names the columns.", rich_help_panel=_READING)
     ] = None,
+    keep_totals: Annotated[
+        bool, typer.Option("--keep-totals", help="Keep a last row that looks like totals.", rich_help_panel=_READING)
+    ] = False,
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
     json: JsonOption = False,
 ) -> None:
@@ -55,7 +58,7 @@ def import_file(
         with progress_bar("Surveying") as show:
             done = db.import_file(
                 file, into, score=score, action=action, again=again, format=format, separator=separator,
-                decimal=decimal, encoding=encoding, header_line=header_line,
+                decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip

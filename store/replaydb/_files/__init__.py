@@ -3,9 +3,11 @@
 from replaydb._files.chunk import Chunk, find_column
 from replaydb._files.formats import open_source, write_chunks
 from replaydb._files.formatting import csv_header, csv_lines, json_lines, plain_rows
-from replaydb._files.optuna_trials import TrialBatch, Trials, is_optuna, optuna_state, score_column
 from replaydb._files.origin import Origin
 from replaydb._files.source import Source
+from replaydb._files.trials.optuna import is_optuna, optuna_state
+from replaydb._files.trials.records import TrialBatch, Trials
+from replaydb._files.trials.scores import score_column
 
 __all__ = [
     "Chunk",

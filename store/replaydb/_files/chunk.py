@@ -31,10 +31,15 @@ def blank(column: Spec) -> Any:
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive rows by column. `present` has an entry only where this chunk lacks some value."""
+    """Consecutive rows by column. `present` has an entry only where this chunk lacks some value.
+
+    `words` holds what a text file wrote in cells that have no value: a word such as "NA", or None for JSON's null.
+    It is "" in all other cells, and has an entry only where this chunk has such a word.
+    """
 
     columns: dict[FieldPath, Array]
     present: dict[FieldPath, Array] = field(default_factory=dict)
+    words: dict[FieldPath, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -48,11 +53,17 @@ class Chunk:
         """Which rows have a value in that column."""
         return self.present[path] if path in self.present else np.ones(len(self), bool)
 
+    def words_in(self, path: FieldPath) -> Iterator[tuple[int, str | None]]:
+        """Each row that has a word in place of a value, and the word."""
+        return ((row, word) for row, word in enumerate(self.words.get(path, ())) if word != "")
+
     def take(self, rows: slice | Array, paths: Iterable[FieldPath] | None = None) -> "Chunk":
         part = Chunk({})
         for path in self.columns if paths is None else paths:
             present = self.present.get(path)
             part.put(path, self.columns[path][rows], None if present is None else present[rows])
+            if path in self.words:
+                part.words[path] = self.words[path][rows]
         return part
 
     def split(self, limit: int = CHUNK_BYTES) -> Iterator["Chunk"]:

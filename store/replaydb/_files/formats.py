@@ -49,6 +49,7 @@ def open_source(
     decimal: str | None = None,
     encoding: str | None = None,
     header_line: int | None = None,
+    keep_totals: bool = False,
 ) -> Source:
     """Survey a whole file and return its reader. Every option is worked out from the file unless given."""
     path = Path(path)
@@ -65,7 +66,7 @@ def open_source(
             raise InvalidInput(f"{path.name} is {advice}")
     format = format or _detect(path, head)
     if format in ("csv", "tsv"):
-        return CsvSource(path, format, separator, decimal, encoding, header_line)
+        return CsvSource(path, format, separator, decimal, encoding, header_line, keep_totals)
     given = {"--separator": separator, "--decimal": decimal, "--header-line": header_line}
     for option, value in given.items():
         if value is not None:

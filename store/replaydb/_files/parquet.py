@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replaydb._core.arrays import objects
+from replaydb._core.arrays import Array, objects
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.arrow import from_arrow, nested_batch, no_rows
@@ -51,12 +51,15 @@ class _Leaf:
     lengths: list[set[int]] = field(default_factory=list)
     element: Any = None
     has_holes: bool = False
+    tensor: Any = None  # the type of the innermost lists, if each is a flattened tensor
 
     def __post_init__(self) -> None:
-        self.element = _storage(self.kind)
-        while _is_list(self.element):
+        kind = self.kind
+        while _is_list(_storage(kind)):
             self.lengths.append(set())
-            self.element = _storage(self.element.value_type)
+            self.tensor = kind if isinstance(kind, pa.FixedShapeTensorType) else None
+            kind = _storage(kind).value_type
+        self.element = _storage(kind)
         if len(self.lengths) > MAX_DEPTH:
             raise InvalidInput(f"column {'.'.join(self.path)!r} {TOO_DEEP}")
 
@@ -64,9 +67,25 @@ class _Leaf:
         array = batch.column(self.path[0])
         for name in self.path[1:]:
             array = array.flatten()[array.type.get_field_index(name)]  # `field` ignores a null struct
+        if self.tensor is not None and self.tensor != self.kind:
+            return array.cast(_without_tensor(array.type))
         if isinstance(array, pa.ExtensionArray) and not _is_uuid(array.type):
             return array.storage
         return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+    @property
+    def axes(self) -> list[int]:
+        """For each axis of a tensor, which of the stored axes it is."""
+        return list(self.tensor.permutation or range(len(self.tensor.shape)))
+
+    def in_logical_order(self, values: Array) -> Array:
+        """Rearrange tensors that have the right shape, but their numbers still in the order stored."""
+        if self.tensor is None or self.axes == sorted(self.axes):
+            return values
+        if values.dtype == object:
+            return objects([self.in_logical_order(value) for value in values])
+        stored = values.reshape(-1, *self.tensor.shape)
+        return stored.transpose(0, *(1 + axis for axis in self.axes)).reshape(values.shape).copy()
 
     def measure(self, array: Any) -> None:
         array = array.drop_null()
@@ -88,8 +107,8 @@ class _Leaf:
                 return None
             first = min(self.lengths[0]) if len(self.lengths[0]) == 1 else None
             shape = (first or None, *(min(seen, default=0) for seen in self.lengths[1:]))
-            if isinstance(self.kind, pa.FixedShapeTensorType):
-                shape = tuple(self.kind.shape)  # in the order stored, whatever the permutation
+            if self.tensor is not None:
+                shape = (*shape[:-1], *(self.tensor.shape[axis] for axis in self.axes))
             return Spec(self.path, dtype, shape)
         if types.is_nested(kind):
             return None
@@ -140,6 +159,11 @@ class ParquetSource(Source):
         elif declared and declared.dtype == column.dtype and len(declared.shape) == len(leaf.lengths):
             sizes = zip(declared.shape, leaf.lengths, strict=True)
             column = declared if all(size is None or seen <= {size} for size, seen in sizes) else column
+        if leaf.tensor is not None and [leaf.axes[axis] for axis in leaf.axes] != sorted(leaf.axes):
+            self.notes.append(
+                f"column {column.name!r} has the shape {column.shape}, as Arrow defines the permutation {leaf.axes}; "
+                "pyarrow may have written its inverse, so if that is wrong, save numpy.ascontiguousarray of the array"
+            )
         if pa.types.is_decimal(leaf.element) and column.dtype == "float64" and leaf.element.precision > 15:
             self.notes.append(f"column {column.name!r} holds decimals, which are rounded to float64")
         self.columns.append(column)
@@ -162,14 +186,15 @@ class ParquetSource(Source):
     def _read(self) -> Iterator[Chunk]:
         for batch in self._batches():
             chunk = Chunk({})
-            for leaf, column in zip(self._leaves, self.columns, strict=True):
+            for leaf, column in zip(self._leaves, self._surveyed, strict=True):
                 array = leaf.array(batch)
                 if column.dtype == "text":
                     spell = json_text if leaf.path in self.json_paths else str
                     texts = ["" if value is None else spell(value) for value in plain_values(array)]
                     chunk.put(leaf.path, objects(texts), array.is_valid().to_numpy(zero_copy_only=False))
                 else:
-                    chunk.put(leaf.path, *from_arrow(column, array))
+                    values, present = from_arrow(column, array)
+                    chunk.put(leaf.path, leaf.in_logical_order(values), present)
             yield chunk
 
 
@@ -190,6 +215,10 @@ def _storage(kind: Any) -> Any:
     if isinstance(kind, pa.BaseExtensionType):
         return kind.storage_type
     return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _without_tensor(kind: Any) -> Any:
+    return pa.large_list(_without_tensor(_storage(kind).value_type)) if _is_list(_storage(kind)) else kind
 
 
 def _is_uuid(kind: Any) -> bool:

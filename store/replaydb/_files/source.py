@@ -2,12 +2,13 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, least_bytes
@@ -32,11 +33,13 @@ class Source(ABC):
         self.json_paths: set[FieldPath] = set()
         # For a column that is not plain numbers, the place and value that first showed it.
         self.non_numbers: dict[FieldPath, str] = {}
+        self._conversions: dict[FieldPath, Callable[[Chunk], tuple[Array, Array]]] = {}
         self._resources = ExitStack()
         self._version = self._current_version()
         with ExitStack() as on_failure, self._reading():
             on_failure.callback(self.close)
             self._survey()
+            self._surveyed = self.columns  # as `_read` gives them, before any conversion
             if len(self.columns) > MAX_COLUMNS:
                 raise InvalidInput(f"the file {TOO_MANY_COLUMNS}")
             if self._least_row_bytes() > MAX_ROW_BYTES:
@@ -54,7 +57,18 @@ class Source(ABC):
         with self._reading():
             for chunk in self._read():
                 self._check_unchanged()
+                for path, conversion in self._conversions.items():
+                    chunk.put(path, *conversion(chunk))
                 yield from chunk.split()
+
+    def convert(self, column: Spec, dtype: str, conversion: Callable[[Chunk], tuple[Array, Array]]) -> Spec:
+        """From now on, give the column in another type. `conversion` returns a chunk's values and presence flags."""
+        converted = Spec(column.path, dtype)
+        self._conversions[column.path] = conversion
+        self.columns = [converted if other == column else other for other in self.columns]
+        self.notes = [note for note in self.notes if not note.startswith(f"column {column.name!r} is ")]
+        self.notes.append(f"column {column.name!r} holds text, which is read as {dtype}")
+        return converted
 
     def locate(self, row: int) -> str:
         """Where a user finds the row of that index."""

@@ -134,7 +134,7 @@ class Store:
         goal: Goal | Omitted = ..., budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
         evict: Policy | Omitted = ..., again: bool = False, format: str | None = None, separator: str | None = None,
         decimal: str | None = None, encoding: str | None = None, header_line: int | None = None,
-        progress: Progress | None = None,
+        keep_totals: bool = False, progress: Progress | None = None,
     ) -> Imported:  # fmt: skip
         """Load a CSV, TSV, JSON, JSON Lines, Parquet or npz file, all of it or nothing.
 
@@ -153,8 +153,9 @@ class Store:
                 arguments.text(option, text)
         line = None if header_line is None else arguments.whole("header_line", header_line, 1)
         with open_source(
-            _file_path(path), format=format, separator=separator, decimal=decimal, encoding=encoding, header_line=line
-        ) as source:
+            _file_path(path), format=format, separator=separator, decimal=decimal, encoding=encoding, header_line=line,
+            keep_totals=arguments.flag("keep_totals", keep_totals),
+        ) as source:  # fmt: skip
             return Import(self._connection, source, name, score, action, changes).run(bool(again), progress)
 
     def export(

@@ -82,11 +82,16 @@ class Cancel(Request[None]):
 
 
 class Spool(Change[None]):
-    """Set a change aside, unapplied, as part `number` of one transaction."""
+    """Set a change aside, unapplied, as part `number` of one transaction.
+
+    A first part may hold a `lock` by name until its transaction is taken or cancelled, or its client has gone.
+    It raises Busy while another has that lock.
+    """
 
     token: Token
     number: Count
     change: Open | Define | Append | Record | SetState
+    lock: str | None = None
 
 
 class ApplySpool(Change[None]):

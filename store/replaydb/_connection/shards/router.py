@@ -159,7 +159,7 @@ class Router:
             case _:
                 parts = dict.fromkeys(range(self._group.count if isinstance(change, p.Define) else 1), change)
         counts = self._spooled.setdefault(request.token, Counter())
-        self._group.some({shard: p.Spool(request.token, counts[shard], part) for shard, part in parts.items()})
+        self._group.some({n: p.Spool(request.token, counts[n], part, request.lock) for n, part in parts.items()})
         counts.update(parts.keys())
 
     def _apply_spool(self, request: p.ApplySpool) -> None:

@@ -1,6 +1,7 @@
 """Changes set aside on disk, to be applied as one transaction however large they are."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import IO
 
 import msgspec
 
-from replaydb._errors import NotFound, StorageFailed
+from replaydb._errors import Busy, NotFound, StorageFailed
 from replaydb._protocol import Spool
 
 
@@ -16,6 +17,7 @@ from replaydb._protocol import Spool
 class _Spooled:
     client: str
     file: IO[bytes]
+    lock: str | None
     sizes: list[int] = field(default_factory=list)
 
 
@@ -23,11 +25,12 @@ class BulkTransactions:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._spools: dict[str, _Spooled] = {}
+        self._starting = threading.Lock()
 
     def add(self, client: str, part: Spool) -> None:
         try:
             if not part.number and part.token not in self._spools:
-                self._spools[part.token] = _Spooled(client, tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
+                self._start(client, part)
             spool = self._spools.get(part.token)
             if spool is None or part.number > len(spool.sizes):
                 raise _lost()
@@ -37,6 +40,13 @@ class BulkTransactions:
         except OSError as error:
             self.cancel(part.token)
             raise StorageFailed(f"Nothing was changed: {error.strerror} in {self._scratch.parent}.") from None
+
+    def _start(self, client: str, part: Spool) -> None:
+        with self._starting:
+            if part.lock is not None and any(spool.lock == part.lock for spool in list(self._spools.values())):
+                raise Busy("Another transaction holds that lock.")
+            file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+            self._spools[part.token] = _Spooled(client, file, part.lock)
 
     def take(self, token: str, count: int) -> Iterator[Spool]:
         spool = self._spools.pop(token, None)

@@ -32,6 +32,7 @@ class CsvSource(Source):
         decimal: str | None,
         encoding: str | None,
         header_line: int | None,
+        keep_totals: bool,
     ) -> None:
         separator = "\t" if separator in ("tab", "\\t") else separator
         if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
@@ -42,6 +43,7 @@ class CsvSource(Source):
             raise InvalidInput(f"the header line must be 1 or more, not {header_line!r}")
         self.format = format
         self._options = separator, decimal, encoding, header_line
+        self._keep_totals = keep_totals
         self._types: dict[int, CellType] = {}
         self._repeated_header: int | None = None
         self._totals_line: int | None = None
@@ -52,9 +54,13 @@ class CsvSource(Source):
         self._encoding = detect_encoding(self.path, encoding, self.notes)
         self._layout = find_layout(self.path, self._encoding, separator, header_line, self.notes)
         profiles, last = self._profile()
-        if last and self._is_totals_row(last):
+        if last and not self._keep_totals and self._is_totals_row(last):
             self._totals_line = last.line
-            self.notes.append(f"skipped line {last.line}, which holds totals")
+            name, label = next(pair for pair in zip(self._names(), last.cells, strict=True) if _is_label(pair[1]))
+            self.notes.append(
+                f"skipped line {last.line}, which holds totals: column {name!r} has {shown(label.strip())} beside "
+                "the sum of the rows above; --keep-totals reads it as a row"
+            )
             profiles, _ = self._profile()
         if self._repeated_header:
             self.notes.append(f"skipped repeats of the header, the first on line {self._repeated_header}")
@@ -96,7 +102,7 @@ class CsvSource(Source):
 
     def _is_totals_row(self, last: Row) -> bool:
         """The label alone could be data, so some cell must also be the sum of those above it."""
-        if self.rows < 3 or not any(_TOTAL.fullmatch(cell.strip()) for cell in last.cells):
+        if self.rows < 3 or not any(map(_is_label, last.cells)):
             return False
         sums: Array = np.zeros(len(last.cells))
         for row in islice(self._rows(), self.rows - 1):
@@ -104,7 +110,7 @@ class CsvSource(Source):
         totals = map(_rough_number, last.cells)
         if any(total and math.isclose(total, s, rel_tol=1e-4) for total, s in zip(totals, sums, strict=True)):
             return True
-        if _TOTAL.fullmatch(last.cells[0].strip()):
+        if _is_label(last.cells[0]):
             self.notes.append(f"line {last.line} may hold totals, but they do not add up, so it is kept as a row")
         return False
 
@@ -152,7 +158,11 @@ class CsvSource(Source):
             chunk = Chunk({})
             for index, cells in enumerate(_by_column(rows)):
                 if cell_type := self._types.get(index):
-                    chunk.put(cell_type.column.path, *cell_type.convert(trimmed(cells)))
+                    path, texts = cell_type.column.path, trimmed(cells)
+                    values, present = cell_type.convert(texts)
+                    chunk.put(path, values, present)
+                    if cell_type.note and not present.all():  # a column with such words has a note
+                        chunk.words[path] = np.where(present, "", texts.to_numpy(zero_copy_only=False))
             yield chunk
 
     def locate(self, row: int) -> str:
@@ -161,6 +171,10 @@ class CsvSource(Source):
 
 def _by_column(rows: list[Row]) -> Iterator[tuple[Any, ...]]:
     return zip(*(row.cells for row in rows), strict=True)
+
+
+def _is_label(cell: str) -> bool:
+    return bool(_TOTAL.fullmatch(cell.strip()))
 
 
 def _rough_number(cell: str) -> float:

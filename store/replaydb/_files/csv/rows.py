@@ -124,7 +124,10 @@ def find_layout(
         _refuse_second_header(rows[index:])
         if index:
             first = shown(sample[rows[0].line - start].strip())
-            notes.append(f"the header is on line {rows[index].line}; skipped what is above it, from {first}")
+            notes.append(
+                f"the header is on line {rows[index].line}; skipped what is above it, from {first}; "
+                "--header-line names another line"
+            )
         rows = rows[index:]
     if len(rows[0].cells) > MAX_COLUMNS:
         raise InvalidInput(f"line {rows[0].line} {TOO_MANY_COLUMNS}")

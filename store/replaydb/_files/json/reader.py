@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from replaydb._core.arrays import objects
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, distinct, listed, shown
@@ -85,8 +86,13 @@ class JsonSource(Source):
 
     def _chunk(self, records: list[Any]) -> Chunk:
         chunk = Chunk({})
-        for column in self.columns:
-            chunk.put(column.path, *fill(column, _values_at(records, column.path), column.path in self.json_paths))
+        for column in self._surveyed:
+            values, present = fill(column, _values_at(records, column.path), column.path in self.json_paths)
+            chunk.put(column.path, values, present)
+            if not present.all():
+                parents = zip(_values_at(records, column.path[:-1]), present, strict=True)
+                words = ["" if has or parent is None else parent.get(column.path[-1], "") for parent, has in parents]
+                chunk.words[column.path] = objects(words)
         return chunk
 
     def locate(self, row: int) -> str:

@@ -1,5 +1,6 @@
 """Reads npz archives a run of rows at a time. Nothing is ever unpickled."""
 
+import io
 import math
 import shutil
 import struct
@@ -34,6 +35,8 @@ from replaydb._files.limits import (
 from replaydb._files.npz.writer import MemberNote
 from replaydb._files.origin import decode_origin, noted_column
 from replaydb._files.source import Source
+
+_MAX_HEADER_BYTES = 2**18  # room for a structured dtype with the most columns allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +133,7 @@ class NpzSource(Source):
 
     def _member(self, info: zipfile.ZipInfo) -> _Member:
         with self._archive.open(info) as stream:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(stream)
+            shape, fortran_order, dtype = _read_header(stream)
             member = _Member(info, dtype, shape, fortran_order, stream.tell())
         claimed = member.data_start + dtype.itemsize * math.prod(shape)
         if not dtype.hasobject and (claimed != info.file_size or min(shape, default=0) < 0):
@@ -188,6 +190,16 @@ class NpzSource(Source):
                 values = _native(column, values)
                 chunk.put(column.path, values if these is None else unflatten(column, values, these), present)
         return chunk
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy.read_magic(stream)[0]
+    size = int.from_bytes(stream.read(2 if version == 1 else 4), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"an array's header is longer than the limit of {_MAX_HEADER_BYTES:,} bytes")
+    # Version 3 is version 2 in UTF-8, and numpy has no public reader for it. Escapes carry its names through.
+    header = stream.read(size).decode("utf-8" if version >= 3 else "latin-1").encode("ascii", "backslashreplace")
+    return npy.read_array_header_2_0(io.BytesIO(len(header).to_bytes(4, "little") + header), len(header))
 
 
 def _note(member: _Member) -> MemberNote | None:

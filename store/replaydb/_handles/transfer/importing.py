@@ -1,7 +1,8 @@
 """Importing a file. Its rows are set aside in the owner, and then applied as one transaction."""
 
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import OWN_FIELDS, Kind
-from replaydb._errors import Error, InvalidInput, NotFound
+from replaydb._errors import Busy, Error, InvalidInput, NotFound
 from replaydb._files import Source, Trials, optuna_state, score_column
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.results import new_token
@@ -23,6 +24,7 @@ from replaydb._handles.transfer.import_fields import FieldPlan
 from replaydb._handles.transfer.import_trials import BestTrials, is_exported_search
 
 _SCOPE = "imports"
+_POLL_SECONDS = 0.05
 _MOST_ROWS = 2**30
 _PART_ROWS = 2**16  # the owner holds a few parts at a time, with an index entry for each row
 
@@ -98,6 +100,9 @@ class Import:
         if score is None and "goal" in self._changes and not (self._stored and self._stored.settings.score):
             raise InvalidInput("--goal needs --score to name the column that ranks the rows.")
         column = None if score is None else score_column(source, score)
+        if column is None and self._stored and (ranking := self._stored.settings.score):
+            with suppress(InvalidInput):  # the file need not have the column, and a misfit is refused later
+                score_column(source, ranking)
         settings = self._stored.settings if self._stored else settings_rules.DEFAULTS["buffer"]
         settings = msgspec.structs.replace(settings, **self._changes)
         plan = FieldPlan(source, source.columns, "buffer", settings, self._held(), column)
@@ -114,9 +119,10 @@ class Import:
 
     def run(self, again: bool, progress: Progress | None) -> Imported:
         call, source = self._connection.call, self._source
-        earlier = call(p.GetState(_SCOPE, self._key)) if self._stored and not again else None
-        if earlier and self._count_held(msgspec.json.decode(earlier, type=_Receipt)):
-            return Imported(self._name, self._kind, source.rows, already=True)
+        already = Imported(self._name, self._kind, source.rows, already=True)
+        earlier = None if again else call(p.GetState(_SCOPE, self._key))
+        if earlier and self._describe() and self._count_held(msgspec.json.decode(earlier, type=_Receipt)):
+            return already
         first = self._connection.take_ids(max(source.rows, 1))
         receipt, token = _Receipt(first, first + source.rows - 1), new_token()
         try:
@@ -124,14 +130,33 @@ class Import:
             for change in self._changes_for(receipt, progress or _ignore):
                 call(p.Spool(token, count, change))
                 count += 1
-            before = call(p.GetStats(self._name)) if self._stored else None
-            latest = self._value("SELECT epoch_us(max(_time)) FROM {}") if self._stored and self._trials else None
-            self._apply(token, count, receipt)
+            with self._alone():
+                if not again and call(p.GetState(_SCOPE, self._key)) != earlier:  # another import was quicker
+                    call(p.Cancel(token))
+                    return already
+                before = call(p.GetStats(self._name)) if self._stored else None
+                latest = self._value("SELECT epoch_us(max(_time)) FROM {}") if self._stored and self._trials else None
+                self._apply(token, count, receipt)
         except BaseException:
             with suppress(Error):
                 call(p.Cancel(token))
             raise
         return self._report(receipt, before, latest)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Wait until no other import of this file is between its last look at the receipt and its commit."""
+        token = new_token()
+        try:
+            while True:
+                with suppress(Busy):
+                    self._connection.call(p.Spool(token, 0, p.SetState(_SCOPE, {}), lock=self._key))
+                    break
+                time.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            with suppress(Error):
+                self._connection.call(p.Cancel(token))
 
     def _changes_for(
         self, receipt: _Receipt, progress: Progress

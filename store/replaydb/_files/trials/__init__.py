@@ -1,0 +1,1 @@
+"""A file's rows as the trials of a search."""

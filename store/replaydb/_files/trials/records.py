@@ -1,0 +1,116 @@
+"""Turns the rows of a file into the records of a search."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
+from replaydb._errors import InvalidInput
+from replaydb._files.chunk import Chunk, distinct, listed
+from replaydb._files.source import Source
+from replaydb._files.trials.actions import ABSENT, Actions, match_action, spelled_out
+from replaydb._files.trials.optuna import Parameters, only_objective, optuna_state, parameter_columns, state_name
+from replaydb._files.trials.scores import score_column
+
+_BATCH_ROWS = 8192
+
+Flags = dict[str, Array]  # the rows to which each note applies. A note has {} for their count
+
+
+class TrialBatch(NamedTuple):
+    """JSON-like actions, float64 scores with NaN for a failure, and the other columns of the same rows."""
+
+    actions: list[Any]
+    scores: Array
+    fields: Chunk
+
+
+class Trials:
+    """Iterate for batches of records. `notes` and `skipped` are complete once the last has been read."""
+
+    def __init__(
+        self, source: Source, *, action: str | None = None, score: str | None = None, json_action: bool = False
+    ) -> None:
+        """`json_action` says that the action's text is JSON, as in an exported search."""
+        self._source = source
+        self._state = optuna_state(source)
+        self.optuna = self._state is not None
+        self.notes: list[str] = []
+        self.skipped = 0
+        if not self.optuna and (action is None or score is None):
+            raise InvalidInput(
+                f"a search needs --action and --score; the columns are {listed(c.name for c in source.columns)}"
+            )
+        self.score = score_column(source, only_objective(source.columns) if score is None else score)
+        self._actions = self._actions_of(action, json_action)
+        for column in self._actions.columns.values():
+            if column.dtype == "bytes":
+                raise InvalidInput(f"column {column.name!r} holds bytes, which an action cannot")
+        self.action_names = [column.name for column in self._actions.columns.values()]
+        used = {self.score, *self._actions.columns.values()}
+        self._carried = [column for column in source.columns if column not in used]
+        self.field_columns = list(self._carried)
+        if self.optuna:
+            (name,) = distinct(["last_value"], (column.path[0] for column in source.columns))
+            self.field_columns.append(Spec((name,), "float64"))
+
+    def _actions_of(self, pattern: str | None, as_json: bool) -> Actions:
+        chosen = parameter_columns(self._source) if pattern is None else match_action(self._source.columns, pattern)
+        if list(chosen.values()) == [self.score]:
+            raise InvalidInput(f"column {self.score.name!r} cannot be both the action and the score")
+        columns = {path: column for path, column in chosen.items() if column != self.score}
+        if self._state and not as_json:
+            return Parameters(self._source, columns, self._state)
+        return Actions(self._source, columns, as_json=as_json)
+
+    def __iter__(self) -> Iterator[TrialBatch]:
+        tally: dict[str, tuple[int, int]] = {}  # by note, the first row and the count
+        start = self.skipped = 0
+        for whole in self._source.chunks():
+            for offset in range(0, len(whole), _BATCH_ROWS):
+                chunk = whole.take(slice(offset, offset + _BATCH_ROWS))
+                batch, keep, flags = self._convert(chunk)
+                for note, flagged in flags.items():
+                    if len(rows := np.flatnonzero(flagged)):
+                        first, count = tally.get(note, (start + int(rows[0]), 0))
+                        tally[note] = first, count + len(rows)
+                start += len(chunk)
+                self.skipped += int((~keep).sum())
+                if keep.any():
+                    actions = [action for action, kept in zip(batch.actions, keep, strict=True) if kept]
+                    yield TrialBatch(actions, batch.scores[keep], batch.fields.take(keep))
+        self.notes[:] = self._actions.notes + [
+            note.replace("{}", f"{count:,} trial{'s' * (count != 1)}", 1)
+            + f", starting at {self._source.locate(first)}"
+            for note, (first, count) in tally.items()
+        ]
+
+    def _convert(self, chunk: Chunk) -> tuple[TrialBatch, Array, Flags]:
+        """Every row as a record, which of them to keep, and which to tell the user of."""
+        scores = chunk.columns[self.score.path].astype(np.float64).reshape(-1)
+        scores[~chunk.has(self.score.path)] = np.nan
+        has_result, pending = ~np.isnan(scores), np.zeros(len(chunk), bool)
+        fields = chunk.take(slice(None), (column.path for column in self._carried))
+        if self._state:
+            states = np.array([state_name(state) for state in chunk.columns[self._state.path]])
+            pruned = (states == "PRUNED") & chunk.has(self.score.path)
+            fields.put(self.field_columns[-1].path, np.where(pruned, scores, 0.0), pruned)
+            scores[states != "COMPLETE"] = np.nan
+            pending = np.isin(states, ["RUNNING", "WAITING"])
+        actions = self._actions.of(chunk)
+        empty = np.array([action is ABSENT for action in actions]) & ~pending
+        names = listed(self.action_names, 5)
+        flags = {
+            "skipped {} still running or waiting": pending,
+            "skipped {} without an action": empty & ~has_result,
+            f"read the action as None in {{}} with a score but nothing in {names}": empty & has_result,
+        }
+        actions = [self._actions.empty() if action is ABSENT else action for action in actions]
+        for column in self._actions.columns.values():
+            rows = self._actions.not_finite(column, chunk) & ~pending
+            flags[f"an action cannot hold inf or nan, so for {{}} it has that text from column {column.name!r}"] = rows
+            for row in np.flatnonzero(rows):
+                actions[row] = spelled_out(actions[row])
+        return TrialBatch(actions, scores, fields), ~pending & (~empty | has_result), flags
