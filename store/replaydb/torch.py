@@ -20,6 +20,7 @@ from replaydb._handles.search import Search
 with needs_extra("torch", "torch"):
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
+    from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 __all__ = ["ReplayDataset"]
 
@@ -107,9 +108,31 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
                 yield _tensors(columns, slice(None))
 
 
+class _Row(dict[str, Any]):
+    """One row, which tells DataLoader's collation the fields to gather in lists and not to stack."""
+
+    listed: frozenset[str] = frozenset()
+
+
+def _collate_rows(rows: list[_Row], *, collate_fn_map: Any = None) -> dict[str, Any]:
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return {
+        name: values if name in rows[0].listed else collate(values, collate_fn_map=collate_fn_map)
+        for name, values in columns.items()
+    }
+
+
+default_collate_fn_map[_Row] = _collate_rows
+
+
 def _tensors(column: Any, rows: int | slice) -> Any:
     if isinstance(column, Mapping):
-        return {name: _tensors(inner, rows) for name, inner in column.items()}
+        values = {name: _tensors(inner, rows) for name, inner in column.items()}
+        if isinstance(rows, slice):
+            return values
+        row = _Row(values)
+        row.listed = frozenset(name for name, inner in column.items() if getattr(inner, "dtype", None) == "O")
+        return row
     if column.dtype != object:
         return torch.from_numpy(column[rows, ...].copy() if isinstance(rows, int) else column)
     return _plain(column[rows])

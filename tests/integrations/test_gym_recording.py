@@ -1,13 +1,16 @@
+import json
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import replaydb
-from replaydb.gym import RecordEpisodes, RecordVectorEpisodes
-from support import run_python
+from replaydb.gym import MemoryBounded, RecordEpisodes, RecordVectorEpisodes
+from support import eventually, run_python
 
 
 class Counter(gymnasium.Env):
@@ -96,6 +99,94 @@ def test_a_natively_vectorised_environment_has_its_own_returns_in_sql(db):
         env.step(env.action_space.sample())
     returns = db.sql("SELECT return FROM meta.episodes WHERE status = 'terminated'")["return"].to_pylist()
     assert len(returns) > 10 and sorted(returns) == sorted(env.return_queue)
+
+
+def assert_cartpole_moves_by_its_velocity(episodes):
+    """A reset that was recorded as a step breaks this law."""
+    batch = episodes.get(episodes.ids())
+    moved = batch["next_obs"][:, 0] - batch["obs"][:, 0]
+    np.testing.assert_allclose(moved, 0.02 * batch["obs"][:, 1], atol=1e-6)
+    assert (batch["reward"] == 1).all() and batch["terminated"].any()
+
+
+@pytest.mark.parametrize("modes", [("SameStep", "NextStep"), ("NextStep", "SameStep")])
+def test_the_mode_is_the_environments_own_though_its_metadata_is_shared(db, modes):
+    first, second = (SyncVectorEnv([Counter], autoreset_mode=mode) for mode in modes)
+    first.metadata = second.metadata  # as in Gymnasium 1.1 to 1.3
+    env = RecordVectorEpisodes(gymnasium.vector.VectorWrapper(first), db.episodes("steps"), info=["lives", "last"])
+    env.reset()
+    for _ in range(12):
+        env.step(env.action_space.sample())
+    assert transitions(db["steps"]) == sorted(first.envs[0].log)
+
+
+@pytest.mark.parametrize("at_an_end", [False, True])
+def test_a_reset_mask_that_is_ignored_leaves_no_transition_across_the_reset(db, at_an_end):
+    env = RecordVectorEpisodes(gymnasium.make_vec("CartPole-v1", 4), db.episodes("steps"))
+    env.reset(seed=0)
+    push = np.ones(4, int)
+    while not env.step(push)[2][1:].any() and at_an_end:
+        pass
+    env.reset(options={"reset_mask": np.array([True, False, False, False])})
+    held = len(db["steps"])
+    env.step(push)
+    assert len(db["steps"]) == held + 4
+    for _ in range(15):
+        env.step(push)
+    assert_cartpole_moves_by_its_velocity(db["steps"])
+
+
+def test_the_resets_of_the_autoreset_wrapper_are_no_steps(db):
+    inner = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+    env = RecordEpisodes(gymnasium.Wrapper(gymnasium.wrappers.Autoreset(inner)), db.episodes("steps"))
+    env.reset(seed=0)
+    rewards = [env.step(1)[1] for _ in range(60)]
+    assert len(db["steps"]) == sum(rewards) < 60
+    assert [length for status, length in ends(db) if status == "terminated"] == list(inner.length_queue)
+    assert_cartpole_moves_by_its_velocity(db["steps"])
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_infos_are_kept_when_they_come_as_a_list(db, mode):
+    inner = SyncVectorEnv([lambda number=number: Counter(number) for number in range(3)], autoreset_mode=mode)
+    env = gymnasium.wrappers.vector.DictInfoToList(inner)
+    env = RecordVectorEpisodes(env, db.episodes("steps"), info=["lives", "last"])
+    env.reset()
+    for _ in range(12):
+        env.step(env.action_space.sample())
+    assert transitions(db["steps"]) == sorted(entry for log in inner.get_attr("log") for entry in log)
+
+
+@pytest.mark.slow
+def test_atari_in_the_same_step_mode_has_no_info_at_an_end_and_obeys_a_reset_mask(db):
+    atari = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    options = {"max_num_frames_per_episode": 16, "noop_max": 0, "use_fire_reset": False, "num_threads": 1}
+    inner = atari("pong", 2, autoreset_mode="SameStep", **options)
+    atari("pong", 1, autoreset_mode="NextStep", **options)  # overwrites the mode in the first one's metadata
+    env = RecordVectorEpisodes(inner, db.episodes("steps"), info=["episode_frame_number"])
+    env.reset(seed=0)
+    for step in range(8):
+        env.step(np.zeros(2, int))
+        if step == 4:
+            env.reset(options={"reset_mask": np.array([True, False])})
+    kept = "SELECT episode_frame_number AS n FROM steps JOIN meta.episodes e USING (episode) WHERE stream = 'env-1'"
+    assert db.sql(f"{kept} ORDER BY episode, step")["n"].to_pylist() == [4, 8, 12, None] * 2
+    assert sorted(ends(db)) == [("interrupted", 1), ("open", 3), *[("truncated", 4)] * 3]
+
+
+@pytest.mark.parametrize("through_json", [False, True])
+def test_the_spec_converts_to_json_and_makes_the_same_wrappers(db, store_path, through_json):
+    env = MemoryBounded(RecordEpisodes(gymnasium.make("CartPole-v1"), db.episodes("steps"), "first"), db, "1MB")
+    text = env.spec.to_json()
+    assert json.loads(text)["additional_wrappers"][0]["kwargs"]["episodes"]["store"] == str(store_path)
+    env = gymnasium.make(EnvSpec.from_json(text) if through_json else env.spec)
+    env.reset(seed=0)
+    env.step(0)
+    env.close()
+    assert len(env.memory) == 1
+    assert eventually(lambda: ends(db) == [("interrupted", 1)])
+    with pytest.raises(replaydb.FileMissing, match="additional_wrappers"):
+        gymnasium.make(EnvSpec.from_json(text.replace("run.duckdb", "gone.duckdb")))
 
 
 def test_text_observations_stay_text(db):

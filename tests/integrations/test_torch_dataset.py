@@ -91,6 +91,20 @@ def test_actions_text_and_arrays_of_varying_length_come_as_lists(db):
     assert [curve.tolist() for curve in batch["curve"]] == [[1, 1, 1]] * 2
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_collates_rows_gives_those_as_lists_too(db, workers):
+    search = db.search("trials", fields={"log": {"curve": ("float32", (None,)), "epochs": "int64"}})
+    actions = [7, {"kind": "sgd", "momentum": 0.9}, {"kind": "adam"}, [1, 2, 3]]
+    for number, action in enumerate(actions):
+        search.record(action, number, {"log": {"curve": np.ones(number + 1, np.float32), "epochs": number}})
+    batches = list(DataLoader(ReplayDataset(search, one_pass=True), batch_size=2, num_workers=workers))
+    assert len(batches) == 2
+    for batch in batches:
+        numbers = batch["log"]["epochs"].tolist()
+        assert batch["action"] == [actions[number] for number in numbers]
+        assert [curve.tolist() for curve in batch["log"]["curve"]] == [[1] * (number + 1) for number in numbers]
+
+
 @pytest.mark.parametrize(
     "options", [{"n_step": 2}, {"length": 4}, {"one_pass": True, "prioritized": True}, {"one_pass": True, "limit": 1}]
 )

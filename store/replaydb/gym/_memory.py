@@ -13,6 +13,7 @@ from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.encoder import OverBudget
 from replaydb._handles.store import Store
+from replaydb.gym._references import Reference, followed
 from replaydb.gym._spaces import copier
 
 Info = dict[str, Any]
@@ -42,7 +43,7 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
     ) -> None:  # fmt: skip
         if not isinstance(env, gymnasium.Env):
             raise InvalidType(f"env must be a gymnasium.Env; got {arguments.brief(env)}.")
-        if not isinstance(db, Store):
+        if not isinstance(db := followed(db), Store):
             raise InvalidType(f"db must come from replaydb.open(path); got {arguments.brief(db)}.")
         for argument, function in (("embed", embed), ("snapshot", snapshot)):
             if function is not None and not callable(function):
@@ -55,9 +56,9 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         if snapshot is None:
             self._copy_obs, self._copy_action = copier("obs", env.observation_space), copier("action", env.action_space)
         gymnasium.utils.RecordConstructorArgs.__init__(
-            self, db=db, budget=budget, mode=mode, name=name, embed=embed, snapshot=snapshot, keep_last=keep_last,
-            penalty=penalty, keep_history=keep_history, bits=bits, max_codes=max_codes, quantize_prod=quantize_prod,
-            _disable_deepcopy=True,
+            self, db=Reference.to(db), budget=budget, mode=mode, name=name, embed=embed, snapshot=snapshot,
+            keep_last=keep_last, penalty=penalty, keep_history=keep_history, bits=bits, max_codes=max_codes,
+            quantize_prod=quantize_prod, _disable_deepcopy=True,
         )  # fmt: skip
         gymnasium.Wrapper.__init__(self, env)
         # The step is the score, so the latest snapshots are the best, which the buffer evicts last.

@@ -1,17 +1,20 @@
 """Wrappers that record every transition of an environment as episodes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from replaydb._core import arguments
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
-from replaydb.gym._spaces import copier, info_of, slot_of
+from replaydb.gym._autoreset import always_obeys_reset_mask, autoreset_wrappers, mode_of
+from replaydb.gym._references import Reference, followed
+from replaydb.gym._spaces import copier, final_of, info_of, slot_of
 
 Info = dict[str, Any]
 
@@ -45,6 +48,9 @@ class _Stream:
             self._writer.close()  # the environment has moved on, so the next step must not join the last one stored
             raise
 
+    def is_at(self, obs: Any) -> bool:
+        return data_equivalence(self._obs, self._copy(obs), exact=True)
+
     def interrupt(self) -> None:
         self._obs = None
         self._writer.close()
@@ -70,13 +76,15 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
             raise InvalidType(
                 f"env must be a gymnasium.Env; got {arguments.brief(env)}. For a VectorEnv, use RecordVectorEpisodes."
             )
-        self._keys = _info_keys(info)
-        gymnasium.utils.RecordConstructorArgs.__init__(
-            self, episodes=episodes, stream=stream, info=self._keys, timeout=timeout, _disable_deepcopy=True
-        )
-        gymnasium.Wrapper.__init__(self, env)
+        self._keys, episodes = _info_keys(info), followed(episodes)
         self._stream = _Stream(episodes, stream, env.observation_space, timeout)
         self._copy_action = copier("action", env.action_space)
+        self._autoresets = autoreset_wrappers(env)
+        gymnasium.utils.RecordConstructorArgs.__init__(
+            self, episodes=Reference.to(episodes), stream=stream, info=self._keys, timeout=timeout,
+            _disable_deepcopy=True,
+        )  # fmt: skip
+        gymnasium.Wrapper.__init__(self, env)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._stream.interrupt()
@@ -85,6 +93,10 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        if self._autoresets and any(wrapper.autoreset for wrapper in self._autoresets):
+            outcome = self.env.step(action)
+            self._stream.begin(outcome[0])
+            return outcome
         taken = self._copy_action(action)  # first, since an environment may clip it in place
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._stream.step(taken, reward, obs, terminated, truncated, {key: info.get(key) for key in self._keys})
@@ -112,7 +124,7 @@ class RecordVectorEpisodes(VectorWrapper):
             )
         super().__init__(env)
         self._keys, stream = _info_keys(info), arguments.label("stream", stream)
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = mode_of(env)
         self._streams = [
             _Stream(episodes, f"{stream}-{index}", env.single_observation_space, timeout)
             for index in range(env.num_envs)
@@ -123,10 +135,19 @@ class RecordVectorEpisodes(VectorWrapper):
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         mask = (options or {}).get("reset_mask")  # first, since Gymnasium takes it out of the dict
         obs, infos = self.env.reset(seed=seed, options=options)
-        for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
+        if mask is None or not self._obeyed(mask, obs):
+            mask = np.ones(self.num_envs, bool)
+        for index in np.flatnonzero(mask).tolist():
             self._resetting[index] = False
             self._streams[index].begin(slot_of(self.env.single_observation_space, obs, index))
         return obs, infos
+
+    def _obeyed(self, mask: Any, obs: Any) -> bool:
+        """Whether a reset left the environments outside its mask where they were."""
+        return always_obeys_reset_mask(self.env) or all(
+            self._streams[index].is_at(slot_of(self.env.single_observation_space, obs, index))
+            for index in np.flatnonzero(np.logical_not(mask)).tolist()
+        )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         taken = {
@@ -143,7 +164,7 @@ class RecordVectorEpisodes(VectorWrapper):
                 current = slot_of(space, obs, index)
                 replaced = self._mode is AutoresetMode.SAME_STEP and ended[index]
                 if index in taken:
-                    led_to, source = self._final(infos, index) if replaced else (current, infos)
+                    led_to, source = final_of(space, infos, index) if replaced else (current, infos)
                     fields = {key: info_of(source, key, index) for key in self._keys}
                     stream.step(taken[index], rewards[index], led_to, terminated[index], truncated[index], fields)
                 if replaced or index not in taken:
@@ -153,14 +174,6 @@ class RecordVectorEpisodes(VectorWrapper):
             for index in range(recorded, self.num_envs):  # after an error, these have missed a step
                 self._streams[index].begin(slot_of(space, obs, index))
         return obs, rewards, terminated, truncated, infos
-
-    def _final(self, infos: Info, index: int) -> tuple[Any, Mapping[str, Any]]:
-        if "final_obs" not in infos:
-            raise InvalidInput(
-                "The environment resets in the same step but gives no info['final_obs'], so the last transition is "
-                "unknown. Put this wrapper inside those that rewrite info."
-            )
-        return slot_of(self.env.single_observation_space, infos["final_obs"], index), infos.get("final_info", infos)
 
     def close(self, **options: Any) -> None:
         """Mark the open episodes as interrupted, and close the environments. The store stays open."""

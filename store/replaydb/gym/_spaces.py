@@ -1,6 +1,6 @@
 """Values of Gymnasium's spaces, and entries of its infos, in the form that the store takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,10 @@ from gymnasium import spaces
 
 from replaydb._core.rows import cells
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidType
+from replaydb._errors import InvalidInput, InvalidType
+
+# A vector environment's: a dict of columns or, under DictInfoToList, a dict for each environment.
+Infos = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
@@ -45,11 +48,28 @@ def slot_of(space: spaces.Space[Any], batch: Any, index: int) -> Any:
     return batch[index]
 
 
-def info_of(infos: Mapping[str, Any], key: str, index: int) -> Any:
+def info_of(infos: Infos, key: str, index: int) -> Any:
     """One environment's entry, or None. Beside each key, `_key` says which environments gave it."""
+    if not isinstance(infos, Mapping):
+        return infos[index].get(key)
     if key not in infos or (f"_{key}" in infos and not infos[f"_{key}"][index]):
         return None
     if not isinstance(entry := infos[key], Mapping):
         return entry[index]
     masks = {f"_{inner}" for inner in entry}
     return {inner: info_of(entry, inner, index) for inner in entry if inner not in masks}
+
+
+def final_of(space: spaces.Space[Any], infos: Infos, index: int) -> tuple[Any, Infos]:
+    """The last observation and the infos of an episode that was replaced in the same step.
+
+    Without `final_info` there are none, since the step's own infos describe the next episode.
+    """
+    if "final_obs" not in (infos if isinstance(infos, Mapping) else infos[index]):
+        raise InvalidInput(
+            "The environment resets in the same step but gives no info['final_obs'], so the last transition is "
+            "unknown. Put this wrapper inside those that rewrite info."
+        )
+    if isinstance(infos, Mapping):
+        return slot_of(space, infos["final_obs"], index), infos.get("final_info", {})
+    return infos[index]["final_obs"], [info.get("final_info", {}) for info in infos]
