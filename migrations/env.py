@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import context
 
-from replaydb._engine.storage import dialect, schema, store_file
+from replaydb._engine.storage import dialect, migrate, schema, store_file  # noqa: F401  (migrate registers the impl)
 
 
 def _in_catalog(name: str | None, kind: str, parents: Any) -> bool:
@@ -36,3 +36,5 @@ else:
     path = Path(context.get_x_argument(as_dictionary=True).get("path", "dev.duckdb"))
     with store_file.attached(path.resolve()) as duck, dialect.sqlalchemy_connection(duck) as own_connection:
         _run(own_connection)
+    with store_file.attached(path.resolve()) as duck:
+        duck.execute(f"CHECKPOINT {store_file.ALIAS}")

@@ -60,6 +60,10 @@ class StorageFailed(Error, OSError):
     """A commit failed, as on a full disk. What was committed before is whole."""
 
 
+class Displaced(StorageFailed, BadFile):
+    """The store's file or a log was deleted, moved or replaced while it was open."""
+
+
 class ConnectionFailed(Error, ConnectionError):
     """The owner or server could not be started or reached."""
 

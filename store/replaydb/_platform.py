@@ -1,5 +1,6 @@
 """Everything that differs between Linux, macOS and Windows."""
 
+import errno
 import os
 import select
 import socket
@@ -14,6 +15,7 @@ from typing import Any
 from replaydb._errors import AccessDenied
 
 HAS_UNIX_SOCKETS = sys.platform != "win32"
+BINARY: int = getattr(os, "O_BINARY", 0)
 
 _NETWORK_FILE_SYSTEMS = frozenset(
     "nfs nfs4 cifs smb smb2 smb3 smbfs afs afpfs lustre gpfs beegfs ceph glusterfs panfs wekafs webdav 9p "
@@ -138,8 +140,42 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        _flush_drive(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_data(descriptor: int) -> None:
+    """Make what was written durable, with no more of the file's metadata than is needed to read it."""
+    if sys.platform == "linux":
+        os.fdatasync(descriptor)
+    else:
+        os.fsync(descriptor)
+        _flush_drive(descriptor)
+
+
+def _flush_drive(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # some file systems have no such call
+                raise
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> int:
+    if sys.platform == "win32":
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
+    return os.pwrite(descriptor, data, offset)
+
+
+def open_beside_duckdb(path: Path) -> int | None:
+    """A descriptor for reading. Windows gives none, and lets nobody else replace the open file either."""
+    return None if sys.platform == "win32" else os.open(path, os.O_RDONLY)
 
 
 def allow_many_sockets() -> None:

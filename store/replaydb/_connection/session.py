@@ -14,7 +14,7 @@ from replaydb._connection import process_hooks
 from replaydb._connection.interface import Address
 from replaydb._connection.link import Link, LinkDown
 from replaydb._connection.outbox import Outbox, Staged
-from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Error, StorageFailed
+from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Displaced, Error, StorageFailed
 
 T = TypeVar("T")
 
@@ -215,6 +215,8 @@ class Session:
                 self.call(p.Flush())
             try:
                 self.call(p.Goodbye())
+            except Displaced as error:  # the owner has let this client go all the same
+                self._refused.append(p.Failure.of(error))
             except StorageFailed:
                 raise
             except Error:

@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from replaydb._engine.commit.clients import DEFAULT_LEASE, Client
 from replaydb._engine.dispatch import HANDLERS, Call
 from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
-from replaydb._errors import AccessDenied, BadFile, Closed, Error
+from replaydb._errors import AccessDenied, Closed, Error, StorageFailed
 from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
 
 _log = logging.getLogger("replaydb")
@@ -28,7 +30,9 @@ class Engine:
         create: bool = True,
         lease: float = DEFAULT_LEASE,
     ) -> None:
-        self._store = OpenStore(path, memory_limit, lease, readonly=readonly, create=create)
+        self._open = partial(OpenStore, path, memory_limit, lease)
+        self._store = self._open(readonly=readonly, create=create)
+        self._reopening = threading.Lock()
         self._closed = False
 
     @property
@@ -40,23 +44,36 @@ class Engine:
         return bool(self._store.clients.present)
 
     def join(self, hello: Hello) -> Client:
-        database = self._store.database
-        if not database.broken and (not database.path.exists() or database.path.stat().st_ino != database.identity):
-            raise BadFile(f"{database.path} was deleted or replaced while it was open. End the programs that use it.")
-        if not hello.readonly and database.write_refusal:
-            raise AccessDenied(str(database.write_refusal))
-        with self._store.lock:
-            return self._store.clients.join(hello)
+        with self._reopening:
+            database = self._store.database
+            database.placement.verify_file()
+            if not hello.readonly and database.write_refusal:
+                raise AccessDenied(str(database.write_refusal))
+            if not hello.readonly and not database.keeps_changes:
+                self._end_preview()
+            with self._store.lock:
+                return self._store.clients.join(hello)
+
+    def _end_preview(self) -> None:
+        """The first writer has come to a store that was recovered only in memory. Its readers carry on."""
+        readers = self._store.clients.present
+        self._store.close()
+        try:
+            self._store = self._open(readonly=False, create=False)
+        except Error:
+            self._store = self._open(readonly=True, create=False)
+            raise
+        finally:
+            self._store.clients.present.update(readers)
 
     def exchange(self, client: Client, envelope: Envelope) -> Reply:
         store = self._store
         store.clients.seen(client)
         if envelope.committed > client.applied:  # its receipt has been tidied away
-            client.applied = client.committed = envelope.committed
-        reply = Reply(client.applied, client.committed)
+            client.skip_to(envelope.committed)
         if envelope.first > client.applied + 1:
-            return reply
-        call = Call(store, client, envelope.again)
+            return Reply(client.applied, client.committed)
+        call, reply = Call(store, client, envelope.again), Reply(0, 0)
         try:
             if self._closed:
                 raise Closed("The store is closed.")
@@ -66,10 +83,18 @@ class Engine:
                 reply.result = None
                 reply.result = self._handle(call, envelope.request)
         except Exception as error:
+            if self._has_replaced(store):
+                return self.exchange(client, envelope)
             reply.failure = _failure(error)
         reply.applied, reply.committed = client.applied, client.committed
         reply.settings_version, reply.fault = store.registry.settings_version, store.committer.fault
         return reply
+
+    def _has_replaced(self, store: OpenStore) -> bool:
+        if store.database.keeps_changes:
+            return False
+        with self._reopening:
+            return store is not self._store
 
     def _apply(self, call: Call, envelope: Envelope, reply: Reply) -> None:
         """All the writes under one hold of the lock, so that no commit falls between them."""
@@ -101,9 +126,10 @@ class Engine:
                 continue
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._store.close()
+        with self._reopening:
+            if not self._closed:
+                self._closed = True
+                self._store.close()
 
     def abandon(self) -> None:
         """In a forked child, make sure that nothing here ever touches the file or a lock again."""
@@ -117,6 +143,8 @@ def _read_only() -> Error:
 
 
 def _failure(error: Exception) -> Failure:
+    if isinstance(error, MemoryError):
+        return Failure.of(StorageFailed("The process that holds the store ran out of memory. Lower memory_limit."))
     if not isinstance(error, Error):
         _log.exception("A request failed unexpectedly")
     return Failure.of(error)

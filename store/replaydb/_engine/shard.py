@@ -18,7 +18,7 @@ from replaydb._engine.handlers.rows import filtered
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.maintenance.backup import write_backup
 from replaydb._engine.rows.context import Stale
-from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage import schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._errors import StorageFailed
 
@@ -34,9 +34,9 @@ class Stamp(NamedTuple):
 
 
 def create(path: Path, stamp: Stamp) -> None:
-    counters = [*zip(_COUNTERS, stamp, strict=True), ("next_id", _BEYOND_ALL_IDS if stamp.number else 1)]
+    counters = [*zip(_COUNTERS, stamp, strict=True), (schema.NEXT_ID, _BEYOND_ALL_IDS if stamp.number else 1)]
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        store_file.upgrade(draft := Path(scratch) / "new.duckdb")
+        upgrade.upgrade(draft := Path(scratch) / "new.duckdb")
         with store_file.attached(draft) as duck:
             Cursor(duck).execute(sa.insert(schema.counters).values(counters))
             duck.execute(f"CHECKPOINT {store_file.ALIAS}")
@@ -60,7 +60,7 @@ class ShardEngine(Engine):
 
     def rehearse(self, request: p.Define) -> None:
         """Raise if the change would be refused, and change nothing."""
-        with suppress(_Rehearsed), self._store.committer.exclusive() as cursor:
+        with suppress(_Rehearsed), self._store.exclusive() as cursor:
             self._store.registry.change(cursor, request)
             raise _Rehearsed
 
@@ -107,5 +107,6 @@ def _backup(call: Call, folder: Path) -> None:
         raise StorageFailed(
             f"Shards are backed up to a folder, and {folder} cannot be one: {error.strerror}."
         ) from None
-    call.store.update_tables()
-    write_backup(call.store.database, call.store.committer, folder / call.store.database.path.name)
+    store = call.store
+    store.write_back()
+    write_backup(store.database, store.committer, store.row_groups, folder / store.database.path.name)

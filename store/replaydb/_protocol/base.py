@@ -47,7 +47,7 @@ class Request(Message, Generic[T]):
 
 
 class Change(Request[T]):
-    """Returns after its commit, or for a local claim once it is noted."""
+    """Returns after its commit, or for a local claim once it is in the log."""
 
     changes = True
     slow = True

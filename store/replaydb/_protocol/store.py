@@ -67,6 +67,7 @@ class Query(Request[Page]):
     params: list[Any] | dict[str, Any] | None
     tables: dict[str, bytes]
     timeout: Seconds
+    spill_limit: Count | None = None
 
 
 class NextPage(Request[Page]):

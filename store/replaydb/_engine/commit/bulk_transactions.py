@@ -9,7 +9,7 @@ from typing import IO
 
 import msgspec
 
-from replaydb._errors import Busy, NotFound, StorageFailed
+from replaydb._errors import Busy, ConnectionFailed, StorageFailed
 from replaydb._protocol import Spool
 
 
@@ -70,7 +70,7 @@ def _read(spool: _Spooled) -> Iterator[Spool]:
             yield msgspec.msgpack.decode(file.read(size), type=Spool)
 
 
-def _lost() -> NotFound:
-    return NotFound(
+def _lost() -> ConnectionFailed:
+    return ConnectionFailed(
         "The store's owner changed in the middle of the transaction, which is whole or absent. Run it again."
     )

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from replaydb import _platform
+from replaydb._engine.commit.changes import CounterSet, ReceiptDropped, ReceiptSet, now
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.commit.pending import Pending
+from replaydb._engine.commit.tables import counter
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._protocol import Hello
@@ -28,17 +30,37 @@ class Holder(NamedTuple):
 
 @dataclass(eq=False)
 class Client:
+    """`applied` is the number of its last write that is in the live state."""
+
     holder: Holder
     readonly: bool
+    committer: Committer
     applied: int = 0
-    committed: int = 0
     last_seen: float = field(default_factory=time.monotonic)
+    _receipts: list[tuple[int, int]] = field(default_factory=list)  # commits, each with the last write in it
 
-    def drain(self, changes: Changes) -> None:
+    def __post_init__(self) -> None:
+        self.skip_to(self.applied)
+
+    def skip_to(self, write: int) -> None:
+        """The writes up to this one are known to be durable."""
+        self.applied, self._receipts = write, [(0, write)]
+
+    @property
+    def committed(self) -> int:
+        """The number of its last durable write. It may be asked without the lock."""
+        receipts, durable = self._receipts, self.committer.durable
+        for commit, write in reversed(receipts):
+            if commit <= durable:
+                return write
+        return 0
+
+    def drain(self, pending: Pending) -> None:
         """The number of the last write commits with the data, so a resent write is recognised."""
-        applied = self.applied
-        changes.put(schema.receipts, self.holder.client, applied, now())
-        changes.on_commit.append(lambda: setattr(self, "committed", max(applied, self.committed)))
+        pending.add(ReceiptSet(self.holder.client, self.applied, now()))
+        durable = self.committer.durable
+        waiting = [receipt for receipt in self._receipts if receipt[0] > durable]
+        self._receipts = [(0, self.committed), *waiting, (pending.number, self.applied)]
 
 
 class Clients:
@@ -55,7 +77,7 @@ class Clients:
             # A pid means nothing if the client lives in another container, so then it holds by lease.
             process = hello.process if _platform.is_running(hello.process) else ""
             last, _ = self._receipts.pop(hello.client, (0, 0))
-            fresh = Client(Holder(hello.client, hello.worker, process), hello.readonly, last, last)
+            fresh = Client(Holder(hello.client, hello.worker, process), hello.readonly, self._committer, last)
             self.present[hello.client] = self._absent.pop(hello.client, fresh)
         self.seen(client := self.present[hello.client])
         return client
@@ -69,15 +91,14 @@ class Clients:
         """For good: it will never send a write again."""
         self.present.pop(client.holder.client, None)
         if client.applied:
-            changes = self._committer.changes
-            changes.deferred.pop(client, None)
-            changes.remove(schema.receipts, client.holder.client)
+            self._committer.pending.deferred.pop(client, None)
+            self._committer.record(ReceiptDropped(client.holder.client))
             self._forget_old_receipts()
 
     def _forget_old_receipts(self) -> None:
         for name in [name for name, (_, when) in self._receipts.items() if now() - when > _RECEIPT_MICROSECONDS]:
             del self._receipts[name]
-            self._committer.changes.remove(schema.receipts, name)
+            self._committer.record(ReceiptDropped(name))
 
     def is_alive(self, holder: Holder) -> bool:
         """It may be asked without the lock."""
@@ -98,8 +119,7 @@ class Ids:
 
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
         self._committer = committer
-        stored = cursor.one(sa.select(schema.counters.c.value).where(schema.counters.c.name == "next_id"))
-        self.next: int = stored or 1
+        self.next = counter(cursor, schema.NEXT_ID) or 1
         self._bounds = [(self.next, 0)]  # stored values, each with the commit that holds it
 
     def reserve(self, count: int) -> tuple[int, int]:
@@ -117,6 +137,5 @@ class Ids:
             self._store(self.next)
 
     def _store(self, value: int) -> None:
-        changes = self._committer.changes
-        changes.put(schema.counters, "next_id", value)
-        self._bounds.append((value, changes.generation))
+        self._committer.record(CounterSet(schema.NEXT_ID, value))
+        self._bounds.append((value, self._committer.latest))

@@ -1,4 +1,4 @@
-"""Group commits: each one persists everything that was applied to the live state before it."""
+"""The way from a change to the disk: pending, then the log, then DuckDB's tables."""
 
 import itertools
 import logging
@@ -11,72 +11,96 @@ from typing import TypeVar
 import duckdb
 import sqlalchemy as sa
 
-from replaydb._engine.commit.pending import Changes, Deferred
+from replaydb._engine.commit import tables
+from replaydb._engine.commit.changes import AnyChange, Commit, CounterDropped, CounterSet
+from replaydb._engine.commit.log import Log
+from replaydb._engine.commit.pending import Deferred, Pending
 from replaydb._engine.commit.writer_lock import WriterLock
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.checkpoints import Checkpoints
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import TRIES, Database
-from replaydb._errors import AccessDenied, Error, StorageFailed
+from replaydb._errors import AccessDenied, Displaced, Error, StorageFailed
 
 T = TypeVar("T")
 
-COMMIT_DELAY = 0.2  # seconds from a change to the start of its commit
-_SMALL_BYTES = 2**17
+TABLES_DELAY = 0.2  # seconds from a change to the start of the transaction that writes it to the tables
+_LARGEST_LOGGED_BYTES = 2**18  # a larger commit goes straight to the tables, so that bulk data is written once
 
 
 class Committer:
-    """`lock` guards all live state. One thread at a time leads, which gives it the database's writer."""
+    """Makes the changes to the live state durable in the order in which they were made.
 
-    def __init__(self, database: Database, backlog_limit: int) -> None:
+    `lock` is the engine's lock, and guards all live state. `writer` gives DuckDB's writing connection, and is taken
+    before `lock` by whoever needs both. A commit enters the log only if all before it are in the log or the tables,
+    so what is durable is always a prefix of the history.
+    """
+
+    def __init__(self, database: Database, checkpoints: Checkpoints, backlog_limit: int) -> None:
         self.lock = threading.Lock()
-        self.fault: str | None = None
-        self.checkpoints = Checkpoints(database)
-        self.before_quiet: Callable[[], None] = lambda: None
-        self.on_rollback: Callable[[], None] = lambda: None
-        self._database = database
-        self._backlog_limit = backlog_limit
-        self._open = Changes(1)
-        self._sealed: Changes | None = None  # being written, or waiting for another try
-        self._writer_lock = WriterLock()
-        self.leading = self._writer_lock.leading
+        self.writer = WriterLock()
+        self.fault: str | None = None  # why commits are failing
+        self.version = 0  # grows with every change that is recorded
+        self._database, self._checkpoints, self._backlog_limit = database, checkpoints, backlog_limit
+        self._log = Log(store_file.commit_log_of(database.path))
+        self._log_is_named = False  # the store holds the log's id
+        self._syncing = threading.Lock()
+        # Commit numbers. Each says how far something has come.
+        self._in_tables = tables.last_commit(database.writer)
+        self._written = self._in_tables  # to the log or the tables
+        self._synced = 0
+        self._pending = Pending(self._in_tables + 1)
+        self._sealed: list[Commit] = []  # not yet in the tables
+        self._in_doubt = False  # a transaction failed in a way that may have left it committed
         self._exclusive = False
         self._fetches: set[threading.Event] = set()
+        self._restore: Callable[[], None] | None = None  # set while the live state cannot be read again
+        self._behind_since: float | None = None
         self._wake = threading.Event()
         self._asleep = False  # while changes keep coming the thread polls, since waking it would slow each one
         self._last_change = 0.0
         self._stopping = False
-        self._unreadable: str | None = None  # why the live state could not be read again after a rollback
         highest = sa.union_all(*(sa.select(sa.func.max(table.c.number)) for table in schema.NUMBERED))
-        self._numbers = itertools.count(max(n or 0 for (n,) in database.writer.all(highest)) + 1)
+        self._entry_numbers = itertools.count(max(n or 0 for (n,) in database.writer.all(highest)) + 1)
         self._thread = threading.Thread(target=self._run, name="replaydb-committer", daemon=True)
         self._thread.start()
 
     # These need the lock.
 
     @property
-    def changes(self) -> Changes:
+    def pending(self) -> Pending:
         """The next commit, to add something to."""
-        if self._open.since is None:
-            self._open.since = self._last_change = time.monotonic()
-            if self._asleep:
-                self._wake.set()
-        return self._open
+        pending = self._pending
+        if not pending.used:
+            pending.used = True
+            if self._behind_since is None:
+                self._behind_since = self._last_change = time.monotonic()
+                if self._asleep:
+                    self._wake.set()
+        return pending
 
-    def expect(self, source: Deferred, nbytes: int = 0) -> None:
-        changes = self.changes
-        changes.deferred[source] = None
-        changes.nbytes += nbytes
-        if nbytes and changes.nbytes > self._backlog_limit // 4:
+    def record(self, change: AnyChange, nbytes: int = 0) -> None:
+        """The live state has changed in this way. `nbytes` is the size of its text and arrays."""
+        pending = self.pending
+        pending.add(change, nbytes)
+        self.version += 1
+        if pending.nbytes > self._backlog_limit // 4:
             self._wake.set()
 
+    def expect(self, holder: Deferred) -> None:
+        self.pending.deferred[holder] = None
+
     def next_number(self) -> int:
-        return next(self._numbers)
+        """For a new entry of one of the numbered tables."""
+        return next(self._entry_numbers)
+
+    def unwritten(self) -> Iterator[AnyChange]:
+        """The changes that the tables may still lack, oldest first."""
+        return itertools.chain(*(commit.changes for commit in self._sealed), self._pending.changes)
 
     def read(self, work: Callable[[Cursor], T], *, unlock: bool = False) -> T:
-        """Read the file. With `unlock` others use the engine meanwhile, but no row that is live now leaves it."""
-        if self._unreadable:
-            raise StorageFailed(self._unreadable)
+        """Read the tables as they are. With `unlock` others use the engine meanwhile, but no live row leaves them."""
+        self._check_readable()
         if self._exclusive:
             return work(self._database.writer)
         if not unlock:
@@ -92,59 +116,120 @@ class Committer:
 
     def spill(self, *, always: bool = False) -> None:
         """Inside `exclusive`, move a large backlog into the open transaction."""
-        if always or self._open.nbytes > self._backlog_limit // 2:
-            changes = self._seal()
-            changes.write(self._database.writer)
-            self._settle(changes)
+        if always or self._pending.nbytes > self._backlog_limit // 2:
+            commit = self._pending.seal()
+            self._pending = Pending(commit.number)
+            tables.write_changes(self._database.writer, commit.changes)
+            self._checkpoints.note(commit.nbytes, commit.freed_bytes)
 
-    # These take the lock themselves.
-
-    @property
-    def generation(self) -> int:
-        """The commit that will hold everything applied so far."""
-        changes = self._open
-        return changes.generation - (changes.since is None)
+    # These are called without the lock.
 
     @property
-    def committed(self) -> int:
-        return self._writer_lock.committed
+    def latest(self) -> int:
+        """The commit that holds, or will hold, every change so far."""
+        pending = self._pending
+        return pending.number - (not pending.used)
 
-    def commit(self, generation: int | None = None) -> None:
-        if self._unreadable:
-            raise StorageFailed(self._unreadable)
-        target = self.generation if generation is None else generation
-        if not self._writer_lock.follow_or_lead(target):
-            return
+    @property
+    def durable(self) -> int:
+        return max(self._synced, self._in_tables)
+
+    def _up_to(self, number: int | None) -> int:
+        """The changes of an exclusive section use up no number, so the one that they were promised may be empty."""
+        return self.latest if number is None else min(number, self.latest)
+
+    def commit(self, number: int | None = None, *, sync: bool = True) -> None:
+        """Return once the commits up to this one, or all, are durable.
+
+        Without `sync` they need only outlive this process, and a power cut may still take them.
+        """
+        self._check_readable()
+        target = self._up_to(number)
+        while self.durable < target:
+            if self._write_to_log(target) and (not sync or self._sync_log(target)):
+                return
+            with self.writer.held(unless=lambda: self.durable >= target or self._log_is_open()) as mine:
+                if mine:
+                    self._write_to_tables()
+
+    def update_tables(self, number: int | None = None) -> None:
+        """Return once the tables hold the commits up to this one, or all."""
+        self._check_readable()
+        target = self._up_to(number)
+        if self._in_tables < target:
+            with self.writer.held(unless=lambda: self._in_tables >= target) as mine:
+                if mine:
+                    self._write_to_tables()
+
+    @contextmanager
+    def acknowledged(self, number: int | None = None) -> Iterator[list[AnyChange]]:
+        """For a read that must see every durable commit, and if possible all up to `number`.
+
+        It gives the changes that the tables lack, which is none unless they cannot be written, as on a full disk.
+        The reader then applies those in a transaction that it rolls back, and meanwhile nothing else writes.
+        """
         try:
-            while self.committed < target:
-                self._commit_next()
-            self.checkpoints.run_if_due()
-        finally:
-            self._writer_lock.step_down()
+            if not self.fault:
+                self.update_tables(self.durable if number is None else number)
+        except StorageFailed:
+            pass
+        if not self.fault or self._synced <= self._in_tables:
+            yield []
+            return
+        with self.writer.held():
+            self._database.recover()
+            first = tables.last_commit(self._database.writer) + 1
+            yield [change for c in list(self._sealed) if first <= c.number <= self._synced for change in c.changes]
+
+    def read_acknowledged(self, work: Callable[[Cursor], T], number: int | None = None) -> T:
+        def with_missing(cursor: Cursor) -> T:
+            cursor.mark("BEGIN")
+            try:
+                tables.write_changes(cursor, missing)
+                return work(cursor)
+            finally:
+                cursor.roll_back()
+
+        with self.acknowledged(number) as missing:
+            return self._database.read(with_missing if missing else work)
+
+    def verify_place(self) -> None:
+        """Raise unless the files that hold the commits are still at the store's path."""
+        try:
+            self._database.placement.verify()
+            if self._log.displaced:
+                self._log.give_up()
+                raise self._database.placement.lost(self._log.path)
+        except Displaced as error:
+            self.fault = str(error)
+            self._wake.set()
+            raise
 
     def admit_writer(self) -> None:
         """Slow a writer down to the speed of the disk."""
-        if self._open.nbytes > self._backlog_limit or self._unreadable:
-            self.commit()
+        if self._pending.nbytes > self._backlog_limit or self._restore:
+            self.update_tables()
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
-        """Hold the lock and the writer, with the file equal to the live state."""
-        self.commit()  # most of the backlog goes while samplers still run
-        with self.leading(), self.lock:
+        """Hold the lock and the writer, with the tables equal to the live state."""
+        self.update_tables()  # most of the backlog goes while samplers still run
+        with self.writer.held(), self.lock:
+            self.verify_place()
             for fetch in self._fetches:
                 fetch.wait()
-            self.before_quiet()
-            while self.committed < self.generation:
-                self._sealed = self._sealed or self._seal()
-                self._write(self._sealed)
-                self._finish(self._sealed)
+            if commits := self._seal_all():
+                self._transact(commits)
+                self._finish(commits)
             yield
 
     @contextmanager
-    def exclusive(self) -> Iterator[Cursor]:
-        """Change the file and the live state in one transaction. On failure, both go back."""
-        if not self._database.writable:
+    def exclusive(self, restore: Callable[[], None]) -> Iterator[Cursor]:
+        """Change the tables and the live state in one transaction, which bypasses the log.
+
+        On failure, `restore` is called to read the live state from the tables again.
+        """
+        if not self._database.keeps_changes:
             raise AccessDenied(f"{self._database.path} cannot be written.")
         with self.quiet():
             self._exclusive = True
@@ -154,109 +239,204 @@ class Committer:
                     self.spill(always=True)
             except BaseException as error:
                 self._exclusive = False
-                uncertain = self._database.broken
+                in_doubt = self._database.broken
                 self._database.relieve(error)
-                self._reload()
+                self._read_again(restore)
                 if isinstance(error, duckdb.Error):
-                    outcome = "The change is whole or absent" if uncertain else "Nothing was changed"
+                    outcome = "The change is whole or absent" if in_doubt else "Nothing was changed"
                     raise StorageFailed(f"{outcome}: {self._cause(error)}") from error
                 raise
             finally:
                 self._exclusive = False
-                self._writer_lock.finish(self._open.generation - 1)
+                self.version += 1
         self._wake.set()  # a checkpoint may be due
 
-    def _reload(self) -> None:
-        """Bring the live state back to the file's. If that cannot be read, all work is refused until it can."""
-        self._open, self._unreadable = Changes(self._open.generation), None
+    def drop_log(self) -> None:
+        """Inside `quiet`, before the file is replaced. The next commit makes a new log."""
+        self._log.close(remove=True)
+        self._log_is_named = False
+
+    def close(self) -> None:
+        """Write everything to the tables and remove the log. If that fails, it raises and the log stays."""
+        self.stop()
         try:
-            self._database.recover()
-        except Error as error:
-            self._unreadable = str(error)
-        try:
-            self.on_rollback()
-        except Error as error:
-            self._unreadable = str(error)
-        self.fault = self._unreadable
+            with self.writer.held():
+                if not self._database.placement.file_is_displaced():
+                    self._mend_files()
+                with self.lock:
+                    if self._log_is_named:
+                        self.record(CounterDropped(schema.LOG_ID))
+                    self._log.give_up()
+                    if commits := self._seal_all():
+                        self._transact(commits)
+                        self._finish(commits)
+        except BaseException:
+            if self._database.placement.file_is_displaced() and not self._log.displaced:
+                self._database.placement.set_aside(self._log.path)
+            self._log.close(remove=False)
+            raise
+        self._log.close(remove=True)
 
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
         self._thread.join(120)
 
-    def _seal(self) -> Changes:
-        changes = self._open
-        changes.seal()
-        self._open = Changes(changes.generation + 1)
-        return changes
+    # The log
 
-    def _commit_next(self) -> None:
+    def _log_is_open(self) -> bool:
+        """Whether the pending commit may enter the log."""
+        return self._log.ready and not self.fault and self._written == self._pending.number - 1
+
+    def _write_to_log(self, target: int) -> bool:
         with self.lock:
-            changes = self._sealed = self._sealed or self._seal()
-            fetches = list(self._fetches) if changes.freed_bytes else []
+            if self._written < target and self._log_is_open():
+                self._seal()
+            return self._written >= target and not self.fault
+
+    def _seal(self) -> None:
+        """End the pending commit, and write it to the log if that will take it. It needs the lock."""
+        may_log = self._log_is_open()
+        commit = self._pending.seal()
+        self._sealed.append(commit)
+        self._pending = Pending(commit.number + 1)
+        if may_log and commit.nbytes <= _LARGEST_LOGGED_BYTES and self._log.append(commit, self.durable):
+            self._written = commit.number
+
+    def _sync_log(self, target: int) -> bool:
+        """One sync serves all who have written by the time it starts."""
+        with self._syncing:
+            if self.durable < target and self._log.sync(written := self._written):
+                self.verify_place()
+                self._synced = written
+            return self.durable >= target
+
+    # The tables. These need the writer.
+
+    def _seal_all(self) -> list[Commit]:
+        """It needs the lock too."""
+        if self._pending.used:
+            self._seal()
+        self._behind_since = None
+        return list(self._sealed)
+
+    def _write_to_tables(self) -> None:
+        with self.lock:
+            commits = self._seal_all()
+            fetches = list(self._fetches) if any(commit.freed_bytes for commit in commits) else []
         for fetch in fetches:
             fetch.wait()
-        self._write(changes)
-        with self.lock:
-            self._finish(changes)
+        if commits:
+            self._transact(commits)
+            with self.lock:
+                self._finish(commits)
+        if self._log_is_named and not self._log.ready and self._log.last_number <= self._in_tables:
+            self._log.prepare()
+        self.writer.announce()
+        self._checkpoints.run_if_due()
 
-    def _write(self, changes: Changes) -> None:
+    def _transact(self, commits: list[Commit]) -> None:
+        database = self._database
+        if not database.writable:  # the changes are notes on dead workers, and can wait
+            return
+        names_log = database.keeps_changes and not self._log_is_named and not self._stopping
         for attempt in range(TRIES):
             try:
-                if self._database.writable:  # otherwise the changes are notes on dead workers, and can wait
-                    with self._database.transaction(small=changes.nbytes < _SMALL_BYTES) as cursor:
-                        changes.write(cursor)
+                self.verify_place()
+                with database.transaction() as cursor:
+                    held = tables.last_commit(cursor) if self._in_doubt else 0
+                    if lacking := [commit for commit in commits if commit.number > held]:
+                        tables.write_commits(cursor, lacking)
+                    if names_log:
+                        tables.write_changes(cursor, [CounterSet(schema.LOG_ID, self._log.id)])
+                self._in_doubt = False
+                self._log_is_named |= names_log
                 return
             except Exception as error:
-                changes.uncertain |= self._database.broken
-                if attempt + 1 == TRIES or not self._database.relieve(error, attempt):
-                    self.fault = (
-                        f"A commit failed: {self._cause(error)} Earlier commits are whole. Accepted writes are "
-                        "held in memory, and commit by themselves once the cause is gone."
-                    )
-                    self._wake.set()
-                    raise StorageFailed(self.fault) from error
+                self._in_doubt |= database.broken or isinstance(error, Displaced)
+                if attempt + 1 == TRIES or not database.relieve(error, attempt):
+                    raise self._failed(error) from error
+
+    def _finish(self, commits: list[Commit]) -> None:
+        """It needs the lock too."""
+        self._checkpoints.note(sum(c.nbytes for c in commits), sum(c.freed_bytes for c in commits))
+        del self._sealed[: len(commits)]
+        self._in_tables = commits[-1].number
+        self._written = max(self._written, self._in_tables)
+        self.fault = None
+
+    # Faults
+
+    def _failed(self, error: Exception) -> StorageFailed:
+        failure = error if isinstance(error, Displaced) else StorageFailed(
+            f"A commit failed: {self._cause(error)} Earlier commits are whole. Accepted writes are "
+            "held in memory, and commit by themselves once the cause is gone."
+        )  # fmt: skip
+        self.fault = str(failure)
+        self._wake.set()
+        return failure
 
     def _cause(self, error: BaseException) -> str:
         if store_file.is_disk_full(error):
             return f"the disk that holds {self._database.path} is full. Free some space. ({error})"
         return f"{self._database.path} could not be written. ({type(error).__name__}: {error})"
 
-    def _settle(self, changes: Changes) -> None:
-        for callback in changes.on_commit:
-            callback()
-        self.checkpoints.note(changes.nbytes, changes.freed_bytes)
-        changes.steps.clear()  # they refer back to it, so its rows would wait for the garbage collector
+    def _check_readable(self) -> None:
+        if self._restore:
+            raise StorageFailed(self.fault)
 
-    def _finish(self, changes: Changes) -> None:
-        self._settle(changes)
-        self._sealed = self.fault = None
-        self._writer_lock.finish(changes.generation)
+    def _read_again(self, restore: Callable[[], None]) -> None:
+        """Bring the live state back to the tables'. If they cannot be read, all work is refused until they can."""
+        self._pending = Pending(self._pending.number)
+        self._restore = self.fault = None
+        for step in (self._database.recover, restore):
+            try:
+                step()
+            except Error as error:
+                self._restore, self.fault = restore, self.fault or str(error)
+
+    def _mend_files(self) -> None:
+        """What a deleted log held is still in memory, so it can be written again. It needs the writer."""
+        self._database.recover()
+        if self._database.placement.wal_is_missing():
+            self._database.checkpoint()
+        if self._log.displaced and not self._log.path.exists():
+            self._log.close(remove=False)
+
+    # The background thread
 
     def _run(self) -> None:
         while not self._stopping:
             try:
                 self._work_or_wait()
             except Exception as error:  # a failed commit is kept in `fault`, which every reply carries
-                if not isinstance(error, Error):
+                if not isinstance(error, Error | MemoryError):
                     logging.getLogger("replaydb").exception("The committer failed unexpectedly; trying again")
-                time.sleep(COMMIT_DELAY)
+                time.sleep(TABLES_DELAY)
 
     def _work_or_wait(self) -> None:
         self._wake.clear()
         self._asleep = time.monotonic() - self._last_change > 1
-        changes = self._open
-        delay = None if changes.since is None else changes.since + COMMIT_DELAY - time.monotonic()
-        if self._unreadable:
-            with self.leading(), self.lock:
-                self._reload()
-            time.sleep(COMMIT_DELAY)
-        elif self.fault or (delay is not None and (delay <= 0 or changes.nbytes > self._backlog_limit // 4)):
-            self.commit()
-        elif self._database.broken or self.checkpoints.due():
-            with self.leading():
+        since = self._behind_since
+        delay = None if since is None else since + TABLES_DELAY - time.monotonic()
+        if self._restore:
+            with self.writer.held(), self.lock:
+                self._read_again(self._restore)
+            time.sleep(TABLES_DELAY)
+        elif self.fault:
+            with self.writer.held():
+                self._mend_files()
+                with self.lock:
+                    self.pending  # noqa: B018  (even an empty commit shows whether the fault has passed)
+                self._write_to_tables()
+        elif delay is not None and (delay <= 0 or self._pending.nbytes > self._backlog_limit // 4):
+            with self.writer.held():
+                self._write_to_tables()
+        elif self._database.broken or self._checkpoints.due():
+            with self.writer.held():
                 self._database.recover()
-                self.checkpoints.run_if_due()
-            self._wake.wait(COMMIT_DELAY)
+                self._checkpoints.run_if_due()
+            self._wake.wait(TABLES_DELAY)
         elif not self._stopping:
-            self._wake.wait(delay or (1.0 if self._asleep else COMMIT_DELAY))
+            self._database.return_memory()
+            self._wake.wait(delay or (1.0 if self._asleep else TABLES_DELAY))

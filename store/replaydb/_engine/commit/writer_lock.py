@@ -1,56 +1,33 @@
-"""Who may use the database's writer, and who waits for which commit."""
+"""Who may use DuckDB's one writing connection."""
 
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-_STRAGGLER_SECONDS = 0.002
 
 
 class WriterLock:
-    """One thread at a time leads. Commits are numbered by generation."""
+    """A lock that a thread stops waiting for once its holder has done that thread's work too."""
 
     def __init__(self) -> None:
-        self.committed = 0
-        self._led = False
-        self._changed = threading.Condition(lock := threading.Lock())
-        self._arrival = threading.Condition(lock)
-        self._waiting: Counter[int] = Counter()
-        self._crowd = 0  # how many were waiting when the last commit ended
+        self._held = False
+        self._changed = threading.Condition(threading.Lock())
 
     @contextmanager
-    def leading(self) -> Iterator[None]:
+    def held(self, unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
+        """Gives True with the lock, or False without it as soon as `unless` holds."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._led)
-            self._led = True
+            self._changed.wait_for(lambda: unless() or not self._held)
+            if taken := not self._held and not unless():
+                self._held = True
         try:
-            yield
+            yield taken
         finally:
-            self.step_down()
+            if taken:
+                with self._changed:
+                    self._held = False
+                    self._changed.notify_all()
 
-    def follow_or_lead(self, generation: int) -> bool:
-        """Wait until another has committed the generation, or else become the leader and return True."""
+    def announce(self) -> None:
+        """Have those who wait test their conditions again."""
         with self._changed:
-            if self.committed < generation:
-                self._waiting[generation] += 1
-                self._arrival.notify()
-            self._changed.wait_for(lambda: self.committed >= generation or not self._led)
-            if self.committed >= generation:
-                return False
-            self._led = True
-            # Those whom the last commit served are often about to ask again, and one commit costs less than two.
-            while self._waiting[generation] < self._crowd and self._arrival.wait(_STRAGGLER_SECONDS):
-                pass
-            return True
-
-    def step_down(self) -> None:
-        with self._changed:
-            self._led = False
-            self._changed.notify_all()
-
-    def finish(self, generation: int) -> None:
-        with self._changed:
-            self.committed, self._crowd = generation, self._waiting.total()
-            self._waiting = Counter({later: count for later, count in self._waiting.items() if later > generation})
             self._changed.notify_all()

@@ -10,7 +10,8 @@ from replaydb._core.codes.codec import Codec
 from replaydb._core.embedding import CODE, check_vectors
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.commit.pending import Changes
+from replaydb._engine.commit.changes import ArraySaved
+from replaydb._engine.commit.pending import Pending
 from replaydb._engine.embeddings.evicted_codes import LAST_SCORE, EvictedCodes
 from replaydb._engine.embeddings.scan_columns import HAS_CODE, PACKED_CODE, ScanColumns
 from replaydb._engine.rows.context import Context
@@ -72,11 +73,11 @@ class EmbeddingField:
                 self._context.committer.expect(self)  # the means commit with the codes that name them
         return stored
 
-    def drain(self, changes: Changes) -> None:
+    def drain(self, pending: Pending) -> None:
         assert self.codec is not None
         arrays = self.codec.changing_arrays() | ({} if self._saved_revision else self.codec.fixed_arrays())
         for name, array in arrays.items():
-            changes.put(schema.arrays, f"{self._entry.id}/{name}", self._entry.id, name, to_npy(array))
+            pending.add(ArraySaved(f"{self._entry.id}/{name}", self._entry.id, name, to_npy(array)), array.nbytes)
         self._saved_revision = self.codec.revision
 
     def decoded(self, stored: Rows) -> Rows:

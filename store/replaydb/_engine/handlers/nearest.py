@@ -125,10 +125,8 @@ def _restore_actions(call: Call, entry: Entry, rows: Rows, compressed: Array) ->
 
     store = call.store
     with store.lock:
-        generation = store.registry.search(entry.name).ledger.generation
-    if not store.committer.fault:
-        store.committer.commit(generation)
-    texts, remains = store.database.read(read), rows.take(compressed)
+        results_in = store.registry.search(entry.name).ledger.last_commit
+    texts, remains = store.committer.read_acknowledged(read, results_in), rows.take(compressed)
     found = np.array([texts.get(row_id, "").encode() for row_id in remains.ids.tolist()], object)
     remains.assign(ACTION, found, found == b"")
     ranks = actions.ranks(remains.stored(SCORE), entry.settings.goal, entry.settings.reference)

@@ -1,22 +1,23 @@
 """Writing and reading the rows of any collection."""
 
-import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import msgspec
 
 from replaydb import _protocol as p
-from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.query.queries import filter_query
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
 
-_CHANGES_BY_ITSELF = re.compile(r"random|now|today|current_|time|\bag[eo]\b|uuid|sample", re.IGNORECASE)
 _FILTERS_KEPT = 8
 
 
@@ -31,16 +32,34 @@ def received(call: Call, packed: Packed) -> Rows:
 @handles(p.Append)
 def append(call: Call, write: p.Append) -> None:
     collection = call.store.registry.get(write.name)
-    rows = collection.conformed(received(call, write.rows))
+    rows = received(call, write.rows)
     kind = collection.entry.kind
     if kind == "search" or (write.pool is not None and kind != "buffer") or sum(write.calls) != len(rows):
         raise InvalidInput(f"These rows cannot be added to {write.name!r} in this way.")
+    try:
+        accepted, calls, refusal = collection.conformed(rows), write.calls, None
+    except InvalidInput as error:
+        (accepted, calls), refusal = _fitting_calls(collection, rows, write.calls), error
     if write.stream is not None:
-        call.store.registry.episodes(write.name).append_whole(rows, write.stream, call.client.holder)
+        if refusal is None:
+            call.store.registry.episodes(write.name).append_whole(accepted, write.stream, call.client.holder)
     elif write.pool is None:
-        collection.append(rows, write.calls)
-    else:
-        collection.stage(write.pool, rows)
+        collection.append(accepted, calls)
+    elif len(accepted) or refusal is None:
+        collection.stage(write.pool, accepted)
+    if refusal:
+        lost = len(write.calls) - len(calls)
+        raise refusal if lost == 1 else InvalidInput(f"{refusal} {lost - 1} more calls were refused too.")
+
+
+def _fitting_calls(collection: LiveBuffer, rows: Rows, calls: list[int]) -> tuple[Rows, list[int]]:
+    """Calls travel together, and one that no longer fits the fields must not take its neighbours with it."""
+    fitting = []
+    for start, stop in pairwise(accumulate(calls, initial=0)):
+        with suppress(InvalidInput):
+            fitting.append(collection.conformed(rows.between(start, stop)))
+    return Rows.concatenate(fitting or [Rows.blank(collection.layout, NO_POSITIONS)]), [len(some) for some in fitting]
+
 
 
 @handles(p.MarkEpisode)
@@ -62,7 +81,7 @@ def set_priorities(call: Call, write: p.SetPriorities) -> int:
 def refresh(call: Call, request: p.Refresh) -> int:
     with call.store.lock:
         call.store.registry.entry(request.name)
-    with call.store.committer.exclusive():
+    with call.store.exclusive():
         collection = call.store.registry.get(request.name)
         count = collection.pools.publish(collection.append)
         collection.rate_limit.inserted(count)
@@ -98,12 +117,13 @@ def filtered(
             return read(store.registry.get(name), _everything)
     key = msgspec.msgpack.encode([name, filter])
     with store.lock:
-        view, version = store.registry.entry(name).sql_name, store.context.version
-        found_at, seqs = store.filters.get(key, (None, None))
-    if found_at != version or _CHANGES_BY_ITSELF.search(filter.where):
-        if "_priority" in filter.where.lower():
-            store.update_tables(filter.where)
-        store.committer.commit()
+        view = store.registry.entry(name).sql_name
+    query = filter_query(view, filter)
+    store.write_back(store.queries.mentions(query))
+    version = store.committer.version
+    found_at, seqs = store.filters.get(key, (None, NO_POSITIONS))
+    if found_at != version or not store.queries.is_repeatable(query):
+        store.committer.update_tables()
         seqs = store.queries.matching(call.client.holder.client, view, filter)
     with store.lock:
         store.filters[key] = version, seqs

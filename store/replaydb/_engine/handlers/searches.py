@@ -50,10 +50,11 @@ def claim(call: Call, request: p.Claim | p.Take) -> p.Known | p.Granted | p.Held
 
     with store.lock:
         result = wait_until(call, request.wait, attempt)
-        results_in = store.registry.search(request.name).ledger.generation
-        noted = request.token in store.registry.claims.only_noted
-    if isinstance(result, p.Granted) and not noted:
-        store.committer.commit()  # its holder may be unable to speak up again when the next owner starts
+        results_in = store.registry.search(request.name).ledger.last_commit
+        granted_in = store.committer.latest
+    if isinstance(result, p.Granted):
+        # Its holder may be unable to speak up when the next owner starts. A power cut ends a local one too.
+        store.committer.commit(granted_in, sync=not holder.process)
     elif isinstance(result, p.Known):
         store.committer.commit(results_in)
     return result
@@ -89,8 +90,9 @@ def record(call: Call, request: p.Record) -> None:
         maybe_done = claims.has_ended(request.token) or (unknown and (request.claimed or call.again))
         if not maybe_done:
             apply_record(call, request)
-    store.committer.commit()
-    if maybe_done and not store.database.read(lambda cursor: ledger.has_result(cursor, request.token)):
+        recorded_in = store.committer.latest
+    store.committer.commit(recorded_in)
+    if maybe_done and not store.committer.read_acknowledged(lambda cursor: ledger.has_result(cursor, request.token)):
         with store.lock:
             apply_record(call, request)
         store.committer.commit()

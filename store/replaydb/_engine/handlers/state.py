@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
+from replaydb._engine.commit.changes import StateDeleted, StateSet
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.storage import schema
 
@@ -11,9 +12,9 @@ def write_state(call: Call, request: p.SetState) -> None:
     """It needs the lock."""
     for key, value in request.values.items():
         if value is None:
-            call.store.committer.changes.remove(schema.state, f"{request.scope}:{key}")
+            call.store.committer.record(StateDeleted(f"{request.scope}:{key}"))
         else:
-            call.store.committer.changes.put(schema.state, f"{request.scope}:{key}", value)
+            call.store.committer.record(StateSet(f"{request.scope}:{key}", value), len(value))
 
 
 @handles(p.SetState, locked=False)
@@ -27,7 +28,7 @@ def set_state(call: Call, request: p.SetState) -> None:
 @handles(p.GetState, locked=False)
 def get_state(call: Call, request: p.GetState) -> bytes | None:
     query = sa.select(schema.state.c.value).where(schema.state.c.key == f"{request.scope}:{request.key}")
-    value: bytes | None = call.store.database.read(lambda cursor: cursor.one(query))
+    value: bytes | None = call.store.committer.read_acknowledged(lambda cursor: cursor.one(query))
     return value
 
 
@@ -35,4 +36,5 @@ def get_state(call: Call, request: p.GetState) -> bytes | None:
 def list_state(call: Call, request: p.ListState) -> p.Texts:
     prefix, key = f"{request.scope}:", schema.state.c.key
     query = sa.select(key).where(sa.func.starts_with(key, prefix)).order_by(key)
-    return p.Texts([name.removeprefix(prefix) for (name,) in call.store.database.read(lambda c: c.all(query))])
+    keys = call.store.committer.read_acknowledged(lambda cursor: cursor.all(query))
+    return p.Texts([name.removeprefix(prefix) for (name,) in keys])

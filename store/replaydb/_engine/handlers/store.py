@@ -13,8 +13,10 @@ from replaydb._engine.handlers.searches import apply_record
 from replaydb._engine.handlers.state import write_state
 from replaydb._engine.maintenance.backup import compact_file, write_backup
 from replaydb._engine.maintenance.check import Recount
+from replaydb._engine.open_store import OpenStore
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.database import TRIES, is_out_of_memory
 from replaydb._errors import AccessDenied, StorageFailed
 
 
@@ -28,7 +30,7 @@ def open_collection(call: Call, request: p.Open | p.Define) -> p.Description:
             return registry.describe(request.name)
     if call.client.readonly:
         raise AccessDenied(f"A read-only store cannot change the settings of {request.name!r}. Omit them.")
-    with store.committer.exclusive() as cursor:
+    with store.exclusive() as cursor:
         registry.change(cursor, request)
         return registry.describe(request.name)
 
@@ -40,7 +42,7 @@ def delete(call: Call, request: p.Drop | p.Clear) -> None:
         if call.again and request.name not in registry.entries:
             return
         registry.entry(request.name)
-    with store.committer.exclusive() as cursor:
+    with store.exclusive() as cursor:
         (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name)
 
 
@@ -52,14 +54,15 @@ def list_names(call: Call, request: p.ListNames) -> p.Texts:
 @handles(p.ReserveIds, locked=False)
 def reserve_ids(call: Call, request: p.ReserveIds) -> int:
     with call.store.lock:
-        first, generation = call.store.ids.reserve(request.count)
-    call.store.committer.commit(generation)
+        first, stored_in = call.store.ids.reserve(request.count)
+    call.store.committer.commit(stored_in)
     return first
 
 
 @handles(p.Flush, locked=False)
 def flush(call: Call, request: p.Flush) -> None:
     call.store.committer.commit()
+    call.store.committer.verify_place()
 
 
 @handles(p.Goodbye, locked=False)
@@ -73,14 +76,18 @@ def goodbye(call: Call, request: p.Goodbye) -> None:
         store.committer.commit()  # its process may live on, so the next owner could not tell that it has gone
     with store.lock:
         store.clients.leave(call.client)
+    if not call.client.readonly:
+        store.committer.verify_place()
 
 
 @handles(p.Query, locked=False)
 def query(call: Call, request: p.Query) -> p.Page:
-    if not call.store.committer.fault:  # on a full disk, what is committed can still be read
+    store = call.store
+    if not store.committer.fault:  # on a full disk, what was acknowledged can still be read
         with suppress(StorageFailed):
-            call.store.update_tables(request.sql)
-    return call.store.queries.run(call.client.holder.client, request)
+            store.write_back(store.queries.mentions(request.sql))
+    with store.committer.acknowledged(store.committer.latest) as missing:
+        return store.queries.run(call.client.holder.client, request, store.widest_row(), missing)
 
 
 @handles(p.NextPage, locked=False)
@@ -106,7 +113,7 @@ def spool(call: Call, request: p.Spool) -> None:
 def apply_spool(call: Call, request: p.ApplySpool) -> None:
     store = call.store
     parts = store.spools.take(request.token, request.count)
-    with store.committer.exclusive() as cursor:
+    with store.exclusive() as cursor:
         for part in parts:
             match change := part.change:
                 case p.Open() | p.Define():
@@ -138,7 +145,19 @@ def summarize(call: Call, request: p.Summarize) -> p.Summary:
 
 @handles(p.Check, locked=False)
 def check(call: Call, request: p.Check) -> p.Texts:
-    store, registry = call.store, call.store.registry
+    for attempt in range(TRIES):
+        try:
+            return p.Texts(_problems(call.store))
+        except duckdb.Error as error:
+            if not is_out_of_memory(error):
+                return p.Texts([f"The file could not be read through: {error}"])
+            if not call.store.database.relieve(error, attempt):
+                break
+    raise StorageFailed("The check ran out of memory, which says nothing of the file. Raise memory_limit.")
+
+
+def _problems(store: OpenStore) -> list[str]:
+    registry = store.registry
     with ExitStack() as stack:
         with store.committer.quiet():
             cursor = stack.enter_context(store.database.reading()).cursor
@@ -146,21 +165,17 @@ def check(call: Call, request: p.Check) -> p.Texts:
             cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
             entries, next_id = list(registry.entries.values()), store.ids.next
             live = {name: collection.stats() for name, collection in registry.loaded.items()}
-        try:
-            recount = Recount(cursor, entries, thorough=True)
-            return p.Texts(list(recount.problems(live if store.database.writable else {}, next_id)))
-        except duckdb.Error as error:
-            return p.Texts([f"The file could not be read through: {error}"])
+        return list(Recount(cursor, entries, thorough=True).problems(live if store.database.writable else {}, next_id))
 
 
 @handles(p.Backup, locked=False)
 def backup(call: Call, request: p.Backup) -> None:
     if not call.client.holder.process:
         raise AccessDenied("A backup is written on the server's disk, so run `replaydb backup` on that host.")
-    call.store.update_tables()
-    write_backup(call.store.database, call.store.committer, Path(request.destination))
+    call.store.write_back()
+    write_backup(call.store.database, call.store.committer, call.store.row_groups, Path(request.destination))
 
 
 @handles(p.Compact, locked=False)
 def compact(call: Call, request: p.Compact) -> None:
-    compact_file(call.store.database, call.store.committer)
+    compact_file(call.store.database, call.store.committer, call.store.row_groups)

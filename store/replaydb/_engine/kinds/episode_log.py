@@ -1,52 +1,37 @@
 """Every episode's stream, length, return and end, which outlive its steps."""
 
-from dataclasses import dataclass
-
 import sqlalchemy as sa
+from msgspec.structs import replace
 
+from replaydb._engine.commit.changes import EpisodeSaved, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.commit.pending import Changes, now
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 
 
-@dataclass(slots=True)
-class Episode:
-    id: int
-    collection: int
-    stream: str
-    status: str
-    length: int
-    total_reward: float
-    started: int
-    ended: int | None
-    holder: Holder
+def holder_of(episode: EpisodeSaved) -> Holder:
+    return Holder(episode.client, episode.worker, episode.process)
 
 
 class EpisodeLog:
+    """Every method needs the engine's lock. `open` holds the latest record of each unfinished episode."""
+
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
         self.endings = 0  # how often an episode has stopped being open
         self._committer = committer
-        self._unsaved: dict[int, Episode] = {}
-        self._committing: dict[int, Episode] = {}
         stored = cursor.all(sa.select(schema.episodes).where(schema.episodes.c.status == "open"))
-        self.open = {row[0]: _episode(row) for row in stored}
+        self.open = {row[0]: EpisodeSaved(*row) for row in stored}
 
     def begin(self, episode: int, collection: int, stream: str, holder: Holder) -> None:
-        self._save(Episode(episode, collection, stream, "open", 0, 0.0, now(), None, holder))
+        self._save(EpisodeSaved(episode, collection, stream, "open", 0, 0.0, now(), None, *holder))
 
     def advance(self, episode: int, steps: int, reward: float, status: str) -> None:
         """Add steps. An episode that was taken for interrupted, as when a lease ran out, opens again."""
-        found = self._in_memory(episode)
-        if found is None:
-            query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
-            found = next(map(_episode, self._committer.read(lambda cursor: cursor.all(query))), None)
-        if found is not None:
-            found.length += steps
-            found.total_reward += reward
-            found.status, found.ended = status, None if status == "open" else now()
-            self._save(found)
+        if found := self.open.get(episode) or self._ended(episode):
+            length, total = found.length + steps, found.total_reward + reward
+            ended = None if status == "open" else now()
+            self._save(replace(found, status=status, length=length, total_reward=total, ended=ended))
 
     def interrupt(self, episode: int) -> None:
         if episode in self.open:
@@ -54,8 +39,7 @@ class EpisodeLog:
 
     def writers_of(self, collection: int, episodes: set[int]) -> dict[int, tuple[str, str]]:
         """The stream and the client of each of these episodes."""
-        in_memory = filter(None, map(self._in_memory, episodes))
-        writers = {episode.id: (episode.stream, episode.holder.client) for episode in in_memory}
+        writers = {e.episode: (e.stream, e.client) for e in [*self._unwritten(), *self.open.values()]}
         if stored := episodes - writers.keys():
             column = schema.episodes.c
             query = sa.select(column.episode, column.stream, column.client).where(
@@ -64,22 +48,19 @@ class EpisodeLog:
             writers |= {row[0]: row[1:] for row in self._committer.read(lambda cursor: cursor.all(query))}
         return writers
 
-    def _in_memory(self, episode: int) -> Episode | None:
-        return self.open.get(episode) or self._unsaved.get(episode) or self._committing.get(episode)
+    def _unwritten(self) -> list[EpisodeSaved]:
+        return [change for change in self._committer.unwritten() if isinstance(change, EpisodeSaved)]
 
-    def _save(self, episode: Episode) -> None:
-        self._unsaved[episode.id] = self.open[episode.id] = episode
+    def _ended(self, episode: int) -> EpisodeSaved | None:
+        saved = [unwritten for unwritten in self._unwritten() if unwritten.episode == episode]
+        if not saved:
+            query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
+            saved = [EpisodeSaved(*row) for row in self._committer.read(lambda cursor: cursor.all(query))]
+        return saved[-1] if saved else None
+
+    def _save(self, episode: EpisodeSaved) -> None:
+        self.open[episode.episode] = episode
         if episode.status != "open":
-            del self.open[episode.id]
+            del self.open[episode.episode]
             self.endings += 1
-        self._committer.expect(self)
-
-    def drain(self, changes: Changes) -> None:
-        self._committing, self._unsaved = self._unsaved, {}
-        for e in self._committing.values():
-            row = (e.id, e.collection, e.stream, e.status, e.length, e.total_reward, e.started, e.ended, *e.holder)
-            changes.put(schema.episodes, *row)
-
-
-def _episode(row: tuple) -> Episode:  # type: ignore[type-arg]
-    return Episode(*row[:8], Holder(*row[8:]))  # type: ignore[call-arg]
+        self._committer.record(episode)

@@ -9,10 +9,10 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import label
 from replaydb._core.rows.fields import Spec, check_specs, merge
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings
+from replaydb._engine.commit.changes import Mark
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import LiveEpisodes
-from replaydb._engine.kinds.search.claim_notes import ClaimNotes
 from replaydb._engine.kinds.search.claims import Claims
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.rows.context import Context
@@ -36,10 +36,11 @@ class Registry:
     rare, and leaves one way to arrive at a live state.
     """
 
-    def __init__(self, context: Context, claim_notes: ClaimNotes) -> None:
+    def __init__(self, context: Context, entries: dict[str, Entry]) -> None:
+        """It fills `entries` from the catalog, and keeps it up to date for those who share it."""
         self.settings_version = 0
         self.loaded: dict[str, LiveBuffer] = {}
-        self._context, self._claim_notes = context, claim_notes
+        self._context, self.entries = context, entries
         self.reset()
 
     def reset(self) -> None:
@@ -47,9 +48,10 @@ class Registry:
         for name in list(self.loaded):
             self._unload(name)
         committer = self._context.committer
-        self.entries = committer.read(catalog.load)
-        searches = {entry.id for entry in self.entries.values() if entry.kind == "search"}
-        self.claims = committer.read(lambda cursor: Claims(committer, cursor, self._claim_notes, searches))
+        stored = committer.read(catalog.load)
+        self.entries.clear()
+        self.entries.update(stored)
+        self.claims = committer.read(lambda cursor: Claims(committer, cursor))
         self.episode_log = committer.read(lambda cursor: EpisodeLog(committer, cursor))
 
     def entry(self, name: str) -> Entry:
@@ -74,10 +76,14 @@ class Registry:
             raise _other_kind(collection.entry, "episodes")
         return collection
 
-    def load_prioritized(self) -> None:
-        logged = sa.select(schema.usage.c.collection).where(schema.usage.c.kind == "priority").distinct()
-        for (collection,) in self._context.committer.read(lambda cursor: cursor.all(logged)):
-            self.get(self.name_of(collection))
+    def load_logged(self, entries: list[Entry], mark: Mark) -> None:
+        """Load those of the collections that have a packed log, which after a kill is ahead of the rows."""
+        if unloaded := [entry for entry in entries if entry.name not in self.loaded]:
+            logged = sa.select(schema.usage.c.collection).where(schema.usage.c.kind == mark).distinct()
+            numbers = {number for (number,) in self._context.committer.read(lambda cursor: cursor.all(logged))}
+            for entry in unloaded:
+                if entry.id in numbers:
+                    self.get(entry.name)
 
     def name_of(self, collection: int) -> str:
         return next(entry.name for entry in self.entries.values() if entry.id == collection)
@@ -100,7 +106,6 @@ class Registry:
     def _unload(self, name: str) -> None:
         if (collection := self.loaded.pop(name, None)) is not None:
             collection.close()
-        self._context.version += 1
         self._context.announce()
 
     def describe(self, name: str) -> Description:
@@ -132,7 +137,7 @@ class Registry:
         old = self.entries.get(request.name)
         entry = old or catalog.create(cursor, self.entries, request.name, kind, settings)
         self.entries[request.name] = catalog.save(cursor, entry, settings, specs)
-        self._context.committer.changes.nbytes += _DDL_BYTES
+        self._context.committer.pending.nbytes += _DDL_BYTES
         self._unload(request.name)
         if old:
             self.settings_version += old.settings != settings
@@ -144,17 +149,16 @@ class Registry:
 
     def drop(self, cursor: Cursor, name: str) -> None:
         number = self.entry(name).id
-        self._claim_notes.discard()  # without the ledger, those that have ended would seem to be running
         for claim in [claim for claim in self.claims.by_token.values() if claim.collection == number]:
             self.claims.end(claim.token)
         for episode in [episode for episode in self.episode_log.open.values() if episode.collection == number]:
-            del self.episode_log.open[episode.id]
+            del self.episode_log.open[episode.episode]
         self._delete(cursor, name, catalog.drop)
         del self.entries[name]
         self.settings_version += 1
 
     def _delete(self, cursor: Cursor, name: str, delete: Callable[[Cursor, Entry], Any]) -> None:
-        self._context.committer.changes.freed_bytes += self.get(name).nbytes
+        self._context.committer.pending.freed_bytes += self.get(name).nbytes
         delete(cursor, self.entry(name))
         self._unload(name)
 

@@ -12,22 +12,24 @@ import sqlalchemy as sa
 from replaydb import _platform
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema, store_file
-from replaydb._engine.storage.database import Database
+from replaydb._engine.storage.cursor import name_of
+from replaydb._engine.storage.database import TRIES, Database
 from replaydb._engine.storage.row_groups import RowGroups
 from replaydb._errors import FileMissing, InvalidInput, QueryFailed, StorageFailed
 
-Pause = Callable[[], AbstractContextManager[None]]  # keeps commits off
+Pause = Callable[[], AbstractContextManager[object]]  # keeps commits off
 
 
-def write_backup(database: Database, committer: Committer, destination: Path) -> None:
+def write_backup(database: Database, committer: Committer, row_groups: RowGroups, destination: Path) -> None:
     """Copy one snapshot of the store while writers go on."""
     if not destination.parent.is_dir():
         raise FileMissing(f"The folder {destination.parent} does not exist. Create it first.")
     if destination in store_file.logs_of(database.path):
         raise InvalidInput(f"{destination} is the name of the store's own log. Give another path.")
-    if destination.exists() or store_file.log_of(destination).exists():
+    if destination.exists() or store_file.has_logs(destination):
         raise InvalidInput(f"{destination} exists already. Remove it, or give another path.")
-    draft = _copy(database, committer.checkpoints.wide, committer.leading)
+    committer.update_tables()
+    draft = _copy(database, row_groups, committer.writer.held)
     partial = destination.with_name(f".{destination.name}.partial")
     try:
         shutil.copymode(database.path, draft)
@@ -40,15 +42,16 @@ def write_backup(database: Database, committer: Committer, destination: Path) ->
         _remove(draft, partial)
 
 
-def compact_file(database: Database, committer: Committer) -> None:
+def compact_file(database: Database, committer: Committer, row_groups: RowGroups) -> None:
     """Rewrite the file without its free space. Until the last rename, a kill leaves the old file whole."""
     with committer.quiet():
         reason = QueryFailed("The query was cancelled because the file is being compacted. Run it again.")
         database.cancel(lambda reader: reader.yields, reason)
-        draft = _copy(database, committer.checkpoints.wide, nullcontext)
+        draft = _copy(database, row_groups, nullcontext)
         try:
             database.checkpoint()  # the old file must not depend on its log once that is removed
             if draft.stat().st_size < database.path.stat().st_size:  # a copy of a tiny store is larger
+                committer.drop_log()
                 with database.closed(reason):
                     store_file.replace(draft, database.path)
         except (duckdb.Error, OSError) as error:
@@ -57,34 +60,38 @@ def compact_file(database: Database, committer: Committer) -> None:
             _remove(draft)
 
 
-def _copy(database: Database, wide: RowGroups, still: Pause) -> Path:
-    while True:
+def _copy(database: Database, row_groups: RowGroups, still: Pause) -> Path:
+    for attempt in range(TRIES):
         alias = f"copy_{os.urandom(6).hex()}"
         draft = database.scratch / f"{alias}.duckdb"
         try:
-            _copy_to(draft, alias, database, wide, still)
+            _copy_to(draft, alias, database, row_groups, still)
             return draft
         except duckdb.Error as error:
             _remove(draft)
-            if not database.relieve(error):
-                raise StorageFailed(
-                    f"Could not copy the store, which needs room for a second file beside it: {error}"
-                ) from error
+            failure = error
+            if not database.relieve(error, attempt):
+                break
+    raise StorageFailed(
+        f"Could not copy the store, which needs room for a second file beside it: {failure}"
+    ) from failure
 
 
-def _copy_to(draft: Path, alias: str, database: Database, wide: RowGroups, still: Pause) -> None:
+def _copy_to(draft: Path, alias: str, database: Database, row_groups: RowGroups, still: Pause) -> None:
     with database.reading() as source, database.reading() as target:
         duck, everything = target.cursor.duck, f"COPY FROM DATABASE {store_file.ALIAS} TO {alias}"
         try:
             store_file.attach(duck, draft, alias)
-            if wide.exist(source.cursor):
+            if row_groups.are_wide(source.cursor):
                 source.cursor.duck.execute("BEGIN TRANSACTION READ ONLY")
                 with still():  # so that the tables are defined as they are in the snapshot
                     source.cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
                     duck.execute(f"{everything} (SCHEMA)")
-                wide.copy(source.cursor, target.cursor, alias)
+                row_groups.copy(source.cursor, target.cursor, alias)
             else:
                 duck.execute(f"BEGIN; {everything}; COMMIT")
+            # The copy must not take the original's log for its own.
+            duck.execute(f"DELETE FROM {alias}.{name_of(schema.counters)} WHERE name = '{schema.LOG_ID}'")
             duck.execute(f"CHECKPOINT {alias}")
         finally:
             source.cursor.roll_back()

@@ -45,9 +45,7 @@ class Recount:
         self._evicted = self._by_collection("part", "sum(row_count)", name_of(schema.evictions))
         self._queued = self._by_collection("NULL", "count(*)", name_of(schema.queue))
         self._episodes = self._by_collection("NULL", "count(*)", name_of(schema.episodes))
-        self._running = self._by_collection(
-            "NULL", "count(*)", f"{name_of(schema.claims)} ANTI JOIN {name_of(schema.attempts)} USING (token)"
-        )
+        self._running = self._by_collection("NULL", "count(*)", name_of(schema.claims))
         best = ", ".join(ledger.BEST_SQL.format(goal) for goal in ("max", "min"))
         self._ledgers = {
             collection: totals

@@ -11,7 +11,7 @@ from replaydb import _platform
 from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.merge import plan, sources
 from replaydb._engine.merge.copying import Copier
-from replaydb._engine.storage import catalog, schema, store_file
+from replaydb._engine.storage import catalog, schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._errors import BadFile, InvalidInput, StorageFailed
@@ -25,11 +25,12 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
     store_file.check_before_opening(out, readonly=False, create=True)
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.merging-") as scratch:
-            store_file.upgrade(draft := Path(scratch) / "merged.duckdb")
+            upgrade.upgrade(draft := Path(scratch) / "merged.duckdb")
+            files = {path: sources.readable(path, Path(scratch) / str(n), memory_limit) for n, path in enumerate(paths)}
             with closing(
                 store_file.connect(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s")
             ) as duck:
-                totals = _fill(Cursor(duck), paths, partial, first_state)
+                totals = _fill(Cursor(duck), files, partial, first_state)
                 duck.execute(f"CHECKPOINT {store_file.ALIAS}")
             _platform.sync(draft)
             store_file.replace(draft, out)
@@ -38,8 +39,8 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
     return totals
 
 
-def _fill(cursor: Cursor, paths: Sequence[Path], partial: bool, first_state: bool) -> list[Stats]:
-    attached, next_id = sources.attach(cursor, paths, partial)
+def _fill(cursor: Cursor, files: dict[Path, Path], partial: bool, first_state: bool) -> list[Stats]:
+    attached, next_id = sources.attach(cursor, files, partial)
     plans = plan.collections(cursor, attached)  # every conflict is found before any row is copied
     _copy_state(cursor, attached, first_state)
     entries: dict[str, Entry] = {}

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from replaydb._engine.commit import recovery
 from replaydb._engine.shard import Stamp, stamp_in
-from replaydb._engine.storage import catalog, schema, store_file
+from replaydb._engine.storage import catalog, schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
-from replaydb._errors import BadFile, FileMissing, InvalidInput
+from replaydb._errors import FileMissing, InvalidInput
 
 
 @dataclass
@@ -28,11 +29,19 @@ class InputStore:
         return f"source_{self.number}.{table if isinstance(table, str) else name_of(table)}"
 
 
-def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[InputStore], int]:
+def readable(path: Path, folder: Path, memory: int) -> Path:
+    """The store's own file or, if it was killed or is of an older format, an up-to-date copy in the folder."""
+    store_file.check_before_opening(path, readonly=True, create=False)
+    if upgrade.needs_upgrade(path) or store_file.commit_log_of(path).exists():
+        return recovery.current_copy(path, folder, memory)
+    return path
+
+
+def attach(cursor: Cursor, files: dict[Path, Path], partial: bool) -> tuple[list[InputStore], int]:
     """The sources, with each store's shards together, and the first id that none of them has used."""
     stores: dict[object, list[InputStore]] = defaultdict(list)
-    for number, path in enumerate(paths):
-        source = _attached(cursor, number, path)
+    for number, (path, file) in enumerate(files.items()):
+        source = _attached(cursor, number, path, file)
         stores[source.stamp.store if source.stamp else path].append(source)
     offset = 0
     for store, members in enumerate(stores.values()):
@@ -44,11 +53,8 @@ def attach(cursor: Cursor, paths: Sequence[Path], partial: bool) -> tuple[list[I
     return [source for members in stores.values() for source in members], offset + 1
 
 
-def _attached(cursor: Cursor, number: int, path: Path) -> InputStore:
-    store_file.check_before_opening(path, readonly=True, create=False)
-    if store_file.needs_upgrade(path):
-        raise BadFile(f"{path} is in an older format. Run `replaydb upgrade {path}` first.")
-    store_file.attach(cursor.duck, path, f"source_{number}", writable=False)
+def _attached(cursor: Cursor, number: int, path: Path, file: Path) -> InputStore:
+    store_file.attach(cursor.duck, file, f"source_{number}", "read")
     cursor.execute(f"USE source_{number}")
     entries, stamp = catalog.load(cursor), stamp_in(cursor)
     used = [

@@ -1,24 +1,22 @@
 """SQL over shards: what a query reads is copied to a temporary file, and the query runs there as on one store."""
 
-import json
 import re
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from itertools import chain
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from replaydb._core.shard_limits import DIVIDED
 from replaydb._core.sql_text import fold, literal, quote
-from replaydb._engine.query import guard
+from replaydb._engine.query.mentions import mentions_of
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import Database
 from replaydb._errors import QueryFailed, StorageFailed
 from replaydb._protocol import Page, Query
@@ -29,7 +27,6 @@ View = tuple[str, str]
 
 _COLLECTIONS, _FIELDS, _BEST = ((schema.VIEWS_SCHEMA, name) for name in ("collections", "fields", "best_so_far"))
 _READS_CATALOG = re.compile(r"\b(show|information_schema|pg_catalog|duckdb_\w+|pragma_table_info)\b", re.IGNORECASE)
-_READS_UNNAMED_COLUMNS = ("STAR", "POSITIONAL_REFERENCE", "PIVOT", "NATURAL", "SHOW_REF")
 _SUMS = {name: f"(sum((settings ->> '{name}')::BIGINT) OVER same)::BIGINT" for name in DIVIDED}
 
 # The views whose rows are not simply those of all the shards together.
@@ -84,7 +81,10 @@ def _gather(duck: duckdb.DuckDBPyConnection, sql: str, fetch: Fetch) -> list[str
     """Returns the collections' names in SQL."""
     duck.execute(f"BEGIN; CREATE SCHEMA {schema.VIEWS_SCHEMA}; CREATE SCHEMA {schema.CATALOG_SCHEMA}")
     duck.execute(f"CREATE TABLE {schema.CATALOG_SCHEMA}.alembic_version AS SELECT {literal(schema.REVISION)}")
-    tables, words = _mentions(duck, sql)
+    mentions = mentions_of(Cursor(duck), sql)
+    if not mentions.schemas.isdisjoint([schema.CATALOG_SCHEMA, schema.ROWS_SCHEMA]):
+        raise QueryFailed("A shard's private tables cannot be read across shards. Use the views.")
+    tables, words = mentions.tables, None if mentions.reads_unnamed else mentions.words
     if _BEST[1] in tables:
         tables.add(_COLLECTIONS[1])
     views = _columns(fetch, None if _READS_CATALOG.search(sql) else tables)
@@ -101,33 +101,8 @@ def _gather(duck: duckdb.DuckDBPyConnection, sql: str, fetch: Fetch) -> list[str
     for view, finished in _FINISHED.items():
         if view in views:
             duck.execute(f"CREATE OR REPLACE TABLE {'.'.join(view)} AS {finished}")
-    duck.execute("COMMIT")
+    duck.execute(f"COMMIT; CHECKPOINT {store_file.ALIAS}")
     return [name for _, name in views]
-
-
-def _mentions(duck: duckdb.DuckDBPyConnection, sql: str) -> tuple[set[str], set[str] | None]:
-    """The tables that the query names, and words that include every column it reads, unless that may be all."""
-    nodes: list[dict[str, Any]] = []
-    if len(sql) <= guard.MAX_QUERY_BYTES:
-        with suppress(RecursionError):  # the guard says what is wrong with a query that does not parse
-            plain = guard._EXPLAIN.sub("", sql, 1) if guard._EXPLAIN.match(sql) else sql
-            ((tree,),) = duck.execute("SELECT json_serialize_sql(?::VARCHAR)", [plain]).fetchall()
-            nodes = list(guard._nodes(json.loads(tree)))
-    tables, aliases, referenced, words, everything = set[str](), set[str](), set[str](), set[str](), False
-    for node in nodes:
-        values = chain.from_iterable(value if isinstance(value, list) else [value] for value in node.values())
-        texts = {value for value in values if isinstance(value, str)}
-        words.update(map(fold, texts))
-        everything |= bool(node.get("column_name_alias") or texts.intersection(_READS_UNNAMED_COLUMNS))
-        if node.get("type") in ("BASE_TABLE", "SHOW_REF"):
-            *qualifiers, table = map(fold, node.get("qualified_name", {}).get("path") or [""])
-            if {schema.CATALOG_SCHEMA, schema.ROWS_SCHEMA}.intersection(qualifiers):
-                raise QueryFailed("A shard's private tables cannot be read across shards. Use the views.")
-            tables.add(table)
-            aliases.add(fold(node.get("alias") or table))
-        elif node.get("type") == "COLUMN_REF":
-            referenced.add(fold(node["column_names"][-1]))
-    return tables, None if everything or aliases & referenced else words  # a table's name stands for its whole row
 
 
 def _columns(fetch: Fetch, tables: set[str] | None) -> dict[View, dict[str, str]]:

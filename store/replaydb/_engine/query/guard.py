@@ -4,18 +4,15 @@ A read-only transaction with external access off still lets a statement checkpoi
 file, and opening that file a second time would drop its lock.
 """
 
-import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import duckdb
 
+from replaydb._engine.query.mentions import MAX_QUERY_BYTES, nodes_of, parse_tree, without_explain
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._errors import QueryFailed
-
-MAX_QUERY_BYTES = 2**20
 
 _TABLE_FUNCTIONS = frozenset(
     "range generate_series unnest repeat repeat_row json_each json_tree summary duckdb_columns duckdb_tables "
@@ -27,27 +24,24 @@ _QUALIFIERS = frozenset(
     f"{store_file.ALIAS} {schema.CATALOG_SCHEMA} {schema.ROWS_SCHEMA} {schema.VIEWS_SCHEMA} "
     "main temp system information_schema pg_catalog".split()
 )
-_EXPLAIN = re.compile(r"\s*explain\s+(analy[sz]e\s+)?", re.IGNORECASE)
 
 
 def check(cursor: Cursor, sql: str, file_name: str, is_view: Callable[[str], bool]) -> None:
     if len(sql) > MAX_QUERY_BYTES or "\0" in sql:
         raise QueryFailed(f"A query has at most {MAX_QUERY_BYTES:,} characters and no NUL. Pass data as params.")
-    if explain := _EXPLAIN.match(sql):
-        sql = sql[explain.end() :]
-    statements = cursor.duck.extract_statements(sql)
+    statements = cursor.duck.extract_statements(without_explain(sql))
     if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
         raise QueryFailed(
             "SQL here is read-only: give exactly one SELECT (or FROM, DESCRIBE, SUMMARIZE, SHOW or EXPLAIN; "
             "a PIVOT needs its IN list). Change data through the buffer's or the search's own methods."
         )
     try:
-        tree = json.loads(cursor.one("SELECT json_serialize_sql(?::VARCHAR)", [sql]))
+        tree = parse_tree(cursor, sql)
     except RecursionError:
         raise QueryFailed("The query nests too deeply. Split it with WITH.") from None
     if tree["error"]:
         raise QueryFailed(f"The query is not a plain SELECT: {tree.get('error_message')}")
-    for node in _nodes(tree):
+    for node in nodes_of(tree):
         if node.get("type") == "TABLE_FUNCTION":
             if (name := node["function"].get("function_name", "")).lower() not in _TABLE_FUNCTIONS:
                 raise _barred(f"the table function {name}")
@@ -68,13 +62,3 @@ def _check_table(path: list[str], file_name: str, is_view: Callable[[str], bool]
 
 def _barred(what: str) -> QueryFailed:
     return QueryFailed(f"SQL here cannot use {what}. To join outside data, load it and pass it as tables=.")
-
-
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    pending = [tree]
-    while pending:
-        if isinstance(node := pending.pop(), dict):
-            yield node
-            pending.extend(node.values())
-        elif isinstance(node, list):
-            pending.extend(node)

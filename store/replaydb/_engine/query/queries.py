@@ -1,12 +1,13 @@
 """Running users' SQL. Results are spooled, so a slow reader holds no snapshot."""
 
 import errno
+import functools
 import shutil
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -17,15 +18,19 @@ import pyarrow as pa
 from replaydb._core import sql_times
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.sql_text import fold, quote
+from replaydb._engine.commit.changes import AnyChange
+from replaydb._engine.commit.tables import write_changes
 from replaydb._engine.query import guard
+from replaydb._engine.query.mentions import Mentions, mentions_of
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._engine.storage.database import Database, Reader, gave_way
+from replaydb._engine.storage.database import Database, Reader
 from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
 from replaydb._protocol import Filter, Page, Query
 
 PAGE_BYTES = 8 * 2**20
 FILTER_SECONDS = 60.0
+_SPILL_BYTES = 256 * 2**20  # that a query may spill, beside twice the size of the file
 _WRITERS_RESERVE = 256 * 2**20  # of the disk, which no result may take
 
 
@@ -35,8 +40,9 @@ class _Running:
     token: str
     seconds: float
     reader: Reader
+    spill_limit: int
+    spilled_before: int  # by others
     started: float = field(default_factory=time.monotonic)
-    spooling: bool = False
     unwanted: bool = False
 
 
@@ -50,23 +56,32 @@ class _Result:
 class Queries:
     def __init__(self, database: Database, view_names: Callable[[], list[str]]) -> None:
         self._database, self._view_names = database, view_names
-        self.widest_row: Callable[[], int] = lambda: 1
+        self.mentions = functools.lru_cache(256)(self._mentions)
+        self.is_repeatable = functools.lru_cache(256)(self._is_repeatable)
         self._running: set[_Running] = set()
         self._results: dict[str, _Result] = {}
         self._cancelled: deque[str] = deque(maxlen=256)  # a cancel may overtake its query
 
-    def run(self, client: str, query: Query) -> Page:
-        with self._guarded(client, query.token, query.sql, query.timeout, query.tables) as running:
-            pages = _pages(_batches(running.reader.cursor, query.sql, query.params, self.widest_row()))
+    def _mentions(self, sql: str) -> Mentions:
+        return self._database.read(lambda cursor: mentions_of(cursor, sql))
+
+    def _is_repeatable(self, sql: str) -> bool:
+        return self._database.read(self.mentions(sql).is_repeatable)
+
+    def run(self, client: str, query: Query, widest_row: int = 1, missing: Sequence[AnyChange] = ()) -> Page:
+        """`missing` are acknowledged changes that the tables lack. The query sees them, and they are rolled back."""
+        with self._guarded(client, query, missing) as running:
+            pages = _pages(_batches(running.reader.cursor, query.sql, query.params, widest_row))
             first, rest = next(pages), self._spool(running, pages)
         if rest:
             self._results[query.token] = rest
+            self._database.spools.add(rest.file)
         return Page(first, more=rest is not None)
 
     def _spool(self, running: _Running, pages: Iterator[bytes]) -> _Result | None:
         if (page := next(pages, None)) is None:
             return None
-        running.spooling, scratch, sizes = True, self._database.scratch, deque[int]()
+        running.reader.spooling, scratch, sizes = True, self._database.scratch, deque[int]()
         with ExitStack() as on_failure:
             with _needing_room():
                 file = on_failure.enter_context(tempfile.TemporaryFile(dir=scratch))
@@ -81,25 +96,28 @@ class Queries:
         file.seek(0)
         return _Result(running.client, file, sizes)
 
-    def free_disk(self) -> bool:
-        """Drop the results that are on disk or on their way there. Returns whether there were any."""
-        readers, tokens = {query.reader for query in list(self._running) if query.spooling}, list(self._results)
-        for token in tokens:
-            self.cancel(token)
-        return self._database.cancel(readers.__contains__, gave_way("disk space", "free some space")) or bool(tokens)
-
     def next_page(self, token: str) -> Page:
-        if (result := self._results.get(token)) is None:
-            raise QueryFailed("The rest of the result was lost to a change of owner or a full disk. Run it again.")
-        page = Page(result.file.read(result.page_sizes.popleft()), more=bool(result.page_sizes))
+        try:
+            result = self._results[token]
+            page = Page(result.file.read(result.page_sizes.popleft()), more=bool(result.page_sizes))
+        except (KeyError, ValueError):  # a writer that needed the room has closed the file
+            self._drop_result(token)
+            raise QueryFailed(
+                "The rest of the result was lost to a change of owner or a full disk. Run it again."
+            ) from None
         if not page.more:
-            self._results.pop(token).file.close()
+            self._drop_result(token)
         return page
+
+    def _drop_result(self, token: str) -> None:
+        if result := self._results.pop(token, None):
+            self._database.spools.discard(result.file)
+            result.file.close()
 
     def matching(self, client: str, view: str, filter: Filter) -> Array:
         """The arrival numbers of the rows that a filter selects, in order. Its token is the client's name."""
-        sql = f"SELECT _seq FROM main.{quote(view)} WHERE (\n{filter.where}\n)"
-        with self._guarded(client, client, sql, FILTER_SECONDS, {}) as running:
+        sql = filter_query(view, filter)
+        with self._guarded(client, Query(client, sql, filter.params, {}, FILTER_SECONDS)) as running:
             found = [batch.column(0) for batch in _batches(running.reader.cursor, sql, filter.params)]
         if any(column.type != pa.int64() or column.null_count for column in found):
             raise QueryFailed("where= must be one condition, such as 'reward > ?'.")
@@ -110,8 +128,7 @@ class Queries:
             query.unwanted |= query.token == token
         self._cancelled.append(token)
         self.stop_overdue()
-        if result := self._results.pop(token, None):
-            result.file.close()
+        self._drop_result(token)
 
     def forget(self, client: str) -> None:
         running = [(query.client, query.token) for query in list(self._running)]
@@ -120,6 +137,7 @@ class Queries:
                 self.cancel(token)
 
     def stop_overdue(self) -> None:
+        """Stop the queries that were cancelled, or have passed their limit of time or disk."""
         for query in list(self._running):
             if query.unwanted or (query.token != query.client and query.token in self._cancelled):
                 query.reader.cancel(QueryFailed("The query was cancelled."))
@@ -127,18 +145,26 @@ class Queries:
                 query.reader.cancel(
                     Timeout(f"The query took over {query.seconds:g} s and was stopped. Narrow it, or raise timeout.")
                 )
+            elif self._database.spilled_bytes() - query.spilled_before > query.spill_limit:
+                query.reader.cancel(_spilled_too_much(query.spill_limit))
+
+    def _default_spill_limit(self) -> int:
+        with suppress(OSError):
+            return _SPILL_BYTES + 2 * self._database.path.stat().st_size
+        return _SPILL_BYTES
 
     @contextmanager
-    def _guarded(
-        self, client: str, token: str, sql: str, seconds: float, tables: Mapping[str, bytes]
-    ) -> Iterator[_Running]:
+    def _guarded(self, client: str, query: Query, missing: Sequence[AnyChange] = ()) -> Iterator[_Running]:
+        sql, tables = query.sql, query.tables
+        spill_limit = self._default_spill_limit() if query.spill_limit is None else query.spill_limit
         with ExitStack() as stack:
             try:
                 reader = stack.enter_context(self._database.reading(yields=True))
             except duckdb.Error as error:  # even a new cursor needs memory
                 raise _failed(error) from None
             cursor = reader.cursor
-            self._running.add(running := _Running(client, token, seconds, reader))
+            running = _Running(client, query.token, query.timeout, reader, spill_limit, self._database.spilled_bytes())
+            self._running.add(running)
             try:
                 cursor.duck.execute(
                     f"SET search_path = '{store_file.ALIAS}.main,{store_file.ALIAS}.{schema.VIEWS_SCHEMA}';"
@@ -151,7 +177,8 @@ class Queries:
                     cursor, sql, self._database.path.name,
                     lambda name: fold(name) in map(fold, [*tables, *self._view_names()]),
                 )  # fmt: skip
-                cursor.duck.execute("BEGIN TRANSACTION READ ONLY")
+                cursor.duck.execute("BEGIN TRANSACTION" if missing else "BEGIN TRANSACTION READ ONLY")
+                write_changes(cursor, missing)
                 yield running
             except Error:
                 raise
@@ -160,6 +187,17 @@ class Queries:
                 raise reader.cancelled or _failed(error) from None
             finally:
                 self._running.discard(running)
+
+
+def filter_query(view: str, filter: Filter) -> str:
+    return f"SELECT _seq FROM main.{quote(view)} WHERE (\n{filter.where}\n)"
+
+
+def _spilled_too_much(limit: int) -> Error:
+    return QueryFailed(
+        f"The query outgrew memory and needed over {limit / 1e6:,.0f} MB of temporary files, so it was stopped. "
+        "Narrow it, or allow more with spill_limit= (--spill-limit)."
+    )
 
 
 def _failed(error: Exception) -> Error:

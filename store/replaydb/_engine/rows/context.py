@@ -16,7 +16,6 @@ class Context:
     memory: Memory
     sql_order: SqlOrder = field(default_factory=SqlOrder)
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
-    version: int = 0  # grows whenever something that SQL can see changes
     waiters: int = 0
 
     def __post_init__(self) -> None:

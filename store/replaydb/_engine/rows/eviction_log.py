@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._engine.commit.changes import EvictionsLogged, EvictionsMerged, now
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.commit.pending import Pending
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
@@ -39,30 +40,16 @@ class EvictionLog:
         self._bytes += nbytes
         self._committer.expect(self)
 
-    def drain(self, changes: Changes) -> None:
+    def drain(self, pending: Pending) -> None:
         scores = self._scores(np.concatenate(self._merits)) if self._scores and self._merits else np.zeros(0)
         scores = scores[~np.isnan(scores)]
         with np.errstate(all="ignore"):
-            summary = [float(f(scores)) if len(scores) else None for f in (np.min, np.sum, np.max)]
-        table = self._rowset.table
-        row = (table.collection, table.part, now(), self._rows, self._bytes, len(scores), *summary)
-        changes.add(schema.evictions, self._committer.next_number(), *row)
+            summary = (float(scores.min()), float(scores.sum()), float(scores.max())) if len(scores) else (None,) * 3
+        place, number = self._rowset.place, self._committer.next_number()
+        totals = (self._rows, self._bytes, len(scores))
+        pending.add(EvictionsLogged(number, place.collection, place.part, now(), *totals, *summary))
         self._rows, self._bytes, self._merits = 0, 0, []
         self._entries += 1
         if self._entries > _MOST_ENTRIES:
-            changes.steps.append(self._merge)
+            pending.add(EvictionsMerged(place, _MOST_ENTRIES // 2))
             self._entries //= 2
-
-    def _merge(self, cursor: Cursor) -> None:
-        """Merge entries into equal spans of time, so that the whole run keeps one resolution."""
-        scope = self._rowset.table.scope
-        merged = cursor.all(
-            f"""SELECT min(number), any_value(collection), any_value(part), max(time), sum(row_count)::BIGINT,
-                sum(bytes)::BIGINT, sum(scored)::BIGINT, min(score_min), sum(score_sum), max(score_max)
-            FROM (SELECT *, (time - min(time) OVER ()) // ((max(time) OVER () - min(time) OVER ())
-                // {_MOST_ENTRIES // 2} + 1) AS span FROM {_TABLE} WHERE {scope})
-            GROUP BY span"""
-        )
-        cursor.execute(f"DELETE FROM {_TABLE} WHERE {scope}")
-        columns = map(list, zip(*merged, strict=True))
-        cursor.insert(_TABLE, dict(zip(schema.evictions.columns.keys(), columns, strict=True)))

@@ -6,22 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from replaydb._core.arrays import Array, last_of_each
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.commit.pending import Changes, now
+from replaydb._engine.commit.changes import Place, RowsAppended, RowsRemoved, RowsReplaced, RowsWritten, now
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.rows.index import PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._engine.storage.row_table import CHUNK_BYTES, Arrival, RowTable
+from replaydb._engine.storage.row_table import CHUNK_BYTES, RowTable
 from replaydb._errors import InvalidInput
 from replaydb._protocol import MAX_BATCH_BYTES
 
 _STORED_COLUMNS = {"variable_bytes": VARIABLE_BYTES, "priority": PRIORITY}  # by their names in the table
-_ARRIVAL_BYTES = 600  # what the Python objects of one uncommitted request take
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,9 @@ class RowSet:
         self.closed = False
         self._context, self._committer, self._derived = context, context.committer, derived
         self._tick = 0
-        self._recency = PackedLog(context.committer, table, self.index, "tick", lambda: self.index.tick)
-        self._arrivals: list[Arrival] = []
-        self._committing: list[Arrival] = []
-        self._gone: list[Array] = []
-        self._outdated: list[Array] = []
-        self._freed_bytes = 0
-        self._saved_below = 0  # arrival numbers under this may be in the file
+        self.place = Place(table.name, table.collection, table.part)
+        self.recency = PackedLog(context.committer, self.place, self.index, "tick")
+        self._columns = tuple((column.name, column.form) for column in table.columns)
         if self.layout.variable:
             self.index.add_column(VARIABLE_BYTES)
         for rule in derived:
@@ -92,15 +87,14 @@ class RowSet:
             self._derive(span, rows)
         index.sort()
         self.nbytes = self.size_of(slice(0, index.end))
-        for positions, ticks in self._recency.replay(cursor) if recency else ():
-            index.allow("tick", int(ticks.max(initial=0)))
-            np.maximum.at(index.tick, positions, ticks.astype(index.tick.dtype))
+        if recency:
+            self.recency.replay(cursor)
         self._tick = int(index.tick.max(initial=0))
-        self.skip_past(max(int(index.seq.max(initial=-1)), self._recency.highest_seq))
+        self.skip_past(max(int(index.seq.max(initial=-1)), self.recency.highest_seq))
 
     def skip_past(self, seq: int) -> None:
         """A log may still name an evicted row, so its number must not be given to another."""
-        self.next_seq = self._saved_below = max(self.next_seq, seq + 1)
+        self.next_seq = max(self.next_seq, seq + 1)
 
     def close(self) -> None:
         self.closed = True
@@ -141,9 +135,10 @@ class RowSet:
         index.allow("id", rows.ids.item() if len(rows) == 1 else int(rows.ids.max()))
         seqs = np.arange(first, self.next_seq)
         span = index.append(seqs, rows.ids, self._next_tick())
-        self._store(span, seqs, rows, self.new_priority)
+        self._store(RowsAppended, span, seqs, rows, self.new_priority)
         for watcher in self.watchers:
             watcher.added(span)
+        self._context.memory.settle()
         return span
 
     def replace(self, positions: Array, rows: Rows) -> None:
@@ -151,49 +146,50 @@ class RowSet:
         index = self.index
         for watcher in self.watchers:
             watcher.replacing(positions)
-        self._forget(positions, self._outdated)
+        self._forget(positions)
         index.tick[positions] = self._next_tick()
         priorities = index[PRIORITY][positions] if PRIORITY in index else np.ones(len(rows))
         for offset, priority in enumerate(priorities.tolist()):
             one = positions[offset : offset + 1]
-            self._store(one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
+            self._store(RowsReplaced, one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
         self.rewrites += 1
         for watcher in self.watchers:
             watcher.replaced(positions)
 
-    def _store(self, where: slice | Array, seqs: Array, rows: Rows, priority: float) -> None:
+    def _store(
+        self, kind: type[RowsAppended | RowsReplaced], where: slice | Array, seqs: Array, rows: Rows, priority: float
+    ) -> None:
         if rows.blobs:
             self.index[VARIABLE_BYTES][where] = rows.variable_bytes()
         self._derive(where, rows)
         nbytes = self.size_of(where)
         self.nbytes += nbytes
         self.cache.admit(where, rows)
-        self._arrivals.append(Arrival(seqs, rows, self._tick, now(), priority))
-        self._committer.expect(self, nbytes + _ARRIVAL_BYTES)
-        self._context.version += 1
+        self._committer.record(
+            kind(self.place, self._columns, seqs.tobytes(), rows.pack(), self._tick, now(), priority), nbytes
+        )
 
     def remove(self, positions: Array) -> int:
         """Returns the bytes that they took. Positions stay valid until the next append."""
         for watcher in self.watchers:
             watcher.removing(positions)
-        nbytes = self._forget(positions, self._gone)
+        nbytes = self._forget(positions)
         self.index.remove(positions)
-        self._committer.expect(self)
-        self._context.version += 1
+        seqs = self.index.seq[positions].astype(np.int64).tobytes()
+        self._committer.record(RowsRemoved(self.place, seqs), len(seqs))
         return nbytes
 
-    def _forget(self, positions: Array, into: list[Array]) -> int:
+    def _forget(self, positions: Array) -> int:
         nbytes = self.size_of(positions)
         self.nbytes -= nbytes
-        self._freed_bytes += nbytes
+        self._committer.pending.freed_bytes += nbytes
         self.cache.release(positions)
-        into.append(self.index.seq[positions])
         return nbytes
 
     def touch(self, positions: Array) -> None:
         tick = self._next_tick()
         self.index.tick[positions] = tick
-        self._recency.note(positions, tick)
+        self.recency.note(positions, tick)
 
     def read(self, positions: Array, *, unlock: bool = True, admit: bool = True) -> Rows:
         """These rows. With `unlock`, others may have changed the positions by the time it returns."""
@@ -219,17 +215,18 @@ class RowSet:
         return rows
 
     def _fetch(self, seqs: Array, unlock: bool) -> Rows:
-        arrivals = self._committing + self._arrivals
-        unsaved = np.concatenate([arrival.seqs for arrival in arrivals]) if arrivals else seqs[:0]
+        """Rows that the tables still lack are taken from the changes that hold them."""
+        written = [c for c in self._committer.unwritten() if isinstance(c, RowsWritten) and c.place == self.place]
+        unsaved = from_bytes(b"".join(change.seqs for change in written), "int64")
         in_file = ~np.isin(seqs, unsaved)
         if in_file.all():
             return self._fetch_saved(seqs, unlock)
         rows = Rows.blank(self.layout, np.zeros(len(seqs), np.int64))
-        starts = np.cumsum([0] + [len(arrival.seqs) for arrival in arrivals])
+        starts = np.cumsum([0] + [len(change.rows) for change in written])
         offsets = np.flatnonzero(np.isin(unsaved, seqs))
         holders, firsts = np.unique(starts.searchsorted(offsets, "right") - 1, return_index=True)
         for holder, some in zip(holders, np.split(offsets, firsts[1:]), strict=True):  # later versions win
-            rows.put(seqs.searchsorted(unsaved[some]), arrivals[holder].rows.take(some - starts[holder]))
+            rows.put(seqs.searchsorted(unsaved[some]), Rows.unpack(written[holder].rows).take(some - starts[holder]))
         if in_file.any():
             rows.put(np.flatnonzero(in_file), self._fetch_saved(seqs[in_file], unlock))
         return rows
@@ -260,27 +257,3 @@ class RowSet:
     def still_current(self) -> None:
         if self.closed:
             raise Stale
-
-    def drain(self, changes: Changes) -> None:
-        arrivals, gone, outdated, saved_below = self._arrivals, self._gone, self._outdated, self._saved_below
-        self._committing, self._arrivals, self._gone, self._outdated = arrivals, [], [], []
-        self._saved_below = self.next_seq
-        changes.freed_bytes += self._freed_bytes
-        self._freed_bytes = 0
-        self._context.memory.settle()
-
-        def write(cursor: Cursor) -> None:
-            seqs = [arrival.seqs for arrival in arrivals]
-            if doomed := gone + outdated + (seqs if changes.uncertain else []):
-                numbers = np.unique(np.concatenate(doomed)).astype(np.int64)
-                if len(numbers := numbers if changes.uncertain else numbers[numbers < saved_below]):
-                    self.table.delete(cursor, numbers)
-            if arrivals:
-                every = np.concatenate(seqs)
-                keep = np.sort(last_of_each(every)) if outdated else np.arange(len(every))
-                if gone:
-                    keep = keep[~np.isin(every[keep], np.concatenate(gone))]
-                self.table.insert(cursor, arrivals, keep)
-
-        changes.steps.append(write)
-        changes.on_commit.append(lambda: setattr(self, "_committing", []))

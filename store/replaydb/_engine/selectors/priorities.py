@@ -1,20 +1,17 @@
 """Priorities for prioritized replay (Schaul et al. 2016). Rows cost nothing here until the first is set."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
-from replaydb._engine.rows.index import PRIORITY, IndexColumn
+from replaydb._engine.rows.index import PRIORITY
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
-
-_UNWRITTEN = IndexColumn(np.bool_)  # the table's column is behind the log
 
 
 class Priorities(Watcher):
@@ -22,10 +19,9 @@ class Priorities(Watcher):
         """`drawable` gives the index column that says which rows may be drawn."""
         self._context, self._rowset, self._index = context, rowset, rowset.index
         self._alpha, self._drawable = alpha, drawable
-        self._log = PackedLog(context.committer, rowset.table, rowset.index, "priority", self._values)
+        self.log = PackedLog(context.committer, rowset.place, rowset.index, "priority")
         self._tree: SumTree | None = None
         self._stale: list[Array] = []  # positions whose weight in the tree is out of date
-        self._unwritten = False
 
     def _values(self) -> Array:
         return self._index[PRIORITY]
@@ -33,7 +29,6 @@ class Priorities(Watcher):
     def _activate(self) -> None:
         if PRIORITY not in self._index:
             self._index.add_column(PRIORITY)[:] = 1.0
-            self._index.add_column(_UNWRITTEN)
             self._rowset.watchers.append(self)
 
     def prepare(self, cursor: Cursor) -> None:
@@ -44,13 +39,9 @@ class Priorities(Watcher):
 
     def load(self, cursor: Cursor) -> None:
         if PRIORITY in self._index:
-            written = self._values().copy()
-            for positions, priorities in self._log.replay(cursor):
-                self._values()[positions] = priorities
-            self._index[_UNWRITTEN][:] = written != self._values()
-            self._unwritten = bool(self._index[_UNWRITTEN].any())
-            self._rowset.new_priority = max(1.0, self._log.peak)
-            self._rowset.skip_past(self._log.highest_seq)
+            self.log.replay(cursor)
+            self._rowset.new_priority = max(1.0, self.log.peak)
+            self._rowset.skip_past(self.log.highest_seq)
 
     def close(self) -> None:
         self._context.memory.need(self, 0)
@@ -61,24 +52,9 @@ class Priorities(Watcher):
     def set(self, positions: Array, priorities: Array) -> None:
         self._activate()
         self._values()[positions] = priorities
-        self._index[_UNWRITTEN][positions] = self._unwritten = True
-        self._log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
-        self._log.note(positions, priorities)
-        self._context.version += 1
+        self.log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
+        self.log.note(positions, priorities)
         self.reweigh(positions)
-
-    def write_back(self) -> None:
-        """Bring the table's column up to date, for SQL to see."""
-        if self._unwritten:
-            index = self._index
-            positions = np.flatnonzero(index[_UNWRITTEN][: index.end] & index.alive[: index.end])
-            index[_UNWRITTEN][:] = self._unwritten = False
-            update = partial(
-                self._rowset.table.set_priorities, seqs=index.seq[positions], priorities=self._values()[positions]
-            )
-            changes = self._context.committer.changes
-            changes.last_steps.append(update)
-            changes.nbytes += 16 * len(positions)
 
     def added(self, span: slice) -> None:
         self._values()[span] = self._rowset.new_priority

@@ -1,7 +1,6 @@
 """When to fold the write-ahead log into the file, which is also when deleted rows give their space back."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import duckdb
@@ -18,32 +17,39 @@ _RETRY_SECONDS = 1.0
 
 
 class Checkpoints:
-    def __init__(self, database: Database) -> None:
-        self.live_bytes: Callable[[], int] = lambda: 0
-        self.wide = RowGroups(database)
-        self._database = database
+    """Any thread may ask whether one is due. The rest needs the committer's writer lock."""
+
+    def __init__(self, database: Database, row_groups: RowGroups) -> None:
+        self._database, self._row_groups = database, row_groups
+        self._used = database.used_bytes()
         self._written = 0
         self._commits = 0
         self._garbage = 0  # deleted since a checkpoint that no old reader hindered
         self._reclaimable = 0
+        self._unexamined = self._used  # written or deleted since the file was last found to hold little waste
         self._not_before = 0.0
 
     def note(self, written: int, freed: int) -> None:
         self._written += written
         self._garbage += freed
         self._reclaimable += freed
+        self._unexamined += max(written, freed)
         self._commits += 1
 
+    def _grown(self) -> int:
+        """DuckDB logs a list column's earlier rows again in each transaction, so its log can far outgrow the data."""
+        return max(self._written, self._database.placement.wal_bytes())
+
     def due(self) -> bool:
-        grown = max(self._written, self._reclaimable) > _EVERY_BYTES or self._commits > _EVERY_COMMITS
-        return grown and self._database.writable
+        grown = max(self._grown(), self._reclaimable) > _EVERY_BYTES or self._commits > _EVERY_COMMITS
+        return grown and self._database.keeps_changes
 
     def run_if_due(self) -> None:
-        """Only the committer's leader calls this. A failure loses nothing, since the log still has it all."""
+        """A failure loses nothing, since DuckDB's log still has it all."""
         if not self.due():
             return
         database = self._database
-        pressed = max(self._garbage, self._written // 2) > _EVERY_BYTES + self.live_bytes() // 4
+        pressed = max(self._garbage, self._grown() // 2) > _EVERY_BYTES + self._used // 6
         if time.monotonic() < self._not_before and not (pressed and not database.broken):
             return
         unhindered = database.await_old_readers(_GRACE_SECONDS)
@@ -58,8 +64,8 @@ class Checkpoints:
         except (duckdb.Error, Error) as error:
             database.note(error)
             self._not_before = time.monotonic() + _RETRY_SECONDS
-            database.relieve(error)
             with suppress(Error):
+                database.relieve(error)
                 database.recover()
             return
         self._written = self._commits = self._reclaimable = 0
@@ -67,15 +73,20 @@ class Checkpoints:
             self._garbage = 0
 
     def run(self, repacks: int) -> None:
-        database = self._database
+        """`repacks` is how many groups' worth of rows may be moved out of wasteful groups."""
+        database, row_groups = self._database, self._row_groups
         database.recover()
-        wide = self.wide.exist(database.writer)
+        wide = row_groups.are_wide(database.writer)
+        if wide:
+            row_groups.gather()
         _platform.return_free_memory()
         database.checkpoint(merge=not wide)
-        for _ in range(repacks if wide else 0):
-            if not self.wide.repack():
+        for _ in range(repacks if self._unexamined > max(GROUP_BYTES // 2, self._used // 8) else 0):
+            if not row_groups.repack():
+                self._unexamined = 0
                 break
             unhindered = database.await_old_readers(_GRACE_SECONDS)
             database.checkpoint()
             if not unhindered:
                 break
+        self._used = database.used_bytes()

@@ -17,7 +17,6 @@ Statement = str | sa.ClauseElement
 # Up to here, Python's own values cost less than registering an Arrow table.
 _FEW_VALUES = 2048
 _FEW_BYTES = 8192
-_RUN_OF_INSERTS = 16
 
 
 def name_of(table: sa.Table) -> str:
@@ -36,20 +35,11 @@ class _Loan:
 
 class Cursor:
     def __init__(self, root: duckdb.DuckDBPyConnection) -> None:
-        self._duck = root.cursor()
-        self._duck.execute(f"USE {store_file.ALIAS}")
-        self._small_inserts = 0  # in a row, with no other statement between
+        self.duck = root.cursor()
+        self.duck.execute(f"USE {store_file.ALIAS}")
         # Making one costs as much as using it. It keeps its columns' types, but so do their names.
         self.appenders: dict[str, Any] = {}
         self._parsed: dict[str, Any] = {}
-
-    @property
-    def duck(self) -> duckdb.DuckDBPyConnection:
-        """The connection, with its optimizer on."""
-        if self._small_inserts >= _RUN_OF_INSERTS:
-            self._duck.execute("SET SESSION enable_optimizer = true")
-        self._small_inserts = 0
-        return self._duck
 
     def execute(self, statement: Statement, params: Sequence[Any] = ()) -> duckdb.DuckDBPyConnection:
         if not isinstance(statement, str):
@@ -57,14 +47,14 @@ class Cursor:
         return self.duck.execute(self._parse(statement), params)
 
     def mark(self, boundary: Literal["BEGIN", "COMMIT"]) -> None:
-        self._duck.execute(self._parse(boundary))
+        self.duck.execute(self._parse(boundary))
 
     def _parse(self, statement: str) -> Any:
         if statement not in self._parsed:  # parsing is a third of a small statement's cost
             if len(self._parsed) > 512:
                 self._parsed.clear()
                 self.appenders.clear()
-            (self._parsed[statement],) = self._duck.extract_statements(statement)
+            (self._parsed[statement],) = self.duck.extract_statements(statement)
         return self._parsed[statement]
 
     def all(self, statement: Statement, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
@@ -77,7 +67,7 @@ class Cursor:
 
     def roll_back(self) -> None:
         with suppress(duckdb.Error):  # a failed COMMIT has rolled back already
-            self._duck.rollback()
+            self.duck.rollback()
 
     def batches(self, query: str, rows: int = 2**16) -> Iterator[Any]:
         reader = self.duck.sql(query).to_arrow_reader(rows)
@@ -109,14 +99,11 @@ class Cursor:
             self._insert_few(into, table, list(columns), list(zip(*map(_listed, columns.values()), strict=True)))
 
     def _insert_few(self, into: str, table: str, names: list[str], rows: list[tuple[Any, ...]]) -> None:
-        if self._small_inserts + 1 == _RUN_OF_INSERTS:  # the optimizer takes a third of their time, for nothing
-            self._duck.execute("SET SESSION enable_optimizer = false")
-        self._small_inserts += 1
         if len(rows) == 1:
-            self._duck.execute(self._parse(f"{into} VALUES ({', '.join('?' * len(names))})"), rows[0])
+            self.duck.execute(self._parse(f"{into} VALUES ({', '.join('?' * len(names))})"), rows[0])
             return
         if (appender := self.appenders.get(into)) is None:
-            appender = self.appenders[into] = self._duck.appender(table, columns=names)
+            appender = self.appenders[into] = self.duck.appender(table, columns=names)
         try:
             appender.append_rows(rows)
             appender.flush()

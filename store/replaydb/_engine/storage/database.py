@@ -1,6 +1,7 @@
 """The open file: one writer, any number of readers, and recovery when DuckDB gives up."""
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -8,22 +9,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import duckdb
 
+from replaydb import _platform
 from replaydb._core.sql_text import literal
-from replaydb._engine.storage import store_file
+from replaydb._engine.storage import store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._errors import BadFile, Closed, Error, QueryFailed, StorageFailed
+from replaydb._engine.storage.placement import Placement, identity_of
+from replaydb._errors import Closed, Displaced, Error, QueryFailed, StorageFailed
 
 T = TypeVar("T")
 
-TRIES = 24  # of a read or a commit, with `relieve` making room between them
+TRIES = 32  # of a read or a commit, with `relieve` making room between them
 
-_ADJUSTED = ["memory_limit", "operator_memory_limit", "max_vacuum_tasks", "threads", "enable_optimizer"]
+_ADJUSTED = ["memory_limit", "operator_memory_limit", "max_vacuum_tasks"]
 _REOPEN_SECONDS = 120.0
-_RUN_OF_SMALL_COMMITS = 8
+_MOST_BORROWED = 2**31  # beyond DuckDB's share; enough for rows of the largest size
+_BORROW_SECONDS = 3.0
+_AT_OWN_LIMIT = re.compile(r"\(.+/.+ used\)")  # as opposed to the operating system's
 
 
 @dataclass(eq=False)
@@ -31,6 +36,7 @@ class Reader:
     cursor: Cursor
     snapshot: int  # how many commits there had been when it began
     yields: bool  # a user's query, which is cancelled if it is in a writer's way
+    spooling: bool = False  # it is writing its result to the disk
     cancelled: Error | None = None
 
     def cancel(self, reason: Error) -> None:
@@ -40,73 +46,91 @@ class Reader:
 
 
 class Database:
+    """Any thread may read. All else needs the committer's writer lock.
+
+    A store that is opened read-only while it is killed or of an older format is a preview: it is recovered and
+    upgraded in memory, and its files stay as they are.
+    """
+
     def __init__(self, path: Path, memory: int, *, readonly: bool, create: bool) -> None:
         exists = store_file.check_before_opening(path, readonly=readonly, create=create)
-        outdated = exists and store_file.needs_upgrade(path)
-        if outdated and readonly:
-            raise BadFile(f"{path} is in an older format. Run `replaydb upgrade {path}`, or open it for writing.")
         self.path = path
         self.write_refusal = store_file.write_refusal(path)
-        self.writable = self.write_refusal is None
-        self.free_spools: Callable[[], bool] = lambda: False
-        self.scratch = store_file.make_scratch(path, self.writable)
+        self._outdated = exists and upgrade.needs_upgrade(path)
+        self._mode: store_file.Mode = "read" if self.write_refusal else "write"
+        if readonly and (self._outdated or store_file.has_logs(path)):
+            self._mode = "preview"
+        self.writable = self._mode != "read"
+        self.keeps_changes = self._mode == "write"
+        self.scratch = store_file.make_scratch(path, self.write_refusal is None)
+        self.spools: set[IO[bytes]] = set()  # results on the disk, which are closed if a writer needs the room
         self.commits = 0
         self.broken = False  # DuckDB refuses all work until the file is opened again
-        self.memory = memory
+        self.share = self.memory = memory  # DuckDB's part of the memory limit, and what it may use just now
+        self._borrowed_at = 0.0
         self._readers: set[Reader] = set()
         self._idle: list[Cursor] = []
         self._changed = threading.Condition()
         self._available = False
         self._closed = False
         self._reopen_failure: Exception | None = None
+        self._attached = path
         try:
             if not exists:
-                store_file.create(path, self.scratch)
-            elif outdated:
-                store_file.upgrade(path)
+                upgrade.create(path, self.scratch)
+            elif self.keeps_changes and self._outdated:
+                upgrade.upgrade(path)
+            elif self.write_refusal and self._mode == "preview":  # DuckDB previews only a file that it may write
+                self._attached = store_file.copy_with_logs(path, self.scratch / "copy")
+            self._identity = identity_of(path)
             self._open()
         except BaseException:
             shutil.rmtree(self.scratch, ignore_errors=True)
             raise
 
     def _open(self) -> None:
-        self._threads = max(1, min(os.cpu_count() or 1, 8, self.memory // 2**25))  # each holds its own vectors
-        self._small_commits = 0
         self._root = store_file.connect(
-            self.path,
-            writable=self.writable,
+            self._attached,
+            self._mode,
             memory_limit=f"{self.memory}B",
             temp_directory=str(self.scratch / "spill"),
-            threads=self._threads,
+            threads=max(1, min(os.cpu_count() or 1, 8, self.share // 2**25)),  # each holds its own vectors
         )
-        self._root.execute(f"SET allowed_directories = [{literal(str(self.scratch))}]")
-        self._root.execute(f"SET allowed_configs = {_ADJUSTED}")
-        self._root.execute("SET enable_external_access = false; SET lock_configuration = true")
-        self.writer = Cursor(self._root)
-        self.identity = self.path.stat().st_ino
+        try:
+            if self._outdated and not self.keeps_changes:
+                upgrade.migrate_open(self._root, self.path)
+            self._root.execute(f"SET allowed_directories = [{literal(str(self.scratch))}]")
+            self._root.execute(f"SET allowed_configs = {_ADJUSTED}")
+            self._root.execute("SET enable_external_access = false; SET lock_configuration = true")
+            self.writer = Cursor(self._root)
+            self.placement = Placement(self.path)
+        except BaseException:
+            self._root.close()
+            raise
         with self._changed:
             self.broken, self._available, self._reopen_failure = False, True, None
             self._changed.notify_all()
 
     @contextmanager
     def closed(self, reason: Error) -> Iterator[None]:
-        """Let go of the file, and open whatever is at the path afterwards. Only the writer may call this."""
+        """Let go of the file, and open whatever is at the path afterwards."""
         self._release(reason)
         try:
             yield
         finally:
+            self._identity = identity_of(self.path) or self._identity
             self._reopen()
 
     def _reopen(self) -> None:
         try:
-            if not self.path.exists():  # attaching would make an empty file
-                raise BadFile(f"{self.path} was deleted or moved while it was open.")
+            if identity_of(self.path) != self._identity:  # attaching would make an empty file, or write to another
+                raise self.placement.moved()
             self._open()
         except (Error, duckdb.Error, OSError) as error:
             with self._changed:
                 self._reopen_failure = error
                 self._changed.notify_all()
-            raise StorageFailed(str(error)) from error
+            raise (Displaced if isinstance(error, Displaced) else StorageFailed)(str(error)) from error
 
     def _release(self, reason: Error) -> None:
         with self._changed:
@@ -118,46 +142,42 @@ class Database:
         self.writer.appenders.clear()
         with suppress(duckdb.Error):
             self._root.close()
+        self.placement.close()
 
     def recover(self) -> None:
         if self.broken:
-            with self.closed(StorageFailed("The query was cancelled to reopen the file after a disk fault.")):
-                pass
+            self._release(StorageFailed("The query was cancelled to reopen the file after a disk fault."))
+            self._reopen()
 
     def close(self) -> None:
         self._closed = True
+        displaced = self.keeps_changes and self.placement.file_is_displaced()
         self._release(Closed("The store was closed during the query."))
+        if displaced:
+            self.placement.set_wal_aside()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     @contextmanager
-    def transaction(self, *, small: bool = False) -> Iterator[Cursor]:
+    def transaction(self) -> Iterator[Cursor]:
         """The one place where a write transaction ends."""
         self.recover()
-        try:
-            self._fit_threads(self.writer, small)
-            self.writer.mark("BEGIN")
-            yield self.writer
-            self.writer.mark("COMMIT")
-        except BaseException as error:
-            self.writer.roll_back()
-            self.note(error)
-            raise
+        with self.placement.writing(checkpoint=False):
+            try:
+                self.writer.mark("BEGIN")
+                yield self.writer
+                self.writer.mark("COMMIT")
+            except BaseException as error:
+                self.writer.roll_back()
+                self.note(error)
+                raise
         self.commits += 1
-
-    def _fit_threads(self, cursor: Cursor, small_commit: bool) -> None:
-        """Waking DuckDB's workers doubles the time of a small commit, so a run of those does without them."""
-        with self._changed:
-            was_alone = self._small_commits >= _RUN_OF_SMALL_COMMITS
-            run = self._small_commits + 1 if small_commit and not self._readers else 0
-            if (alone := run >= _RUN_OF_SMALL_COMMITS) != was_alone:
-                cursor.execute(f"SET threads = {1 if alone else self._threads}")
-            self._small_commits = run
 
     def checkpoint(self, *, merge: bool = False) -> None:
         self.recover()
         try:
             self.writer.execute(f"SET max_vacuum_tasks = {100 * merge}")
-            self.writer.execute(f"CHECKPOINT {store_file.ALIAS}")
+            with self.placement.writing(checkpoint=True):
+                self.writer.execute(f"CHECKPOINT {store_file.ALIAS}")
         except duckdb.Error as error:
             # Unless it only met another transaction, DuckDB now refuses to touch the file.
             self.broken |= not isinstance(error, duckdb.TransactionException)
@@ -165,6 +185,11 @@ class Database:
         finally:
             with suppress(duckdb.Error):
                 self.writer.execute("SET max_vacuum_tasks = 0")
+
+    def used_bytes(self) -> int:
+        """Of the file, as of the last checkpoint."""
+        query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = ?"
+        return int(self.writer.one(query, [store_file.ALIAS]))
 
     def note(self, error: BaseException) -> None:
         fatal = isinstance(error, duckdb.FatalException | duckdb.InternalException)
@@ -182,7 +207,6 @@ class Database:
             cursor = self._idle.pop() if reuse and self._idle else Cursor(self._root)
             self._readers.add(reader := Reader(cursor, self.commits, yields))
         try:
-            self._fit_threads(cursor, small_commit=False)
             yield reader
         except BaseException as error:
             reuse = False
@@ -214,25 +238,50 @@ class Database:
     def relieve(self, error: BaseException, attempt: int = 0) -> bool:
         """If memory or the disk ran out, make room and say so. Queries give way first, and then the memory limit."""
         if store_file.is_disk_full(error):
-            spilling = any(self.scratch.glob("spill/*"))
-            reason = gave_way("disk space", "free some space")
-            return self.free_spools() | (spilling and self.cancel(lambda reader: reader.yields, reason))
-        text = str(error).lower()
-        if not isinstance(error, duckdb.OutOfMemoryException) and not (
-            "out of memory" in text or "failed to allocate" in text or "failed to pin" in text
-        ):
+            return self._free_disk()
+        if not is_out_of_memory(error):
             return False
         cancelled = self.cancel(lambda reader: reader.yields, gave_way("memory", "raise memory_limit"))
-        if not cancelled or attempt % 3 == 2:  # with a busy analyst there is always a query to blame
-            self.memory += self.memory // 2  # DuckDB handles 2,048 rows at a time, however large they are
+        if cancelled and attempt % 3 != 2:  # with a busy analyst there is always a query to blame
+            return True
+        most = self.share + _MOST_BORROWED
+        if not _AT_OWN_LIMIT.search(str(error)) or self.memory == most:
+            return cancelled
+        self._borrowed_at = time.monotonic()  # DuckDB handles 2,048 rows at a time, however large they are
+        self._allow(min(self.memory + max(self.memory // 4, 2**24), most))
+        return True
+
+    def return_memory(self) -> None:
+        """Bring DuckDB back to its share, once it has not run short for a while."""
+        if self.memory > self.share and time.monotonic() - self._borrowed_at > _BORROW_SECONDS and not self._readers:
+            self._allow(self.share)
+            _platform.return_free_memory()
+
+    def _allow(self, memory: int) -> None:
+        with suppress(duckdb.Error):  # it is using more than that, or has no memory for a cursor
             if not self.broken:
                 with self.reading() as reader:
-                    reader.cursor.execute(f"SET memory_limit = '{self.memory}B'")
-        return True
+                    reader.cursor.execute(f"SET memory_limit = '{memory}B'")
+            self.memory = memory
+
+    def _free_disk(self) -> bool:
+        spools, spilling = list(self.spools), self.spilled_bytes() > 0
+        for spool in spools:
+            self.spools.discard(spool)
+            spool.close()
+        reason = gave_way("disk space", "free some space")
+        return self.cancel(lambda reader: reader.spooling or (spilling and reader.yields), reason) or bool(spools)
+
+    def spilled_bytes(self) -> int:
+        total = 0
+        for file in self.scratch.glob("spill/*"):
+            with suppress(OSError):
+                total += file.stat().st_size
+        return total
 
     @property
     def query_memory(self) -> int:
-        return self.memory // 2
+        return self.share // 2
 
     def cancel(self, which: Callable[[Reader], bool], reason: Error) -> bool:
         """Stop these readers and wait for them. Returns whether there were any."""
@@ -249,6 +298,12 @@ class Database:
         """Wait for readers that began before the last commit, which keep deleted rows in the file."""
         with self._changed:
             return self._changed.wait_for(lambda: all(r.snapshot == self.commits for r in self._readers), seconds)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Inside a commit, DuckDB reports it as a failed transaction."""
+    signs = ("out of memory", "failed to allocate", "failed to pin")
+    return isinstance(error, duckdb.OutOfMemoryException) or any(sign in str(error).lower() for sign in signs)
 
 
 def gave_way(resource: str, remedy: str) -> Error:

@@ -1,6 +1,8 @@
 """Running Alembic on an open file. Imported only when a file is new or old, since Alembic loads slowly."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -33,9 +35,11 @@ def known_revisions() -> set[str]:
     return {script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()}
 
 
-def upgrade(duck: duckdb.DuckDBPyConnection) -> None:
-    """Bring the file to the newest revision in one transaction, so that a failure or a kill changes nothing."""
+@contextmanager
+def upgrading(duck: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    """Bring the file to the newest revision, in a transaction that stays open for the block."""
     config = _config()
     with _alembic_in_use, dialect.sqlalchemy_connection(duck) as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
+        yield

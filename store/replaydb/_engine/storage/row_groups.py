@@ -1,39 +1,36 @@
 """Keeping DuckDB's row groups small when the rows are large.
 
 DuckDB reads up to 2,048 rows of a group at once, however large they are, and a checkpoint merges small groups
-into large ones. So while a store has a wide table, merging is off. Each checkpoint then closes a group of
-modest size, DuckDB drops the groups whose rows are all deleted, and the oldest survivors are moved to the end.
+into large ones. So while a store has a wide table, merging is off, and each checkpoint closes a group of modest
+size. DuckDB drops a group only when all its rows are deleted, so where a table takes much more of the file than its
+live rows need, the oldest survivors are moved to its end.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._core.sql_text import quote
+from replaydb._core.sql_text import literal, quote
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
+from replaydb._engine.storage.entry import Entry
 
 GROUP_BYTES = 16 * 2**20
 
 _VECTOR_ROWS = 2048
+_BLOCK_BYTES = 2**18
 _PIECE_BYTES = 6 * 2**20
 _MOST_STORED_PER_LIVE = 1.5
 _GATHER_EVERY = 64  # checkpoints; each leaves a part-filled block, which append-only tables never give back
 _SIZES = {
     name_of(schema.state): "octet_length(value)",
     name_of(schema.usage): "octet_length(seqs) + octet_length(marks)",
+    name_of(schema.arrays): "octet_length(value)",
+    name_of(schema.queue): "strlen(action)",
 }
-
-
-class Shape(NamedTuple):
-    """A table of users' rows."""
-
-    table: str
-    fixed_bytes: int
-    variable: bool
 
 
 def fetches(seqs: Array, row_bytes: int, memory: int) -> list[Array]:
@@ -46,26 +43,28 @@ def fetches(seqs: Array, row_bytes: int, memory: int) -> list[Array]:
 
 
 class RowGroups:
-    def __init__(self, database: Database) -> None:
-        self.shapes: Callable[[], Iterable[Shape]] = list
-        self._database = database
+    def __init__(self, database: Database, entries: Mapping[str, Entry]) -> None:
+        """`entries` is the catalog, which its owner keeps up to date."""
+        self._database, self._entries = database, entries
         self._checkpoints = 0
         self._gathered_to: dict[str, int] = {}
 
     def _row_sizes(self) -> dict[str, str]:
         """For each table of users' rows, the SQL for a row's size."""
-        widest = {shape.table: shape for shape in sorted(self.shapes(), key=lambda shape: shape.fixed_bytes)}
-        variable = {shape.table for shape in self.shapes() if shape.variable}
-        return {table: f"{s.fixed_bytes}" + " + variable_bytes" * (table in variable) for table, s in widest.items()}
+        sharers: dict[str, list[Entry]] = defaultdict(list)
+        for entry in list(self._entries.values()):
+            sharers[entry.table_name].append(entry)
+        return {table: _row_size(entries) for table, entries in sharers.items()}
 
-    def _widths(self, cursor: Cursor) -> Iterator[tuple[float, int]]:
+    def are_wide(self, cursor: Cursor) -> bool:
+        """Whether some table's largest rows, read together, would take much of DuckDB's memory."""
+        most = self._database.share // 4
         for table, size in self._row_sizes().items():
-            if not size.isdigit() or int(size) * _VECTOR_ROWS > self._database.memory // 4:
-                yield cursor.all(f"SELECT coalesce(avg({size}), 0), count(*) FROM {table}")[0]
-
-    def exist(self, cursor: Cursor) -> bool:
-        most = self._database.memory // 4
-        return any(width * min(count, _VECTOR_ROWS) > most for width, count in self._widths(cursor))
+            if not size.isdigit() or int(size) * _VECTOR_ROWS > most:
+                largest = f"SELECT {size} AS size FROM {table} ORDER BY size DESC LIMIT {_VECTOR_ROWS}"
+                if cursor.one(f"SELECT coalesce(sum(size), 0) FROM ({largest})") > most:
+                    return True
+        return False
 
     def _tables(self, cursor: Cursor) -> list[tuple[str, str, int]]:
         """Each table, the SQL for a row's size, and how many rows it stores, deleted ones included."""
@@ -78,27 +77,24 @@ class RowGroups:
         return tables
 
     def repack(self) -> bool:
-        """After a checkpoint, move about one group's worth of rows. Returns whether it took any from old groups."""
+        """After a checkpoint, move about one group's worth of rows out of old groups. Returns whether it did."""
         cursor, moved = self._database.writer, 0
-        self._checkpoints += 1
         for table, size, stored in self._tables(cursor):
-            live = cursor.one(f"SELECT count(*) FROM {table}") if stored else 0
-            if live and stored > _MOST_STORED_PER_LIVE * live and self._worth_moving(table, size, stored - live):
+            if stored and moved < GROUP_BYTES and _is_wasteful(cursor, table, size, stored):
                 for span, nbytes in _pieces(cursor, table, size):
                     if moved < GROUP_BYTES:
                         self._move(table, span)
                         moved += nbytes
-            elif live and self._checkpoints % _GATHER_EVERY == 0:
-                recent = _pieces(cursor, table, size, self._gathered_to.get(table, 0))
-                if len(recent) == 1:
-                    self._move(table, recent[0][0])
-                self._gathered_to[table] = cursor.one(f"SELECT max(rowid) + 1 FROM {table}")
         return moved > 0
 
-    def _worth_moving(self, table: str, size: str, dead: int) -> bool:
-        """A deleted value of the state may have been any size, so the survivors say nothing of it."""
-        width = self._database.writer.one(f"SELECT avg({size}) FROM {table}") if table not in _SIZES else None
-        return width is None or dead * width > _PIECE_BYTES
+    def gather(self) -> None:
+        """Before a checkpoint that does not merge: now and then, make one group of each table's small recent ones."""
+        cursor = self._database.writer
+        self._checkpoints += 1
+        for table, size, stored in self._tables(cursor) if self._checkpoints % _GATHER_EVERY == 0 else ():
+            if stored and len(recent := _pieces(cursor, table, size, self._gathered_to.get(table, 0))) == 1:
+                self._move(table, recent[0][0])
+            self._gathered_to[table] = cursor.one(f"SELECT coalesce(max(rowid) + 1, 0) FROM {table}")
 
     def _move(self, table: str, span: str) -> None:
         with self._database.transaction() as cursor:
@@ -114,6 +110,25 @@ class RowGroups:
                 if (written := written + nbytes) >= GROUP_BYTES:
                     target.duck.execute(f"CHECKPOINT {alias}")
                     written = 0
+
+
+def _row_size(sharers: list[Entry]) -> str:
+    collections: dict[int, list[str]] = defaultdict(list)
+    for entry in sharers:
+        collections[entry.stored_layout.fixed_bytes].append(str(entry.id))
+    cases = " ".join(f"WHEN collection IN ({', '.join(ids)}) THEN {fixed}" for fixed, ids in collections.items())
+    size = str(min(collections)) if len(collections) == 1 else f"CASE {cases} ELSE 0 END"
+    return size + " + variable_bytes" * any(entry.stored_layout.variable for entry in sharers)
+
+
+def _is_wasteful(cursor: Cursor, table: str, size: str, stored: int) -> bool:
+    """It goes by the table's real blocks, since the rows that survive say nothing of the size of those deleted."""
+    ((live, live_bytes),) = cursor.all(f"SELECT count(*), coalesce(sum(32 + {size}), 0) FROM {table}")
+    if live in (0, stored):
+        return False
+    blocks = f"SELECT unnest(additional_block_ids || [block_id]) AS block FROM pragma_storage_info({literal(table)})"
+    real_bytes = _BLOCK_BYTES * cursor.one(f"SELECT count(DISTINCT block) FROM ({blocks}) WHERE block >= 0")
+    return bool(real_bytes > _MOST_STORED_PER_LIVE * live_bytes + _PIECE_BYTES)
 
 
 def _pieces(cursor: Cursor, table: str, size: str, first: int = 0) -> list[tuple[str, int]]:

@@ -1,7 +1,6 @@
 """One set of rows in the file: a collection's main rows, its on-policy window, a staged pool or its codes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.sql_text import literal
 from replaydb._engine.storage.columns import Column
-from replaydb._engine.storage.cursor import GIVEN, Cursor
+from replaydb._engine.storage.cursor import Cursor
 
 SYSTEM_COLUMNS_DDL = (
     "collection BIGINT, part VARCHAR, seq BIGINT, id BIGINT, tick BIGINT, time BIGINT, priority DOUBLE, "
@@ -20,35 +19,21 @@ SYSTEM_COLUMNS_DDL = (
 CHUNK_BYTES = 8 * 2**20  # how much of a large read or write is converted at a time
 
 
-@dataclass(slots=True)
-class Arrival:
-    """Rows that came in one request and are not yet committed."""
-
-    seqs: Array
-    rows: Rows
-    tick: int
-    time: int
-    priority: float
+def scope_of(collection: int, part: str | None) -> str:
+    """The condition that selects one set's rows, or its entries in the catalog's tables."""
+    return f"collection = {collection} AND part {'IS NULL' if part is None else '= ' + literal(part)}"
 
 
 class RowTable:
     def __init__(self, name: str, collection: int, part: str | None, columns: Sequence[Column]) -> None:
         self.name, self.collection, self.part, self.columns = name, collection, part, columns
         self.layout = Layout.of([column.spec for column in columns])
-        self.scope = f"collection = {collection} AND part {'IS NULL' if part is None else '= ' + literal(part)}"
+        self.scope = scope_of(collection, part)
 
-    def insert(self, cursor: Cursor, arrivals: Sequence[Arrival], keep: Array) -> None:
-        """Write those of the arrivals' rows, counted in order, that `keep` lists."""
-        counts = [len(arrival.seqs) for arrival in arrivals]
-        every = Rows.concatenate([arrival.rows for arrival in arrivals])
+    def insert(self, cursor: Cursor, every: Rows, system: dict[str, Array], keep: Array) -> None:
+        """Write those of the rows that `keep` lists. `system` has their seq, tick, time and priority."""
         sizes = every.variable_bytes()
-        system = {
-            "seq": np.concatenate([arrival.seqs for arrival in arrivals]),
-            "id": every.ids,
-            "variable_bytes": sizes,
-        }
-        for name in ("tick", "time", "priority"):
-            system[name] = np.repeat([getattr(arrival, name) for arrival in arrivals], counts)
+        system = system | {"id": every.ids, "variable_bytes": sizes}
         step = max(1, 4 * CHUNK_BYTES // (self.layout.width + 64 + int(sizes.mean())))
         for start in range(0, len(keep), step):
             which = keep[start : start + step]
@@ -58,13 +43,6 @@ class RowTable:
             if self.part is not None:
                 columns["part"] = pa.repeat(self.part, len(rows))
             cursor.insert(self.name, columns | {column.name: column.to_arrow(rows) for column in self.columns})
-
-    def delete(self, cursor: Cursor, seqs: Array) -> None:
-        cursor.delete(self.name, "seq", seqs, self.scope)
-
-    def set_priorities(self, cursor: Cursor, seqs: Array, priorities: Array) -> None:
-        with cursor.given(key=seqs, value=priorities):
-            cursor.execute(f"UPDATE {self.name} SET priority = value FROM {GIVEN} WHERE seq = key AND {self.scope}")
 
     def fetch(self, cursor: Cursor, pieces: Sequence[Array]) -> Rows:
         """The rows with these arrival numbers, which are sorted and distinct. Each piece takes one statement."""

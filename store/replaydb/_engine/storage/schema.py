@@ -8,10 +8,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 CATALOG_SCHEMA = "_replaydb"
 ROWS_SCHEMA = "_replaydb_rows"  # tables of users' fields, which `fields` describes
 VIEWS_SCHEMA = "meta"
+
+# Names in `counters`.
+NEXT_ID = "next_id"  # no row id from here on has been given out
+LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hold
+LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
 
 metadata = sa.MetaData(schema=CATALOG_SCHEMA)
 

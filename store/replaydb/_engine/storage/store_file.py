@@ -1,4 +1,4 @@
-"""Attaching the file: creating it, telling what it is, and saying clearly why it cannot be opened."""
+"""Attaching the file: telling what it is, and saying clearly why it cannot be opened."""
 
 import os
 import re
@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import duckdb
 
 from replaydb import _platform
 from replaydb._core.sql_text import literal
-from replaydb._engine.storage import schema
 from replaydb._errors import AccessDenied, BadFile, Busy, Error, FileMissing, StorageFailed
 
 ALIAS = "store"
@@ -25,7 +25,7 @@ _CONFIG = {
     "checkpoint_threshold": "1000TB",  # the committer checkpoints, so that a commit's failure is only its own
     # These cost several times the CPU on floats and random bytes, and the budget counts plain sizes anyway.
     "disabled_compression_methods": "alp,alprd,rle,fsst,dict_fsst,dictionary,zstd",
-    "max_vacuum_tasks": 0,  # only the engine's own checkpoints may merge row groups: see wide.py
+    "max_vacuum_tasks": 0,  # only the engine's own checkpoints may merge row groups: see row_groups.py
     "write_buffer_row_group_count": 1,
     "allocator_flush_threshold": "16MB",
     "allocator_bulk_deallocation_flush_threshold": "32MB",
@@ -34,52 +34,82 @@ _CONFIG = {
 }
 # Space is reclaimed a row group at a time, and only in this storage version.
 _WRITABLE = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 16384"
+_OPTIONS = {"write": _WRITABLE, "preview": f"{_WRITABLE}, RECOVERY_MODE no_wal_writes", "read": "READ_ONLY"}
+
+Mode = Literal["write", "preview", "read"]  # a preview takes changes, and keeps them in memory only
 
 
-def log_of(path: Path) -> Path:
+def wal_of(path: Path) -> Path:
+    """DuckDB's own write-ahead log."""
     return path.with_name(path.name + ".wal")
 
 
+def commit_log_of(path: Path) -> Path:
+    return path.with_name(path.name + ".commits")
+
+
 def claim_notes_of(path: Path) -> Path:
+    """Only a killed store of format 0001 has these."""
     return path.with_name(path.name + ".claims")
 
 
 def logs_of(path: Path) -> list[Path]:
-    """The log, those that DuckDB keeps during a checkpoint and while recovering from one, and the claim notes."""
-    logs = [path.with_name(f"{path.name}.wal{suffix}") for suffix in ("", ".checkpoint", ".recovery")]
-    return [*logs, claim_notes_of(path)]
+    """All that may lie beside the file and belong to it. DuckDB keeps more logs during and after a checkpoint."""
+    wals = [path.with_name(f"{path.name}.wal{suffix}") for suffix in ("", ".checkpoint", ".recovery")]
+    return [*wals, commit_log_of(path), claim_notes_of(path)]
+
+
+def has_logs(path: Path) -> bool:
+    """A store that was closed cleanly has none."""
+    return any(log.exists() for log in logs_of(path))
+
+
+def copy_with_logs(path: Path, folder: Path) -> Path:
+    """The store must not be open in this process, since reading its file would drop DuckDB's lock."""
+    try:
+        folder.mkdir(exist_ok=True)
+        for file in filter(Path.exists, [path, *logs_of(path)]):
+            _platform.sync(Path(shutil.copyfile(file, folder / file.name)))
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise StorageFailed(f"A copy of {path} must be made in {folder} first, and: {error.strerror}.") from None
+    return folder / path.name
 
 
 def is_disk_full(error: BaseException) -> bool:
     return any(sign in str(error) for sign in ("No space left", "File too large", "quota exceeded", "not enough space"))
 
 
-def attach(duck: duckdb.DuckDBPyConnection, path: Path, alias: str, *, writable: bool = True) -> None:
-    options = _WRITABLE if writable else "READ_ONLY"
-    duck.execute(f"ATTACH {literal(str(path))} AS {alias} (TYPE duckdb, {options})")
+def attach(duck: duckdb.DuckDBPyConnection, path: Path, alias: str, mode: Mode = "write") -> None:
+    duck.execute(f"ATTACH {literal(str(path))} AS {alias} (TYPE duckdb, {_OPTIONS[mode]})")
 
 
-def connect(path: Path, *, writable: bool = True, **config: str | int) -> duckdb.DuckDBPyConnection:
+def connect(path: Path, mode: Mode = "write", **config: str | int) -> duckdb.DuckDBPyConnection:
+    """Closing it does not checkpoint, so a file is written only when the engine means to."""
     duck = duckdb.connect(":memory:", config={**_CONFIG, **config})  # type: ignore[dict-item]
     try:
-        attach(duck, path, ALIAS, writable=writable)
+        # Times are stored in UTC, and only a global setting reaches the cursors that are made later.
+        duck.execute("PRAGMA disable_checkpoint_on_shutdown; SET GLOBAL TimeZone = 'UTC'")
+        if mode == "preview":
+            duck.execute("SET GLOBAL enable_optimistic_write = false")
+        attach(duck, path, ALIAS, mode)
         duck.execute(f"USE {ALIAS}")
     except duckdb.Error as error:
         duck.close()
-        raise _explained(path, error) from error
+        raise explained(path, error) from error
     return duck
 
 
 @contextmanager
-def attached(path: Path, *, writable: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
-    duck = connect(path, writable=writable)
+def attached(path: Path, mode: Mode = "write") -> Iterator[duckdb.DuckDBPyConnection]:
+    duck = connect(path, mode)
     try:
         yield duck
     finally:
         duck.close()
 
 
-def _explained(path: Path, error: duckdb.Error) -> Error:
+def explained(path: Path, error: duckdb.Error) -> Error:
     text = str(error)
     if "Could not set lock" in text or "already open" in text or isinstance(error, duckdb.ResourceInUseException):
         holder = re.search(r"(?:held in|already open in)\s+(.*?\(PID \d+\))", text, re.DOTALL)
@@ -97,7 +127,7 @@ def _explained(path: Path, error: duckdb.Error) -> Error:
             f"and recovers the commits before the damage. DuckDB said: {text}"
         )
     if "newer version" in text:
-        return _too_new(path, "a newer DuckDB")
+        return too_new(path, "a newer DuckDB")
     return BadFile(f"{path} is damaged and cannot be opened. Restore it from a backup. DuckDB said: {text}")
 
 
@@ -105,7 +135,7 @@ def _not_writable(path: Path) -> Error:
     return AccessDenied(f"{path} or its folder cannot be written. Open it with readonly=True, or copy it.")
 
 
-def _too_new(path: Path, writer: str) -> Error:
+def too_new(path: Path, writer: str) -> Error:
     return BadFile(f"{path} was written by {writer}. Upgrade the replaydb package to open it.")
 
 
@@ -152,7 +182,7 @@ def check_before_opening(path: Path, *, readonly: bool, create: bool) -> bool:
         raise FileMissing(f"{path} does not exist. Check the path; only opening it for writing creates it.")
     if not readonly and (refusal := write_refusal(path)):
         raise refusal
-    if not path.exists() or (create and path.is_file() and not path.stat().st_size and not log_of(path).exists()):
+    if not path.exists() or (create and path.is_file() and not path.stat().st_size and not wal_of(path).exists()):
         return False
     if not path.is_file() or _header(path)[8:12] != b"DUCK":
         raise BadFile(f"{path} is not a database. Give another path, or load its data with `replaydb import`.")
@@ -165,46 +195,6 @@ def _header(path: Path) -> bytes:
             return file.read(12)
     except PermissionError:
         raise AccessDenied(f"{path} cannot be read. Check its permissions, or who has it open.") from None
-
-
-def needs_upgrade(path: Path) -> bool:
-    """Whether the store is of an older format. It looks read-only, so that a refused file is untouched."""
-    with attached(path, writable=False) as duck:
-        try:
-            found = duck.execute(f"FROM {schema.CATALOG_SCHEMA}.alembic_version").fetchall()
-        except duckdb.CatalogException:
-            found = []
-        except duckdb.Error as error:
-            raise _explained(path, error) from error
-    if len(found) != 1:
-        raise BadFile(f"{path} is a DuckDB database of another program, not a replaydb store. Give another path.")
-    if found[0][0] == schema.REVISION:
-        return False
-    from replaydb._engine.storage import migrate
-
-    if found[0][0] not in migrate.known_revisions():
-        raise _too_new(path, f"a newer release of replaydb (format {found[0][0]}; this one reads {schema.REVISION})")
-    return True
-
-
-def upgrade(path: Path) -> None:
-    from sqlalchemy.exc import DBAPIError
-
-    from replaydb._engine.storage import migrate
-
-    try:
-        with attached(path) as duck:
-            migrate.upgrade(duck)
-            duck.execute(f"CHECKPOINT {ALIAS}")
-    except (duckdb.Error, DBAPIError) as error:
-        raise StorageFailed(f"Could not bring {path} to the current format: {error}") from error
-
-
-def create(path: Path, scratch: Path) -> None:
-    """Make the file elsewhere and move it in, so that a kill never leaves half a store."""
-    draft = scratch / "new.duckdb"
-    upgrade(draft)
-    replace(draft, path)
 
 
 def replace(draft: Path, path: Path) -> None:

@@ -1,11 +1,14 @@
 """The view that carries each collection's name in SQL."""
 
-from typing import Any
+from typing import Any, Literal
 
 from replaydb._core.rows.fields import nest
 from replaydb._core.sql_text import distinct_name, literal, quote
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
+
+RECENCY = "_recency"
+MARK_COLUMNS: dict[str, Literal["tick", "priority"]] = {RECENCY: "tick", "_priority": "priority"}  # these lag behind
 
 _COMMENTS = {
     "_id": "The row's id, as in batch.ids",
@@ -14,6 +17,7 @@ _COMMENTS = {
     "_bytes": "What the row costs the budget",
     "_priority": "Its priority for prioritized sampling",
 }
+_RECENCY_COMMENT = "Grows each time the row is written or, under LRU, used. The lowest is evicted first"
 _CODE_COMMENT = "Its embedding's packed code"
 _KIND_COMMENTS = {
     "buffer": {},
@@ -53,9 +57,12 @@ def create(cursor: Cursor, entry: Entry) -> None:
     taken = {"_id", *system}
     selected = [f"{_expression(value)} AS {quote(distinct_name(name, taken))}" for name, value in fields.items()]
     selected = ["r.id AS _id", *selected, *(f"{value} AS {name}" for name, value in system.items())]
+    recency = distinct_name(RECENCY, taken)  # a field may have had this name first, and keeps it
+    selected.append(f"r.tick AS {quote(recency)}")
     view = f"main.{quote(entry.sql_name)}"
     cursor.duck.execute(f"CREATE OR REPLACE VIEW {view} AS SELECT {', '.join(selected)} FROM {source}")
-    for name, comment in (_COMMENTS | _KIND_COMMENTS[entry.kind] | dict.fromkeys(code, _CODE_COMMENT)).items():
+    comments = _COMMENTS | _KIND_COMMENTS[entry.kind] | dict.fromkeys(code, _CODE_COMMENT)
+    for name, comment in (comments | {recency: _RECENCY_COMMENT}).items():
         cursor.duck.execute(f"COMMENT ON COLUMN {view}.{quote(name)} IS {literal(comment)}")
 
 

@@ -180,10 +180,9 @@ class LiveSearch(LiveBuffer):
         if self._claims.has_ended(token) or token in self._claims.by_token:
             raise InvalidInput("The claim's token has been used before.")
         self._claims.grant(token, self.entry.id, digest, action, holder)
-        self.context.version += 1
 
     def abandon(self, claim: Running, status: str, error: str | None) -> None:
-        self._claims.abandon(claim.token)
+        self._claims.end(claim.token)
         self.ledger.abandon(claim.digest, claim.action, status, claim.attempt(error))
 
     def enqueue(self, encoded: list[bytes]) -> int:

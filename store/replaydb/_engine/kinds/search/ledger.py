@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.structures.digests import DigestMap
-from replaydb._engine.commit.pending import now
+from replaydb._engine.commit.changes import AttemptEnded, now
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
@@ -40,7 +40,7 @@ def short(action: bytes) -> str | None:
 
 class Ledger:
     def __init__(self, context: Context, collection: int, goal: str) -> None:
-        self.generation = 0  # the commit that holds the latest result
+        self.last_commit = 0  # the one that holds the latest result
         self._context, self._collection, self._goal = context, collection, goal
 
     def load(self, cursor: Cursor) -> None:
@@ -79,7 +79,7 @@ class Ledger:
             better = max if self._goal == "max" else min
             self.best = score if self.best is None else better(self.best, score)
         self._log(digest, short(action), "failed" if failed else "done", attempt, None if failed else score, row_id)
-        self.generation = self._context.committer.changes.generation
+        self.last_commit = self._context.committer.latest
 
     def abandon(self, digest: bytes, action: str | None, status: str, attempt: Attempt) -> None:
         """An attempt that ended with no result, so the action may be tried again."""
@@ -92,12 +92,13 @@ class Ledger:
     ) -> None:
         committer = self._context.committer
         error = attempt.error and attempt.error[-LONGEST_ERROR:]
-        committer.changes.add(
-            schema.attempts, committer.next_number(), self._collection, digest, action, status, attempt.source,
+        text_bytes = sum(len(text.encode()) for text in (action, error) if text)
+        ended = AttemptEnded(
+            committer.next_number(), self._collection, digest, action, status, attempt.source,
             row_id is not None, score, row_id, attempt.worker, attempt.token, attempt.started, now(), error,
         )  # fmt: skip
-        self.nbytes += ATTEMPT_BYTES + sum(len(text.encode()) for text in (action, error) if text)
-        self._context.version += 1
+        committer.record(ended, text_bytes)
+        self.nbytes += ATTEMPT_BYTES + text_bytes
         self._context.announce()
 
 

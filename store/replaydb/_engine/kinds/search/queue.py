@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
+from replaydb._engine.commit.changes import ActionDequeued, ActionQueued, now
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.commit.pending import now
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 
@@ -39,12 +39,13 @@ class Queue:
         if digest in self._waiting or digest in self._given_up:
             return False
         self._waiting[digest] = (number := self._committer.next_number()), action
-        self._committer.changes.add(schema.queue, number, self._collection, digest, action.decode(), now())
+        self._committer.record(ActionQueued(number, self._collection, digest, action.decode(), now()), len(action))
         return True
 
     def discard(self, digest: bytes) -> None:
         if entry := self._waiting.pop(digest, None) or self._given_up.pop(digest, None):
-            self._committer.changes.remove(schema.queue, entry[0])
+            self._committer.record(ActionDequeued(entry[0]))
+            self._committer.pending.freed_bytes += len(entry[1])
 
     def first_free(self, is_running: Callable[[bytes], object], is_hopeless: Callable[[bytes], bool]) -> bytes | None:
         hopeless, found = [], None

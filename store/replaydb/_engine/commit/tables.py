@@ -1,0 +1,142 @@
+"""The one way from changes to DuckDB's tables, for normal work and for recovery alike."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+from msgspec.structs import astuple
+
+from replaydb._core.arrays import from_bytes, last_of_each
+from replaydb._core.rows.layout import Layout, Packed, Rows
+from replaydb._engine.commit import changes as c
+from replaydb._engine.storage import schema
+from replaydb._engine.storage.columns import Column
+from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
+from replaydb._engine.storage.row_table import RowTable, scope_of
+
+
+def counter(cursor: Cursor, name: str) -> int | None:
+    value: int | None = cursor.one(f"SELECT value FROM {name_of(schema.counters)} WHERE name = ?", [name])
+    return value
+
+
+def last_commit(cursor: Cursor) -> int:
+    """The number of the last commit that the tables hold."""
+    return counter(cursor, schema.LAST_COMMIT) or 0
+
+
+def write_commits(cursor: Cursor, commits: Sequence[c.Commit], *others: c.AnyChange) -> None:
+    """Write a run of commits, and the last one's number, in the cursor's open transaction."""
+    changes = chain.from_iterable(commit.changes for commit in commits)
+    write_changes(cursor, chain(changes, others, [c.CounterSet(schema.LAST_COMMIT, commits[-1].number)]))
+
+
+def write_changes(cursor: Cursor, changes: Iterable[c.AnyChange]) -> None:
+    """Neighbouring changes are folded, so that each table takes one DELETE and one INSERT however many there are."""
+    folded = _Folded()
+    for change in changes:
+        if isinstance(change, c.MarksWrittenBack | c.MarksCleared | c.EvictionsMerged):
+            folded.write(cursor)  # these work on what the tables hold
+            folded = _Folded()
+            _execute(cursor, change)
+        else:
+            folded.add(change)
+    folded.write(cursor)
+
+
+class _Folded:
+    def __init__(self) -> None:
+        self._written: dict[c.Place, list[c.RowsWritten]] = defaultdict(list)
+        self._removed: dict[c.Place, list[bytes]] = defaultdict(list)
+        self._inserted: dict[sa.Table, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
+        self._deleted: dict[sa.Table, set[Any]] = defaultdict(set)
+
+    def add(self, change: c.RowsWritten | c.RowsRemoved | c.Insert | c.Delete) -> None:
+        if isinstance(change, c.Insert):
+            row = astuple(change)
+            self._inserted[change.table][row[0]] = row
+            if change.replaces:
+                self._deleted[change.table].add(row[0])
+        elif isinstance(change, c.Delete):
+            (key,) = astuple(change)
+            if self._inserted[change.table].pop(key, None) is None:
+                self._deleted[change.table].add(key)
+        elif isinstance(change, c.RowsWritten):
+            self._written[change.place].append(change)
+        else:
+            self._removed[change.place].append(change.seqs)
+
+    def write(self, cursor: Cursor) -> None:
+        for place in {**self._written, **self._removed}:
+            _write_rows(cursor, place, self._written[place], self._removed[place])
+        for table, keys in self._deleted.items():
+            cursor.delete(name_of(table), table.columns.keys()[0], list(keys))
+        for table, rows in self._inserted.items():
+            if rows:
+                columns = map(list, zip(*rows.values(), strict=True))
+                cursor.insert(name_of(table), dict(zip(table.columns.keys(), columns, strict=True)))
+
+
+def _write_rows(cursor: Cursor, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:
+    replaced = [change.seqs for change in written if isinstance(change, c.RowsReplaced)]
+    outdated = np.unique(from_bytes(b"".join(removed + replaced), "int64"))
+    if appended := next((change for change in written if isinstance(change, c.RowsAppended)), None):
+        outdated = outdated[outdated < from_bytes(appended.seqs, "int64")[0]]  # the table never had the later ones
+    if len(outdated):
+        cursor.delete(place.table, "seq", outdated, scope_of(place.collection, place.part))
+    if not written:
+        return
+    seqs = from_bytes(b"".join(change.seqs for change in written), "int64")
+    keep = np.sort(last_of_each(seqs)) if replaced else np.arange(len(seqs))
+    if removed:
+        keep = keep[~np.isin(seqs[keep], from_bytes(b"".join(removed), "int64"))]
+    counts = [len(change.rows) for change in written]
+    system = {name: np.repeat([getattr(w, name) for w in written], counts) for name in ("tick", "time", "priority")}
+    _table_of(written[0]).insert(cursor, joined_rows(written), {"seq": seqs, **system}, keep)
+
+
+def joined_rows(written: Sequence[c.RowsWritten]) -> Rows:
+    """They share a layout, since a change of fields first writes all that came before it."""
+    parts = [change.rows for change in written]
+    blobs = [list(chain.from_iterable(column)) for column in zip(*(part.blobs for part in parts), strict=True)]
+    ids, records = b"".join(part.ids for part in parts), b"".join(part.records for part in parts)
+    return Rows.unpack(Packed(parts[0].layout, ids, records, blobs))
+
+
+def _table_of(change: c.RowsWritten) -> RowTable:
+    place, specs = change.place, Layout.named(change.rows.layout).specs
+    columns = [Column(spec, name, form) for spec, (name, form) in zip(specs, change.columns, strict=True)]
+    return RowTable(place.table, place.collection, place.part, columns)
+
+
+def _execute(cursor: Cursor, change: c.MarksWrittenBack | c.MarksCleared | c.EvictionsMerged) -> None:
+    scope = scope_of(change.place.collection, change.place.part)
+    match change:
+        case c.MarksWrittenBack():
+            values = from_bytes(change.values, "int64" if change.mark == "tick" else "float64")
+            with cursor.given(key=from_bytes(change.seqs, "int64"), value=values):
+                cursor.execute(
+                    f"UPDATE {change.place.table} SET {change.mark} = value FROM {GIVEN} WHERE seq = key AND {scope}"
+                )
+        case c.MarksCleared():
+            cursor.execute(f"DELETE FROM {name_of(schema.usage)} WHERE {scope} AND kind = '{change.mark}'")
+        case c.EvictionsMerged():
+            _merge_evictions(cursor, scope, change.spans)
+
+
+def _merge_evictions(cursor: Cursor, scope: str, spans: int) -> None:
+    """Spans of equal time, so that the whole run keeps one resolution."""
+    table = name_of(schema.evictions)
+    merged = cursor.all(
+        f"""SELECT min(number), any_value(collection), any_value(part), max(time), sum(row_count)::BIGINT,
+            sum(bytes)::BIGINT, sum(scored)::BIGINT, min(score_min), sum(score_sum), max(score_max)
+        FROM (SELECT *, (time - min(time) OVER ()) // ((max(time) OVER () - min(time) OVER ()) // {spans} + 1) AS span
+            FROM {table} WHERE {scope})
+        GROUP BY span"""
+    )
+    cursor.execute(f"DELETE FROM {table} WHERE {scope}")
+    columns = map(list, zip(*merged, strict=True))
+    cursor.insert(table, dict(zip(schema.evictions.columns.keys(), columns, strict=True)))
