@@ -53,8 +53,8 @@ def add_until_refused(buffer, count, batch):
 def test_a_full_disk_reaches_the_writer_and_work_resumes(db, path):
     buffer, search = db.buffer("b"), db.search("s")
     buffer.extend(noise(0, 10))
-    db.flush()
-    with files_limited_to(log_of(path).stat().st_size + 50, path):
+    assert numbers(db) == list(range(10))
+    with files_limited_to(50, path):
         with pytest.raises(replaydb.StorageFailed, match=r"Nothing was changed.*is full"):
             db.buffer("new")
         accepted = add_until_refused(buffer, 10, 1)  # it never flushes, so the failure is a background commit's
@@ -136,13 +136,15 @@ def test_churn_levels_off_under_an_analyst_and_a_fast_writer(path, width, evict)
 
 
 @pytest.mark.parametrize("damage", ["flipped", "zeroed", "first entry", "cut"])
-def test_a_damaged_log_is_repaired_with_a_copy_kept(path, damage):
+def test_duckdbs_damaged_log_is_repaired_with_a_copy_kept(path, damage):
     db, ends = replaydb.open(path), []
     for n in range(6):
         db.state[str(n)] = bytes([n]) * 500
+        assert len(db.state) == n + 1  # which moves it on from the commit log
         ends.append(log_of(path).stat().st_size)
     db._connection.abort()
     kill(owner_pid(path))
+    path.with_name(path.name + ".commits").unlink()
     log, kept = bytearray(log_of(path).read_bytes()), 0 if damage == "first entry" else 3
     at = 200 if damage == "first entry" else ends[2] + 200
     log[at:] = {"zeroed": bytes(len(log) - at), "cut": b""}.get(damage, bytes([log[at] ^ 1]) + log[at + 1 :])

@@ -36,7 +36,7 @@ def upgrade():
 
 LATER_RELEASE = """
     import os, pathlib
-    from replaydb._engine import migrate, schema
+    from replaydb._engine.storage import migrate, schema
     migrate.MIGRATIONS, schema.REVISION = pathlib.Path(sys.argv[2]), "test"
     if sys.argv[3] == "stall":
         os.environ["STALL"] = "1"
@@ -44,7 +44,8 @@ LATER_RELEASE = """
         sys.path.insert(0, sys.argv[4])
         import format_0001
         format_0001.verify(db)
-        format_0001.write_more(db)
+        if sys.argv[3] != "readonly":
+            format_0001.write_more(db)
 """
 
 
@@ -62,7 +63,9 @@ def test_a_migration_that_is_killed_midway_changes_nothing_and_then_succeeds(tmp
     def later_release(mode):
         return python_command(LATER_RELEASE, path, migrations, mode, format_0001.STORE.parent)
 
-    assert "replaydb upgrade" in subprocess.run(later_release("readonly"), capture_output=True, text=True).stderr
+    before = path.read_bytes()
+    subprocess.run(later_release("readonly"), check=True, timeout=120)
+    assert path.read_bytes() == before
     with subprocess.Popen(later_release("stall"), stdout=subprocess.PIPE, text=True) as stalled:
         assert stalled.stdout.readline() == "midway\n"
         kill(stalled.pid)

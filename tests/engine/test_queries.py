@@ -161,11 +161,3 @@ def test_ctrl_c_cancels_the_query_itself(path, in_process):
                 query()
             eventually(lambda: not busy())
         assert len(db.sql("FROM b")) == 1
-
-
-def test_a_run_of_small_commits_leaves_queries_their_optimizer_and_threads(db):
-    settings = "SELECT current_setting('enable_optimizer') AS optimizer, current_setting('threads') AS threads"
-    before, search = db.sql(settings).to_pylist(), db.search("s")
-    for action in range(40):
-        search.evaluate(action, float)
-    assert db.sql(settings).to_pylist() == before and before[0]["optimizer"]

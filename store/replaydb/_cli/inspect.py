@@ -168,6 +168,9 @@ def sql(
         float, typer.Option(min=0, metavar="SECONDS", help="Stop the query after this long; 0 means never.")
     ] = SQL_TIMEOUT,
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
+    spill_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Temporary files that the query may use, such as 10GB.")
+    ] = None,
 ) -> None:
     """Run a query, live or not. Every collection is a table by its name."""
     from replaydb._files.formatting import plain_rows
@@ -176,7 +179,7 @@ def sql(
     if query == "-":
         query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db:
-        result = db.sql_batches(query, param, timeout=timeout or None)
+        result = db.sql_batches(query, param, timeout=timeout or None, spill_limit=spill_limit)
         print_rows(result.schema.names, (row for batch in result for row in plain_rows(batch)), format)
 
 

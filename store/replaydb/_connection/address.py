@@ -35,4 +35,6 @@ def resolved(path: str | os.PathLike[str]) -> Path:
         raise InvalidInput(f"DuckDB needs a path that is valid Unicode; got {brief(text)}.") from None
     if too_long or "?" in str(real):
         raise InvalidInput(f"A store's name has at most 220 bytes, its path 3,800, and neither a '?': {brief(text)}.")
+    if "\\" in str(real) and os.sep == "/":
+        raise InvalidInput(f"DuckDB takes a backslash for a slash, so a store's path cannot have one: {real}")
     return real

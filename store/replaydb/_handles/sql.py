@@ -7,20 +7,24 @@ from typing import Any
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import arguments
+from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import Error, InvalidType
 from replaydb._handles.params import Params, plain_params
 from replaydb._handles.results import new_token
 
 
 def run_query(
-    connection: Connection, query: str, params: Params, tables: Mapping[str, Any] | None, timeout: float | None
-) -> Any:
+    connection: Connection, query: str, params: Params, tables: Mapping[str, Any] | None, timeout: float | None,
+    spill_limit: Size | None = None,
+) -> Any:  # fmt: skip
     """A pyarrow.RecordBatchReader. The query has run to its end by the time this returns."""
     import pyarrow as pa
 
     sent = {arguments.label("A table's name", name): _as_ipc(name, table) for name, table in (tables or {}).items()}
     limit = arguments.seconds("timeout", timeout)
-    pages = _pages(connection, p.Query(new_token(), arguments.text("query", query), plain_params(params), sent, limit))
+    spill = None if spill_limit is None else parse_size("spill_limit", spill_limit)
+    text = arguments.text("query", query)
+    pages = _pages(connection, p.Query(new_token(), text, plain_params(params), sent, limit, spill))
     first = pa.ipc.open_stream(next(pages))
 
     def batches() -> Iterator[Any]:

@@ -113,21 +113,22 @@ class Store:
 
     def sql(
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
-        timeout: float | None = SQL_TIMEOUT,
+        timeout: float | None = SQL_TIMEOUT, spill_limit: Size | None = None,
     ) -> pa.Table:  # fmt: skip
         """Run one read-only query, in which every collection is a table by its name.
 
         `params` fills `?` from a list or `$name` from a dict. `tables` names DataFrames or Arrow tables
-        of the caller's to join. The query is stopped after `timeout` seconds, or if it holds up a writer.
+        of the caller's to join. The query is stopped after `timeout` seconds, if it holds up a writer,
+        or if it needs more temporary files than `spill_limit`, by default 256 MiB plus twice the store's size.
         """
-        return run_query(self._connection, query, params, tables, timeout).read_all()
+        return run_query(self._connection, query, params, tables, timeout, spill_limit).read_all()
 
     def sql_batches(
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
-        timeout: float | None = SQL_TIMEOUT,
+        timeout: float | None = SQL_TIMEOUT, spill_limit: Size | None = None,
     ) -> pa.RecordBatchReader:  # fmt: skip
         """Like `sql`, for results too large for memory. They are spooled, so reading slowly holds nobody up."""
-        return run_query(self._connection, query, params, tables, timeout)
+        return run_query(self._connection, query, params, tables, timeout, spill_limit)
 
     def import_file(
         self, path: str | os.PathLike[str], into: str, *, score: str | None = None, action: str | None = None,

@@ -61,7 +61,6 @@ def _fitting_calls(collection: LiveBuffer, rows: Rows, calls: list[int]) -> tupl
     return Rows.concatenate(fitting or [Rows.blank(collection.layout, NO_POSITIONS)]), [len(some) for some in fitting]
 
 
-
 @handles(p.MarkEpisode)
 def mark_episode(call: Call, write: p.MarkEpisode) -> None:
     collection = call.store.registry.episodes(write.name)

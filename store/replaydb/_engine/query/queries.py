@@ -145,8 +145,12 @@ class Queries:
                 query.reader.cancel(
                     Timeout(f"The query took over {query.seconds:g} s and was stopped. Narrow it, or raise timeout.")
                 )
-            elif self._database.spilled_bytes() - query.spilled_before > query.spill_limit:
+            elif not query.reader.spooling and self._spilled_by(query) > query.spill_limit:
                 query.reader.cancel(_spilled_too_much(query.spill_limit))
+
+    def _spilled_by(self, query: _Running) -> int:
+        """DuckDB does not say whose its temporary files are, so this is their growth since the query began."""
+        return self._database.spilled_bytes() - query.spilled_before
 
     def _default_spill_limit(self) -> int:
         with suppress(OSError):

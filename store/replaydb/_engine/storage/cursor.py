@@ -82,10 +82,13 @@ class Cursor:
         self.duck.register(_GIVEN, loan := _Loan(pa.table(columns)))
         try:
             yield
-        finally:
-            loan.table = None
+        except BaseException:
             with suppress(duckdb.Error):  # in a failed transaction; the next use replaces it
                 self.duck.unregister(_GIVEN)
+            raise
+        finally:
+            loan.table = None
+        self.duck.unregister(_GIVEN)  # if an error here were swallowed, the transaction would silently roll back
 
     def insert(self, table: str, columns: Mapping[str, Any]) -> None:
         """Insert columns of equal length: lists, numpy arrays or Arrow arrays."""

@@ -124,7 +124,7 @@ class Database:
     def _reopen(self) -> None:
         try:
             if identity_of(self.path) != self._identity:  # attaching would make an empty file, or write to another
-                raise self.placement.moved()
+                raise self.placement.gone("deleted or moved")
             self._open()
         except (Error, duckdb.Error, OSError) as error:
             with self._changed:
@@ -145,6 +145,8 @@ class Database:
         self.placement.close()
 
     def recover(self) -> None:
+        if self._closed:  # a request can outlast its store
+            raise Closed("The store is closed.")
         if self.broken:
             self._release(StorageFailed("The query was cancelled to reopen the file after a disk fault."))
             self._reopen()

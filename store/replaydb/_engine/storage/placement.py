@@ -80,11 +80,11 @@ class Placement:
 
     def verify_file(self) -> None:
         if self.file_is_displaced() and not self._closed:
-            raise self.moved()
+            raise self.gone("deleted or replaced")
 
-    def moved(self) -> Displaced:
+    def gone(self, how: str) -> Displaced:
         return Displaced(
-            f"{self._path} was deleted, moved or replaced while it was open, so nothing more is written. "
+            f"{self._path} was {how} while it was open, or its folder was, so nothing more is written. "
             "Put it back, or end the programs that use it."
         )
 
