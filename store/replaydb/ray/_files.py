@@ -1,5 +1,11 @@
-"""Finding the nodes that hold a store's files, and making a new store's. The files are the only record."""
+"""Finding the nodes that hold a store's files, and making a new store's.
 
+The files alone say where each shard is. A marker on the head node says only that the store exists, so that one whose
+nodes have all gone is not made again, empty.
+"""
+
+import logging
+import os
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,11 +21,13 @@ from replaydb._core.shard_limits import FILE_NAME, file_name
 from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing, InvalidInput, StorageFailed
 
 NAMESPACE = "replaydb"
+HEAD_RESOURCE = "node:__internal_head__"
 
 Homes = list[str]  # the id of each shard's node
 Survey = dict[tuple[int, int], dict[str, int]]  # by a shard's number and count: its file's inode on each node
 
 _TASK_SECONDS = 600.0
+_MARKER = "shards.txt"
 
 
 def on(node: str) -> dict[str, Any]:
@@ -45,12 +53,18 @@ def _results(references: list[Any]) -> list[Any]:
         raise ConnectionFailed(f"Could not reach all of Ray's nodes: {error}") from error
 
 
-def _alive() -> list[str]:
+def live_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each, by its id."""
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    return sorted(node["NodeID"] for node in nodes if node["Alive"])
+    return {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
 
 
-def _list(folder: str) -> list[tuple[int, int, int]]:
+def _alive() -> list[str]:
+    return sorted(live_nodes())
+
+
+def shards_in(folder: str) -> list[tuple[int, int, int]]:
+    """The number, count and inode of each shard on this node."""
     files = ((FILE_NAME.fullmatch(file.name), file) for file in Path(folder).glob("shard-*"))
     return [(int(name[1]), int(name[2]), file.stat().st_ino) for name, file in files if name]
 
@@ -58,7 +72,7 @@ def _list(folder: str) -> list[tuple[int, int, int]]:
 def survey(folder: str) -> Survey:
     found: Survey = defaultdict(dict)
     nodes = _alive()
-    for node, files in zip(nodes, _run(_list, [(node, folder) for node in nodes]), strict=True):
+    for node, files in zip(nodes, _run(shards_in, [(node, folder) for node in nodes]), strict=True):
         for number, count, inode in files:
             found[number, count][node] = inode
     return dict(found)
@@ -85,8 +99,37 @@ def _homes(found: Survey, folder: str) -> Homes:
     return [home_of(found, folder, number, count) for number in range(count)]
 
 
+def _heads() -> list[str]:
+    return [node for node, resources in live_nodes().items() if HEAD_RESOURCE in resources]
+
+
+def mark(folder: str, count: int) -> None:
+    """Record on the head node that the store exists."""
+    try:
+        _run(_write_marker, [(node, folder, count) for node in _heads()])
+    except StorageFailed as error:  # the folder may be one that only the workers have
+        logging.getLogger("replaydb").warning(
+            "The head node cannot record that %s exists, so omit shards= when you resume it: %s", folder, error
+        )
+
+
+def _write_marker(folder: str, count: int) -> None:
+    if not (marker := Path(folder) / _MARKER).exists():
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.write_text(f"A replaydb store has {count} shards in this folder, on the nodes of a Ray cluster.\n")
+
+
+def _check_unmarked(folder: str) -> None:
+    if os.path.exists(marker := Path(folder) / _MARKER):
+        raise FileMissing(
+            f"{folder} had shards, but no live Ray node has any of them now; the autoscaler may have removed their "
+            "nodes. Bring the nodes back, or put the files on any node. To start a new, empty store instead, "
+            f"delete {marker} on the head node."
+        )
+
+
 def locate(folder: str, create: int | None, nodes: Sequence[str] | None) -> Homes:
-    """Where the shards are. If there is none at all, `create` is how many to make."""
+    """Where the shards are. If there never was any, `create` is how many to make."""
     if nodes is not None and (isinstance(nodes, str) or not nodes or not set(nodes) <= set(_alive())):
         raise InvalidInput("nodes must be a list of the ids of live nodes, as in ray.nodes().")
     tries = 0
@@ -109,6 +152,7 @@ class _Founder:
     def found(self, folder: str, count: int, nodes: Sequence[str] | None) -> Homes:
         if existing := survey(folder):
             return _homes(existing, folder)
+        _run(_check_unmarked, [(node, folder) for node in _heads()])
         places, store = list(nodes or _alive()), secrets.randbits(63)
         homes = [places[number % len(places)] for number in range(count)]
         calls = [(node, folder, [n for n in range(count) if homes[n] == node], count) for node in set(homes)]

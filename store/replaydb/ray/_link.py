@@ -15,7 +15,7 @@ from replaydb import _protocol as p
 from replaydb._connection import process_hooks
 from replaydb._connection.link import LinkDown
 from replaydb._errors import BadFile, Closed, ConnectionFailed, FileMissing
-from replaydb.ray import _files
+from replaydb.ray import _files, _keeper
 from replaydb.ray._actor import THREADS, Options, Shard
 
 _WELCOMES, _REPLIES = msgpack.Decoder(p.Welcome), msgpack.Decoder(p.Reply)
@@ -60,7 +60,8 @@ class Cluster:
         with suppress(ValueError):
             return ray.get_actor(name, _files.NAMESPACE)
         lasting = {"name": name, "namespace": _files.NAMESPACE, "get_if_exists": True, "lifetime": "detached"}
-        placed = {"max_restarts": -1, "max_concurrency": THREADS, **_files.on(self._home(number))}
+        _keeper.keep(options.folder, home := self._home(number))
+        placed = {"max_restarts": -1, "max_concurrency": THREADS, **_files.on(home)}
         return ray.remote(Shard).options(**lasting, **placed).remote(number)
 
     def _home(self, number: int) -> str:

@@ -47,8 +47,8 @@ def open(
 ) -> Store:  # fmt: skip
     """Open a sharded store on the Ray cluster that this process has joined. It has the API of `replaydb.open`.
 
-    `folder` is where each node keeps its shards, on its own disk. Giving `shards` creates the store if no node
-    has any of it, spread over `nodes` (Ray's node ids; by default, all). The first opener sets each shard's
+    `folder` is where each node keeps its shards, on its own disk. Giving `shards` creates the store if there
+    has never been one there, spread over `nodes` (Ray's node ids; by default, all). The first opener sets each shard's
     `memory_limit`, and the `lease`: the seconds of silence after which a client on another host loses its claims.
     `reconnect` is how many seconds a call waits for a shard that has gone away.
     """
@@ -61,6 +61,8 @@ def open(
     if (count := running_count(path)) is None:
         homes = _files.locate(path, None if readonly else wanted, nodes)
         count = len(homes)
+        if not readonly:
+            _files.mark(path, count)
     if wanted not in (None, count):
         raise InvalidInput(f"{path} has {count} shards, not {wanted}, and the number cannot change. Omit shards=.")
     address = RayAddress(readonly, ray.get_runtime_context().gcs_address, Options(path, count, memory, lease), patience)

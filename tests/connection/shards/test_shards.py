@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import time
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,7 @@ import replaydb
 from frequencies import follows
 from ray_cluster import ray_cluster
 from replaydb._connection.session import Session
-from support import check_and_empty, kill, owner_pid
+from support import check_and_empty, eventually, kill, owner_pid
 from writers import Writers
 
 
@@ -215,6 +216,40 @@ def test_a_missing_or_misplaced_shard_is_an_error_and_never_an_empty_start(folde
     with replaydb.ray.open(folder) as db:
         assert len(db["kept"]) == 9
         db.drop("kept")
+
+
+def test_a_store_whose_shards_have_all_gone_is_not_made_again(ray, tmp_path):
+    folder, away = tmp_path / "store", tmp_path / "away"
+    with replaydb.ray.open(folder, shards=1) as db:
+        db.state["step"] = 3
+    (shard := folder / "shard-0000-of-0001.duckdb").rename(away)
+    with pytest.raises(replaydb.FileMissing, match=r"had shards.*autoscaler.*delete .*shards\.txt"):
+        replaydb.ray.open(folder, shards=1)
+    away.rename(shard)
+    with replaydb.ray.open(folder, shards=1) as db:
+        assert db.state["step"] == 3
+    shutil.rmtree(folder)
+    with replaydb.ray.open(folder, shards=1) as db:
+        assert "step" not in db.state
+
+
+@pytest.mark.slow
+def test_a_worker_node_stays_in_use_for_as_long_as_it_has_shards(ray, tmp_path, monkeypatch):
+    monkeypatch.setattr("replaydb.ray._keeper._is_head", lambda resources: False)  # this cluster has only its head
+
+    def is_reserved():
+        return ray.available_resources().get("node:127.0.0.1") != 1
+
+    assert not is_reserved()
+    replaydb.ray.open(folder := tmp_path / "store", shards=1).close()
+    ray.kill(ray.get_actor(f"{folder}:0", "replaydb"))  # as it does itself after a minute
+    eventually(is_reserved)
+    (keeper,) = (a["name"] for a in ray.util.list_named_actors(True) if a["name"].startswith(f"{folder}:keeper"))
+    ray.get(ray.get_actor(keeper, "replaydb").__ray_ready__.remote())
+    time.sleep(0.5)
+    assert is_reserved()
+    shutil.rmtree(folder)
+    eventually(lambda: not is_reserved())
 
 
 def test_a_last_step_that_is_tried_again_stays_with_its_episode(db):
