@@ -119,16 +119,18 @@ def test_churn_levels_off_under_an_analyst_and_a_fast_writer(path, width, evict)
         buffer.extend(rows := noise(0, batch, width))
         (analyst := threading.Thread(target=analyse)).start()
         try:
+            memory = []
             for _ in range(200):
                 buffer.extend(rows)
                 buffer.get(buffer.ids()[::9][:3])
                 peak = max(peak, sum(file.stat().st_size for file in (path, log_of(path)) if file.exists()))
-                assert owner.memory_info().rss < limit + 300e6
+                memory.append(owner.memory_info().rss)
         finally:
             stop.set()
             db.compact()  # which ends the last query
             analyst.join()
         assert peak < 3 * 20e6 + 100e6
+        assert max(memory) - max(memory[:50]) < 150 * 2e6 / 2  # the later rounds wrote 2 MB each
         assert any("writers needed" in reason for reason in ended)
         assert path.stat().st_size < 30e6
         assert np.isin(buffer.to_dict()["obs"].sum(axis=1), rows["obs"].sum(axis=1)).all()

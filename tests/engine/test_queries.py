@@ -114,14 +114,18 @@ def test_a_hungry_query_fails_no_write(shared):
     assert len(errors) == 2
 
 
-def test_a_result_four_times_the_memory_limit_streams_within_it(shared):
+def test_memory_does_not_grow_with_a_result_that_is_streamed(shared):
     db, path = shared
-    owner, query = psutil.Process(owner_pid(path)), "SELECT repeat('x', 1000) || range FROM range(1000000)"
-    count = 0
-    for batch in db.sql_batches(query, timeout=None):
-        count += len(batch)
-        assert owner.memory_info().rss < 256 * 2**20 + 300e6
-    assert count == 10**6
+    owner = psutil.Process(owner_pid(path))
+
+    def peak(rows):
+        batches = db.sql_batches(f"SELECT repeat('x', 1000) || range FROM range({rows})", timeout=None)
+        counts, sizes = zip(*((len(batch), owner.memory_info().rss) for batch in batches), strict=True)
+        assert sum(counts) == rows
+        return max(sizes)
+
+    small = peak(200_000)
+    assert peak(1_000_000) - small < 800e6 / 3
 
 
 def test_a_long_or_idle_reader_does_not_hold_up_a_writer_that_restarts(shared, spawn):

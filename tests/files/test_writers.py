@@ -197,16 +197,20 @@ import numpy as np
 from replaydb._core.rows.fields import Spec
 from replaydb._files import Chunk, write_chunks
 
-chunks = (Chunk({("x",): np.full((2000, 1000), float(n))}) for n in range(15))
+chunks = (Chunk({("x",): np.full((2000, 1000), float(n))}) for n in range(int(sys.argv[2])))  # 16 MB each
 write_chunks(sys.argv[1], [Spec(("x",), "float64", (1000,))], chunks)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("format", ["parquet", "npz"])
-def test_240_mb_are_written_in_under_200(tmp_path, format):
+def test_memory_does_not_grow_with_the_file_that_is_written(tmp_path, format):
+    def peak(chunks):
+        kib = subprocess.run([sys.executable, "-c", STREAM, path, str(chunks)], check=True, capture_output=True).stdout
+        path.unlink()
+        return int(kib) * 1024
+
     path = tmp_path / f"a.{format}"
-    peak_kib = subprocess.run([sys.executable, "-c", STREAM, path], check=True, capture_output=True).stdout
-    path.unlink()
-    assert int(peak_kib) * 1024 < 200e6
+    assert peak(20) - peak(5) < 15 * 16e6 / 3

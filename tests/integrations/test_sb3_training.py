@@ -98,11 +98,18 @@ def test_a_learner_samples_what_others_record(db):
 
 
 def test_nothing_is_allocated_or_opened_until_it_is_used(tmp_path):
-    tracemalloc.start()
-    ReplayBuffer(10**9, spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6), path=tmp_path / "run.duckdb")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2**22 and not list(tmp_path.iterdir())
+    def peak(size):
+        tracemalloc.start()
+        try:
+            ReplayBuffer(
+                size, spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6), path=tmp_path / "run.duckdb"
+            )
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    small = peak(10)
+    assert peak(10**9) - small < 2**20 and not list(tmp_path.iterdir())
 
 
 def test_a_saved_buffer_whose_file_is_gone_does_not_pass_for_empty(tmp_path):

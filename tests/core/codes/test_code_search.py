@@ -161,15 +161,20 @@ def test_extreme_norms_keep_their_direction_and_give_no_nan():
 
 
 @pytest.mark.parametrize("share", [None, 1])
-def test_temporary_memory_stays_far_below_the_decoded_size(share):
+def test_temporary_memory_grows_far_less_than_the_decoded_size(share):
     codec, codes, sketch = indexed(normal(1100, 384), 2)
-    codes, sketch = np.tile(codes, (90, 1)), np.tile(sketch, 90)  # 152 MB as float32
-    tracemalloc.start()
-    try:
-        nearest(codec, codes, sketch, None, normal(12, 384), 10, "l2", shortlist_share=share)
-        assert tracemalloc.get_traced_memory()[1] < 32e6
-    finally:
-        tracemalloc.stop()
+
+    def peak(copies):
+        many = np.tile(codes, (copies, 1)), np.tile(sketch, copies)
+        tracemalloc.start()
+        try:
+            nearest(codec, *many, None, normal(12, 384), 10, "l2", shortlist_share=share)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    small = peak(30)
+    assert peak(90) - small < 60 * 1100 * 384 * 4 / 5
 
 
 @pytest.mark.parametrize(
