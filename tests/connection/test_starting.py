@@ -41,6 +41,20 @@ def test_every_spelling_of_a_long_odd_path_meets_one_private_owner(tmp_path, mon
         assert stock.sql("SELECT n FROM b").fetchall() == [(1,)]
 
 
+def test_a_backslash_in_a_path_is_named_as_the_cause(db, path, tmp_path):
+    (folder := tmp_path / "a\\b").mkdir()
+    (tmp_path / "link").symlink_to(folder)
+    attempts = [replaydb.open, replaydb.repair, db.backup, lambda odd: replaydb.merge(odd, [path])]
+    for odd in tmp_path / "a\\b.duckdb", tmp_path / "link" / "run.duckdb":
+        for attempt in attempts:
+            with pytest.raises(replaydb.InvalidInput, match="backslash"):
+                attempt(odd)
+        assert not odd.exists()
+    db.buffer("b").add({"x": 1})
+    db.export("b", folder / "rows.parquet")  # which DuckDB never sees
+    assert db.import_file(folder / "rows.parquet", "copy").kept == 1
+
+
 def test_a_stale_socket_and_lock_and_a_removed_socket_do_no_harm(db, path):
     seat = Seat(path.resolve())
     kill(owner_pid(path))
