@@ -13,7 +13,7 @@ def column(db, query):
 
 def test_the_only_number_in_an_array_is_the_score(db):
     search = db.search("s")
-    results = [np.array([0.5]), np.array([[0.5]], "float16"), [0.5], Result(np.array([0.5]), {"x": 1})]
+    results = [np.array([0.5]), np.array([[0.5]], "float16"), [[0.5]], Result(np.array([0.5]), {"x": 1})]
     assert [search.evaluate(number, lambda action: results[action]) for number in range(4)] == [0.5] * 4
     search.record("one", np.array([0.5]))
     search.record_many(["a", "b"], np.full((2, 1), 0.5))
@@ -47,6 +47,17 @@ def test_a_score_outlives_fields_that_are_refused_together(db, fields):
     with pytest.raises(replaydb.InvalidInput, match="recorded without its fields"):
         search.evaluate("a", lambda action: Result(3.0, fields))
     assert search.evaluate("a", pytest.fail) == 3
+    assert "b" not in db.sql("FROM s").schema.names  # nor do they leave columns behind
+
+
+def test_a_field_that_cannot_even_be_printed_is_left_out(db):
+    class Unprintable:
+        def __repr__(self):
+            return self.never_set
+
+    with pytest.raises(replaydb.InvalidType, match="without the field 'model'"):
+        db.search("s").evaluate("a", lambda action: Result(3.0, {"model": Unprintable()}))
+    assert column(db, "SELECT score FROM s") == [3]
 
 
 def test_text_that_is_not_unicode_is_kept_with_escapes(db):

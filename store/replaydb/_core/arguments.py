@@ -20,6 +20,8 @@ def brief(value: object) -> str:
         shown = repr(value)
     except (ValueError, RecursionError):  # Python refuses to print huge integers and deep nests
         shown = f"a very large {type(value).__name__}"
+    except Exception:  # the error that is being worded matters more than a broken __repr__
+        shown = object.__repr__(value)
     return shown if len(shown) <= 80 else shown[:77] + "..."
 
 

@@ -54,15 +54,19 @@ class Encoder:
     def row(
         self, values: Values, learn: Callable[[Values], Iterable[Spec]] = packing.learn_row
     ) -> tuple[Layout, bytes, list[list[bytes]]]:
-        def pack(packer: Packer) -> tuple[Layout, bytes, list[list[bytes]]]:
-            record, blobs = packer.pack_row(values)
-            fixed = packer.layout.fixed_bytes
-            if self.settings.embedding is not None:
-                fixed = self._check_embeddings(Rows.unpack(Packed(packer.layout.key, bytes(8), record, blobs)))
-            self._check_size(fixed + sum([len(blob[0]) for blob in blobs]))
-            return packer.layout, record, blobs
+        return self._packed(lambda packer: self._pack_row(packer, values), lambda: learn(values))
 
-        return self._packed(pack, lambda: learn(values))
+    def check_row(self, values: Values) -> None:
+        """Raise what `row` would, without making any field."""
+        self._pack_row(Packer.of(Layout.of(merge(self.packer.layout.specs, packing.learn_row(values)))), values)
+
+    def _pack_row(self, packer: Packer, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
+        record, blobs = packer.pack_row(values)
+        fixed = packer.layout.fixed_bytes
+        if self.settings.embedding is not None:
+            fixed = self._check_embeddings(Rows.unpack(Packed(packer.layout.key, bytes(8), record, blobs)))
+        self._check_size(fixed + sum([len(blob[0]) for blob in blobs]))
+        return packer.layout, record, blobs
 
     def columns(
         self, columns: Values, count: int, learn: Callable[[Values], Iterable[Spec]] = packing.learn_columns

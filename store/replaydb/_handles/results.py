@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import arguments
@@ -41,11 +43,12 @@ def score_of(value: Any) -> float:
         raise InvalidType(
             f"For a score with fields, give replaydb.Result(score, fields); got {arguments.brief(value)}."
         )
-    if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list):
-        value = value[0]
+    for _ in range(2):  # as many as a prediction's tolist() has
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
     shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and set(shape) == {1} and hasattr(value, "item"):
-        value = value.item()
+    if isinstance(shape, tuple) and set(shape) == {1}:
+        value = (value if hasattr(value, "item") else np.asarray(value)).item()
     return arguments.any_number("The score", value)
 
 

@@ -37,11 +37,12 @@ def remainders(result: Result, encoder: Encoder) -> Iterator[Remainder]:
 def _fields_that_fit(fields: Fields, encoder: Encoder) -> tuple[Fields, list[str]]:
     kept: Values = {}
     refused = []
+    encoder.refresh()
     for path, given in packing.values_of("fields", fields if fields is not None else {}).items():
         # A program's output, decoded with surrogateescape, holds lone surrogates.
         value = given.encode(errors="backslashreplace").decode() if isinstance(given, str) else given
         try:
-            encoder.current().row(search_fields(nest([(path, value)])))
+            encoder.check_row(search_fields(nest([(path, value)])))
         except InvalidInput:
             refused.append(f"the field {'.'.join(map(str, path))!r}")
         else:
