@@ -388,12 +388,14 @@ class Committer:
     def _read_again(self, restore: Callable[[], None]) -> None:
         """Bring the live state back to the tables'. If they cannot be read, all work is refused until they can."""
         self._pending = Pending(self._pending.number)
-        self._restore = self.fault = None
+        self._restore = fault = None
         for step in (self._database.recover, restore):
             try:
                 step()
             except Error as error:
-                self._restore, self.fault = restore, self.fault or str(error)
+                self._restore = restore
+                self.fault = fault = fault or str(error)
+        self.fault = fault
 
     def _mend_files(self) -> None:
         """What a deleted log held is still in memory, so it can be written again. It needs the writer."""
