@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import stat
+import struct
 import subprocess
 import sys
 from collections.abc import Callable
@@ -110,9 +111,35 @@ def process_identity(pid: int) -> str | None:
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else f"{pid} {process.create_time():.2f}"
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        started = _start_on_macos(pid) if sys.platform == "darwin" else f"{process.create_time():.2f}"
     except psutil.Error:
         return None
+    return started and f"{pid} {started}"
+
+
+def _start_on_macos(pid: int) -> str | None:
+    """The kernel's own record. psutil adjusts it when the clock is set, so a live process would seem a new one."""
+    import ctypes
+
+    bsd_info_flavor, start_offset = 3, 120  # PROC_PIDTBSDINFO, and pbi_start_tvsec in its proc_bsdinfo
+    info = ctypes.create_string_buffer(136)
+    filled = ctypes.CDLL(None).proc_pidinfo(pid, bsd_info_flavor, ctypes.c_uint64(0), info, len(info))
+    if filled != len(info):
+        return None
+    seconds, microseconds = struct.unpack_from("=QQ", info, start_offset)
+    return f"{seconds}.{microseconds:06}"
+
+
+def is_stopped(pid: int) -> bool:
+    """As by SIGSTOP or a debugger."""
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
 
 
 def is_running(identity: str) -> bool:

@@ -32,7 +32,7 @@ def recorded(db):
     """The envelopes of a session that uses every part of the store."""
     link, envelopes = db._connection._link, []
     exchange = link.exchange
-    link.exchange = lambda hello, envelope: envelopes.append(envelope) or exchange(hello, envelope)
+    link.exchange = lambda hello, envelope, patience: envelopes.append(envelope) or exchange(hello, envelope, patience)
     buffer = db.buffer("b", budget="1MB", score="x", keep_best=1)
     columns = {"x": [1.0, 2.0], "t": ["a", "b"], "v": np.ones((2, 3), np.float16), "f": [True, False]}
     buffer.set_priorities(ids := buffer.extend(columns), 2)

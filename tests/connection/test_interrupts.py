@@ -1,4 +1,4 @@
-"""Ctrl-C at any point of any call leaves the handles usable and the store sound."""
+"""A signal handler may raise, or use the store, at any point of any call. The handles and the store stay sound."""
 
 import inspect
 import itertools
@@ -13,11 +13,11 @@ import pytest
 import replaydb
 from support import eventually
 
-TRIES = 12
+TRIES = 8
 
 
-def interrupted(call, at=None):
-    """Raise SIGINT at a place where Python looks for signals. Returns how many such places were passed."""
+def interrupted(call, at=None, number=signal.SIGINT, raises=KeyboardInterrupt):
+    """Raise a signal at a place where Python looks for signals. Returns how many such places were passed."""
     passed = 0
 
     def watch(frame, event, _):
@@ -28,14 +28,14 @@ def interrupted(call, at=None):
             passed += 1
             if passed == at:
                 sys.setprofile(None)
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(number)
 
     try:
         sys.setprofile(watch)
         call()
         sys.setprofile(None)
-        assert at is None or passed < at, "the interrupt was swallowed"
-    except KeyboardInterrupt:
+        assert at is None or passed < at or not raises, "the interrupt was swallowed"
+    except raises:
         pass
     finally:
         sys.setprofile(None)
@@ -72,16 +72,26 @@ def calls_of(db, fresh):
     }
 
 
+@pytest.fixture
+def on_sigterm():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield lambda action: signal.signal(signal.SIGTERM, lambda *_: action())
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("in_process", [False, True])
-def test_ctrl_c_anywhere_leaves_the_handles_usable(path, in_process):
-    rng = random.Random(0)
+@pytest.mark.parametrize(("number", "raises"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_an_exception_anywhere_leaves_the_handles_usable(path, in_process, number, raises, on_sigterm):
+    rng = random.Random(int(number))
+    on_sigterm(sys.exit)
     with replaydb.open(path, in_process=in_process) as db:
         for name, call in calls_of(db, itertools.count()).items():
             call()
             places = interrupted(call)
             tries = 5 * TRIES if name in ("add", "evaluate", "queue") else TRIES
             for at in rng.sample(range(1, places + 1), min(places, tries)):
-                interrupted(call, at)
+                interrupted(call, at, number, raises)
                 assert db["s"].stats().running == 0, f"{name} left a claim behind, interrupted at {at}"
             call()
         other = threading.Thread(target=lambda: (db["b"].add({"n": -1, "of": 1}), db["b"].ids()), daemon=True)
@@ -103,3 +113,42 @@ def test_an_interrupted_close_can_be_repeated(path, in_process):
         passed = interrupted(db.close, share and int(share * places))
         places = places or passed
         db.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_handler_can_save_and_flush_wherever_the_signal_lands(path, in_process, on_sigterm):
+    rng, saves = random.Random(0), []
+
+    def save():
+        saves.append(len(saves))
+        db["log"].add({"save": saves[-1]})
+        db.state["saved"] = saves[-1]
+        db.flush()
+
+    on_sigterm(save)
+    with replaydb.open(path, in_process=in_process) as db:
+        db.buffer("log")
+        for name, call in calls_of(db, itertools.count()).items():
+            call()
+            places = interrupted(call)
+            for at in rng.sample(range(1, places + 1), min(places, 100 if name in ("add", "flush") else TRIES)):
+                interrupted(call, at, signal.SIGTERM, raises=())
+        assert len(saves) > 150
+        assert db.state["saved"] == saves[-1]
+        assert db.sql("SELECT save FROM log ORDER BY _seq")["save"].to_pylist() == saves
+        assert len(db.sql('SELECT n FROM b GROUP BY n, "of" HAVING count(*) != "of"')) == 0
+        assert db.check() == []
+
+
+def test_an_alarms_timeout_error_ends_a_wait(db):
+    def ring(*_):
+        raise TimeoutError("rung")
+
+    previous = signal.signal(signal.SIGUSR1, ring)
+    try:
+        threading.Timer(0.4, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        with pytest.raises(TimeoutError, match="rung"):
+            db.sql("SELECT count(*) FROM range(10000000000000)", timeout=30)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -139,16 +139,15 @@ def test_churn_levels_off_under_an_analyst_and_a_fast_writer(path, width, evict)
 
 @pytest.mark.parametrize("damage", ["flipped", "zeroed", "first entry", "cut"])
 def test_duckdbs_damaged_log_is_repaired_with_a_copy_kept(path, damage):
-    db, ends = replaydb.open(path), []
+    db = replaydb.open(path)
     for n in range(6):
-        db.state[str(n)] = bytes([n]) * 500
+        db.state[str(n)] = bytes([n + 1]) * 500
         assert len(db.state) == n + 1  # which moves it on from the commit log
-        ends.append(log_of(path).stat().st_size)
     db._connection.abort()
     kill(owner_pid(path))
     path.with_name(path.name + ".commits").unlink()
     log, kept = bytearray(log_of(path).read_bytes()), 0 if damage == "first entry" else 3
-    at = 200 if damage == "first entry" else ends[2] + 200
+    at = log.index(bytes([kept + 1]) * 500)
     log[at:] = {"zeroed": bytes(len(log) - at), "cut": b""}.get(damage, bytes([log[at] ^ 1]) + log[at + 1 :])
     log_of(path).write_bytes(log)
     if damage != "cut":  # that is what a crash leaves, and needs no repair

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _thread
-import signal
 import threading
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from replaydb import _protocol as p
 from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
 from replaydb._connection.session import Session
+from replaydb._connection.shield import shielded
 from replaydb._errors import Closed
 
 if TYPE_CHECKING:
@@ -41,27 +38,9 @@ class InProcessAddress(Address):
         return Session(self, InProcessLink(self, create))
 
 
-class _HeldInterrupt:
-    """A KeyboardInterrupt in the middle of the engine would leave its state half changed, so Ctrl-C waits.
-
-    It uses `_signal` because the public wrapper's conversions to enums cost more than a whole lookup.
-    """
-
-    _arrived = False
-
-    def __enter__(self) -> None:
-        self._handler = _signal.signal(_signal.SIGINT, self._note)
-
-    def _note(self, number: int, frame: Any) -> None:
-        self._arrived = True
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        _signal.signal(_signal.SIGINT, _signal.SIG_DFL if self._handler is None else self._handler)
-        if self._arrived:
-            signal.raise_signal(signal.SIGINT)
-
-
 class InProcessLink:
+    """The engine runs only in shielded threads, so no signal handler ever finds it half changed or locked."""
+
     lease: float | None = None
 
     def __init__(self, address: InProcessAddress, create: bool) -> None:
@@ -69,20 +48,15 @@ class InProcessLink:
         self._engine: Engine | None = None
         self._client: Client | None = None
         self._opening = threading.Lock()
-        self._main_thread = threading.main_thread().ident
         self._forked = False
 
-    def exchange(self, hello: p.Hello, envelope: p.Envelope) -> p.Reply:
+    def exchange(self, hello: p.Hello, envelope: p.Envelope, patience: float) -> p.Reply:
         engine, client = self._engine, self._client
         if engine is None or client is None:
-            engine, client = self._open(hello)
+            engine, client = shielded(partial(self._open, hello))
         request = envelope.request
-        if isinstance(request, _LONG) or getattr(request, "filter", None) is not None:
-            return _interruptibly(engine, client, envelope)
-        if threading.get_ident() != self._main_thread:
-            return engine.exchange(client, envelope)
-        with _HeldInterrupt():
-            return engine.exchange(client, envelope)
+        is_long = isinstance(request, _LONG) or getattr(request, "filter", None) is not None
+        return shielded(partial(engine.exchange, client, envelope), brief=not is_long)
 
     def _open(self, hello: p.Hello) -> tuple[Engine, Client]:
         if self._forked:
@@ -91,7 +65,7 @@ class InProcessLink:
                 "Open it without in_process to share it between processes."
             )
         address = self._address
-        with self._opening, self._uninterrupted():
+        with self._opening:
             from replaydb._engine.engine import Engine
 
             if self._engine is None:
@@ -108,8 +82,14 @@ class InProcessLink:
             self._client = self._engine.join(hello)
             return self._engine, self._client
 
+    def is_connected(self) -> bool:
+        return self._engine is not None
+
     def close(self) -> None:
-        with self._uninterrupted():
+        shielded(self._close, brief=True)
+
+    def _close(self) -> None:
+        with self._opening:  # an interrupted open may still be under way
             engine, self._engine, self._client = self._engine, None, None
             if engine is not None:
                 try:
@@ -117,19 +97,9 @@ class InProcessLink:
                 finally:
                     self._seat.leave()
 
-    def _uninterrupted(self) -> AbstractContextManager[None]:
-        return _HeldInterrupt() if threading.get_ident() == self._main_thread else nullcontext()
-
     def forget(self) -> None:
         if self._engine is not None:
             self._engine.abandon()
         self._engine = self._client = None
+        self._opening = threading.Lock()
         self._forked = True
-
-
-def _interruptibly(engine: Engine, client: Client, envelope: p.Envelope) -> p.Reply:
-    """Work that may take long runs in a thread of its own, so that Ctrl-C ends only the wait for it."""
-    # These are written in C. Thread.start and Future wait on conditions, which an interrupt can leave broken.
-    reply: SimpleQueue[p.Reply] = SimpleQueue()
-    _thread.start_new_thread(lambda: reply.put(engine.exchange(client, envelope)), ())
-    return reply.get()

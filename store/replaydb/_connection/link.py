@@ -4,6 +4,8 @@ from typing import Protocol
 
 from replaydb._protocol import Envelope, Hello, Reply
 
+TICK_SECONDS = 0.25  # silence is counted in ticks, since the clock also runs while this process is itself suspended
+
 
 class LinkDown(Exception):
     """The engine went away, before or after carrying the envelope out. Sending it again is safe."""
@@ -18,7 +20,11 @@ class Link(Protocol):
 
     lease: float | None  # known once connected
 
-    def exchange(self, hello: Hello, envelope: Envelope) -> Reply: ...
+    def exchange(self, hello: Hello, envelope: Envelope, patience: float) -> Reply:
+        """It raises Timeout if the engine's process is found stopped after `patience` seconds of silence."""
+
+    def is_connected(self) -> bool:
+        """Whether the engine that answered last is still there, as far as can be told without asking it."""
 
     def close(self) -> None:
         """Let go of everything. A later exchange connects again."""

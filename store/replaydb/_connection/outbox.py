@@ -20,40 +20,63 @@ class Staged(NamedTuple):
     stream: str | None
 
 
+class _Numbered(NamedTuple):
+    committed: int  # the last write known to be durable
+    applied: int  # the last that the engine is known to have
+    writes: list[AnyWrite]  # from number `committed + 1` on; never changed in place
+
+
 class Outbox:
-    """Ctrl-C may strike at any call, so each change of state is made by plain assignments with none between."""
+    """Any thread may use it, and so may a signal handler that has interrupted any of its methods.
+
+    A handler can run wherever a function is called. So each change is worked out on the side, and then put in place
+    with no call between the test that nothing else has changed and the assignment.
+    """
 
     def __init__(self) -> None:
-        self.staged: list[Staged | AnyWrite] = []
+        self.staged: list[Staged | AnyWrite] = []  # callers append to it
         self.staged_bytes = 0
-        self.lock = threading.Lock()
-        self._numbered: list[AnyWrite] = []  # from write number `_committed + 1` on
-        self._committed = 0
-        self._applied = 0
+        self._numbered = _Numbered(0, 0, [])
+        self._swapping = threading.RLock()
 
     @property
     def unsent(self) -> bool:
-        return bool(self.staged) or self._applied < self._committed + len(self._numbered)
+        if self.staged:
+            return True
+        committed, applied, writes = self._numbered
+        return applied < committed + len(writes)
 
     @property
     def uncommitted(self) -> bool:
-        return bool(self.staged or self._numbered)
+        return bool(self.staged or self._numbered.writes)
 
     def envelope(self, request: AnyRequest | None, again: bool, *, seal: bool) -> Envelope:
-        with self.lock:
-            if seal and self.staged:
-                writes = _joined(self.staged)
-                self._numbered += writes
-                self.staged, self.staged_bytes = [], 0
-            committed, applied = self._committed, self._applied
-            return Envelope(committed, applied + 1, self._numbered[applied - committed :], request, again)
+        while seal and self.staged:
+            seal = not self._try_seal()
+        committed, applied, writes = self._numbered
+        return Envelope(committed, applied + 1, writes[applied - committed :], request, again)
+
+    def _try_seal(self) -> bool:
+        """Give the staged writes their numbers."""
+        old = self._numbered
+        taken = self.staged[:]
+        new, count = _Numbered(old.committed, old.applied, old.writes + _joined(taken)), len(taken)
+        with self._swapping:
+            if self._numbered is old:
+                self._numbered, self.staged[:count], self.staged_bytes = new, (), 0
+                return True
+        return False
 
     def acknowledge(self, reply: Reply) -> None:
-        if reply.applied != self._applied or reply.committed > self._committed:
-            with self.lock:
-                committed = max(self._committed, reply.committed)
-                applied, kept = max(committed, reply.applied), self._numbered[committed - self._committed :]
-                self._committed, self._applied, self._numbered = committed, applied, kept
+        old = self._numbered
+        while reply.applied != old.applied or reply.committed > old.committed:
+            committed = max(old.committed, reply.committed)
+            new = _Numbered(committed, max(committed, reply.applied), old.writes[committed - old.committed :])
+            with self._swapping:
+                if self._numbered is old:
+                    self._numbered = new
+                    return
+            old = self._numbered
 
 
 def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:

@@ -1,5 +1,6 @@
 """One client of one engine: it stages writes, sends them in the background, and rides out the engine's death."""
 
+import logging
 import os
 import socket
 import threading
@@ -14,35 +15,43 @@ from replaydb._connection import process_hooks
 from replaydb._connection.interface import Address
 from replaydb._connection.link import Link, LinkDown
 from replaydb._connection.outbox import Outbox, Staged
-from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Displaced, Error, StorageFailed
+from replaydb._connection.sender import Sender
+from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Displaced, Error, StorageFailed, Timeout
 
 T = TypeVar("T")
 
-SEND_DELAY = 0.05  # seconds that a write may wait for company
 RECONNECT_SECONDS = 60.0
 
 _STAGED_BYTES = 2**20
 _LARGEST_ID_RANGE = 2**18
+_BACKGROUND_PATIENCE = 1.0  # short, since a call with a timeout may be waiting for its turn
 _MOST_DEATHS = 12  # a request that kills every owner it meets must not do so for ever
 
 
 class Session:
+    """Threads may share it, and a signal handler may use it whatever call it has interrupted.
+
+    `_sending` keeps the stream of writes in order. It is re-entrant for the sake of such a handler, and no other
+    lock is held while anything waits.
+    """
+
     def __init__(self, address: Address, link: Link, patience: float = RECONNECT_SECONDS) -> None:
         self.address = address
         self.settings_version = 0
         self.reopens = False  # a session that unpickled handles share carries on after close()
         self._link, self._patience = link, patience
-        self._closed = False
+        self.closed = False
+        self._sending, self._counting = threading.RLock(), threading.RLock()
         self._reset()
         process_hooks.track(self)
 
     def _reset(self) -> None:
-        """Become a new client, with nothing pending and nothing held."""
-        self.client = os.urandom(8).hex()
+        """Become a new client, with nothing pending and nothing held. An interrupt leaves the old one or the new."""
+        client, outbox = os.urandom(8).hex(), Outbox()
+        sender = Sender(self, outbox, self._link)
+        self.client, self._outbox, self._sender = client, outbox, sender
         self._hello: p.Hello | None = None
-        self._outbox = Outbox()
-        self._sending = threading.RLock()
-        self._wake = threading.Lock()  # released to wake the sender; Ctrl-C can leave an Event locked for ever
+        self._holds = False  # it has held something that the engine frees only when told, or when this process ends
         self._next_id = self._id_limit = 0
         self._id_range = 256
         self._fault: str | None = None
@@ -51,47 +60,49 @@ class Session:
 
     def after_fork(self) -> None:
         self._link.forget()
+        self._sending, self._counting = threading.RLock(), threading.RLock()  # their holders are not in this process
         self._reset()
 
     def _start(self) -> p.Hello:
-        with self._outbox.lock:
-            if self._closed:
+        worker, identity = f"{socket.gethostname()}:{os.getpid()}", _platform.process_identity(os.getpid())
+        hello = p.Hello(p.VERSION, self.client, worker, identity or "", self.address.readonly)
+        with self._sending:
+            if self.closed:
                 raise Closed(f"{self.address.location} has been closed. Open it again to go on.")
             if self._hello is None:
-                worker, identity = f"{socket.gethostname()}:{os.getpid()}", _platform.process_identity(os.getpid())
                 process_hooks.flush_at_exit()
-                sender = threading.Thread(target=self._send_in_background, args=(self._outbox,), daemon=True)
-                with suppress(RuntimeError):  # no thread can start while the interpreter exits
-                    sender.start()
-                self._hello = p.Hello(p.VERSION, self.client, worker, identity or "", self.address.readonly)
+                self._sender.start()
+                self._hello = hello
             return self._hello
 
     # Requests
 
     def call(self, request: p.Request[T]) -> T:
         result: T
+        patience = request.patience()
+        self._holds |= request.holds
         if self._outbox.unsent:
             with self._sending:
                 if not p.is_slow(request):
-                    result = self._exchange(request, seal=True)
+                    result = self._exchange(request, patience, seal=True)
                     return result
-                self._exchange(None, seal=True)
+                self._exchange(None, patience, seal=True)
         try:
-            result = self._exchange(request, seal=False)
-        except KeyboardInterrupt:
+            result = self._exchange(request, patience, seal=False)
+        except (KeyboardInterrupt, SystemExit):
             if getattr(request, "filter", None):
                 with suppress(Error):
-                    self._exchange(p.Cancel(), seal=False)
+                    self.call(p.Cancel())
             raise
         return result
 
-    def _exchange(self, request: Any, *, seal: bool) -> Any:
+    def _exchange(self, request: Any, patience: float = p.STALL_SECONDS, *, seal: bool) -> Any:
         hello, outbox = self._hello or self._start(), self._outbox
         deaths, deadline = 0, None
         while True:
             envelope = outbox.envelope(request, deaths > 0 or deadline is not None, seal=seal)
             try:
-                reply = self._link.exchange(hello, envelope)
+                reply = self._link.exchange(hello, envelope, patience)
             except LinkDown as error:
                 deaths += not error.unreached
                 deadline = deadline or time.monotonic() + self._patience
@@ -111,7 +122,7 @@ class Session:
         return reply.result
 
     def _pause_or_give_up(self, error: LinkDown, deaths: int, deadline: float) -> None:
-        if self._closed:
+        if self.closed:
             raise Closed(f"{self.address.location} was closed during the call.") from None
         if deaths > _MOST_DEATHS or (error.unreached and time.monotonic() > deadline):
             raise ConnectionFailed(
@@ -126,14 +137,14 @@ class Session:
         if self._fault or self._refused:
             self.flush()
         while True:
-            with self._outbox.lock:
+            with self._counting:
                 if (first := self._next_id) + count <= self._id_limit:
                     self._next_id = first + count
                     return first
             self._check_writable()
             size = self._id_range = min(2 * self._id_range, _LARGEST_ID_RANGE)
             first = self._exchange(p.ReserveIds(size := max(size, count)), seal=False)
-            with self._outbox.lock:
+            with self._counting:
                 self._next_id, self._id_limit = first, first + size
 
     def _check_writable(self) -> None:
@@ -150,18 +161,17 @@ class Session:
             size += sum(map(len, column))
         if outbox.staged_bytes + size > _STAGED_BYTES and outbox.staged:
             self.push()  # first, so that if the owner cannot take more, these rows are not accepted
-        with outbox.lock:
-            outbox.staged.append(Staged(name, layout, ids, records, blobs, stream))
-            outbox.staged_bytes += size
-            if self._wake.locked():
-                self._wake.release()
+        outbox.staged.append(Staged(name, layout, ids, records, blobs, stream))
+        outbox.staged_bytes += size
+        if self._sender.asleep:
+            self._sender.wake()
 
     def submit(self, write: p.AnyWrite) -> None:
         self._check_writable()
-        with self._outbox.lock:
-            self._outbox.staged.append(write)
-            if self._wake.locked():
-                self._wake.release()
+        self._holds |= write.holds
+        self._outbox.staged.append(write)
+        if self._sender.asleep:
+            self._sender.wake()
 
     def apply(self, write: p.AnyWrite) -> Any:
         if self._fault:
@@ -186,58 +196,75 @@ class Session:
             failures, self._refused = self._refused, []
             raise failures[0].error()
 
-    def _send_in_background(self, outbox: Outbox) -> None:
-        """Keeps asking until the writes are committed, since that is how it learns of the owner's death."""
-        wake = self._wake
-        while self._outbox is outbox:
-            lease = self._link.lease
-            wake.acquire(timeout=min(lease / 4, 15) if lease else 0.5)
-            due = lease or outbox.uncommitted
-            while due and self._outbox is outbox:
-                time.sleep(SEND_DELAY)
-                try:
-                    with self._sending:
-                        if self._outbox is outbox and (lease or outbox.uncommitted):
-                            self._exchange(None, seal=True)
-                except Error as error:
-                    self._fault = self._fault or str(error)  # the next write flushes, and so meets it itself
-                    time.sleep(0.5)
-                due = outbox.uncommitted
+    def send_in_background(self, sender: Sender) -> None:
+        try:
+            with self._sending:
+                if not sender.stopped and (self._link.lease or self._outbox.uncommitted):
+                    self._exchange(None, _BACKGROUND_PATIENCE, seal=True)
+        except Error as error:
+            if not isinstance(error, Timeout):
+                self._fault = self._fault or str(error)  # the next write flushes, and so meets it itself
+            time.sleep(0.5)
 
     # The end
 
-    def disconnect(self) -> None:
-        """Commit and leave. If the commit fails the session stays as it is, so that nothing is lost."""
+    def commit_writes(self) -> None:
+        if self._outbox.uncommitted:
+            self.call(p.Flush())
+
+    def disconnect(self, *, revive: bool = True) -> None:
+        """Commit and leave. If the commit fails the session stays as it is, so that nothing is lost.
+
+        With `revive`, an owner that has died is started again to take the goodbye, which leaves one clean file.
+        """
         with self._sending:
-            if self._hello is None:
-                return
-            if self._outbox.uncommitted:
-                self.call(p.Flush())
-            try:
-                self.call(p.Goodbye())
-            except Displaced as error:  # the owner has let this client go all the same
-                self._refused.append(p.Failure.of(error))
-            except StorageFailed:
-                raise
-            except Error:
-                pass  # everything is committed, and there may be no file or server left to tell
-            refused = self._refused
-            self._reset()
-            self._link.close()
+            refused = self._leave(revive) if self._hello else []
+            self._link.close()  # also when this is repeated after an interrupt
         if refused:
             raise refused[0].error()
 
+    def _leave(self, revive: bool) -> list[p.Failure]:
+        self.commit_writes()
+        try:
+            if revive or self._link.is_connected():
+                self.call(p.Goodbye())
+        except Displaced as error:  # the owner has let this client go all the same
+            self._refused.append(p.Failure.of(error))
+        except StorageFailed:
+            raise
+        except Error:
+            pass  # everything is committed, and there may be no file or server left to tell
+        refused = self._refused
+        self._end_client()
+        return refused
+
+    def _end_client(self) -> None:
+        sender = self._sender
+        self._reset()
+        sender.stop()
+
     def abort(self) -> None:
         """After a failed open."""
-        self._closed = True
-        self._reset()
+        self.closed = True
+        self._end_client()
         self._link.close()
-        process_hooks.untrack(self)
 
     def close(self) -> None:
         try:
             self.disconnect()
         finally:
-            if self._hello is None and not self.reopens:
-                self._closed = True
-                process_hooks.untrack(self)
+            self.closed |= self._hello is None and not self.reopens
+
+    def __del__(self) -> None:
+        """The collector may run in any thread and under any lock, so the sender's thread does the work."""
+        if self._hello is not None:
+            process_hooks.dropped.add(self)
+            self._sender.adopt(self)
+
+    def finish_dropped(self) -> None:
+        try:
+            self.disconnect(revive=self._holds)
+        except Error as error:
+            logging.getLogger("replaydb").error("A dropped handle of %s met an error: %s", self.address.location, error)
+        if self._hello is None:  # otherwise its writes get another try at exit
+            process_hooks.dropped.discard(self)

@@ -1,47 +1,70 @@
 """A link over sockets: one for each thread that is in the middle of a request."""
 
+import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
-from replaydb._connection.link import LinkDown
-from replaydb._connection.wire import GREETING_BYTES, Channel
-from replaydb._errors import ConnectionFailed, Error
-from replaydb._protocol import VERSION, Envelope, Hello, NextPage, Reply, Welcome
-
-GREETING_SECONDS = 120.0  # an owner that is loading a large collection answers late
+from replaydb._connection.link import TICK_SECONDS, LinkDown
+from replaydb._connection.wire import GREETING_BYTES, Broken, Channel
+from replaydb._errors import ConnectionFailed, Timeout
+from replaydb._protocol import STALL_SECONDS, VERSION, Envelope, Hello, NextPage, Reply, Welcome
 
 _REPLIES = msgspec.msgpack.Decoder(Reply)
 _WELCOMES = msgspec.msgpack.Decoder(Welcome)
 
+OnSilence = Callable[[float], None]
+
 
 class SocketLink:
-    def __init__(self, dial: Callable[[], Channel], location: str) -> None:
-        """`dial` makes a new connection, or raises LinkDown if it is worth trying again."""
+    """A subclass says how to reach the owner, and how to tell one that is stopped from one that is busy."""
+
+    def __init__(self, location: str) -> None:
         self.lease: float | None = None
         self.owner = ""  # the identity of the owner's process
-        self._dial, self._location = dial, location
+        self._location = location
         self._idle: list[Channel] = []
         self._all: set[Channel] = set()
+        self._unanswered: set[Channel] = set()  # each carried a change that timed out, and that may yet be made
+        self._timed_out = False
 
-    def exchange(self, hello: Hello, envelope: Envelope) -> Reply:
+    def _dial(self, on_silence: OnSilence) -> Channel:
+        """A new connection. It raises LinkDown if it is worth trying again."""
+        raise NotImplementedError
+
+    def _stopped_owner(self) -> str | None:
+        """The owner's process id, if it is there but does not run."""
+        raise NotImplementedError
+
+    def exchange(self, hello: Hello, envelope: Envelope, patience: float) -> Reply:
         if envelope.again and isinstance(envelope.request, NextPage):  # it would get the page after the lost one
             raise ConnectionFailed(f"Part of the result was lost with a connection to {self._location}. Run it again.")
+
+        def on_silence(seconds: float) -> None:
+            self._check_owner(seconds, patience)
+
+        if self._timed_out:
+            self._await_owner(patience, on_silence)
         try:
             channel, fresh = self._idle.pop(), False
         except IndexError:
-            self._all.add(channel := self._dial())
+            self._all.add(channel := self._dial(on_silence))
             fresh = True
         try:
+            channel.on_silence = on_silence
             if fresh:
                 self._greet(channel, hello)
             channel.send(envelope)
             reply = channel.receive(_REPLIES)
         except BaseException as error:
             # Also after Ctrl-C: the reply that is still to come must not be taken for another's.
-            self._discard(channel)
-            if isinstance(error, OSError) and not isinstance(error, Error):
+            if isinstance(error, Timeout) and envelope.request is not None and envelope.request.changes:
+                self._unanswered.add(channel)
+            else:
+                self._discard(channel)
+            if _is_lost_connection(error):
                 while self._idle:
                     self._discard_idle()
                 raise LinkDown(str(error)) from error
@@ -49,11 +72,40 @@ class SocketLink:
         self._idle.append(channel)
         return reply
 
+    def _check_owner(self, silent: float, patience: float) -> None:
+        """Silence alone proves nothing, since a request may take long. So the owner is looked at once a second."""
+        if silent % 1 or silent < min(patience, STALL_SECONDS) or (pid := self._stopped_owner()) is None:
+            return
+        if silent >= patience:
+            self._timed_out = True
+            raise self._timeout(pid)
+        if silent == STALL_SECONDS:
+            logging.getLogger("replaydb").warning("Still waiting. %s", self._timeout(pid))
+
+    def _timeout(self, pid: str) -> Timeout:
+        return Timeout(
+            f"Process {pid}, which holds {self._location}, has been stopped and does not answer. Continue it with "
+            f"`kill -CONT {pid}`, or kill it, which loses nothing that was acknowledged. "
+            "A change that was under way may still be made."
+        )
+
+    def _await_owner(self, patience: float, on_silence: OnSilence) -> None:
+        """After a timeout, nothing more is sent until the owner runs and has dealt with what it was sent before."""
+        deadline = time.monotonic() + patience
+        while pid := self._stopped_owner():
+            if time.monotonic() >= deadline:
+                raise self._timeout(pid)
+            time.sleep(TICK_SECONDS)
+        for channel in list(self._unanswered):
+            channel.on_silence = on_silence
+            channel.await_end()
+            self._discard(channel)
+        self._timed_out = False
+
     def _greet(self, channel: Channel, hello: Hello) -> None:
-        channel.socket.settimeout(GREETING_SECONDS)
+        channel.socket.settimeout(TICK_SECONDS)
         channel.send(hello)
         welcome = channel.receive(_WELCOMES, 4 * GREETING_BYTES)
-        channel.socket.settimeout(None)
         if welcome.version != VERSION:
             pid = welcome.process.partition(" ")[0]
             raise ConnectionFailed(
@@ -66,11 +118,15 @@ class SocketLink:
 
     def _discard(self, channel: Channel) -> None:
         self._all.discard(channel)
+        self._unanswered.discard(channel)
         channel.close()
 
     def _discard_idle(self) -> None:
         with suppress(IndexError):
             self._discard(self._idle.pop())
+
+    def is_connected(self) -> bool:
+        return bool(self._all)
 
     def close(self) -> None:
         self._idle = []
@@ -79,3 +135,8 @@ class SocketLink:
 
     def forget(self) -> None:
         self.close()  # closing a copy of a descriptor sends nothing
+
+
+def _is_lost_connection(error: BaseException) -> bool:
+    """An OSError with no number is this library's own, or was raised by a signal handler."""
+    return isinstance(error, Broken) or (isinstance(error, OSError) and error.errno is not None)

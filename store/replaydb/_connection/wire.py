@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -35,6 +36,7 @@ class Channel:
         self._buffer = memoryview(bytearray(GREETING_BYTES))
         self._has_input = _platform.input_check(connection)
         self._answers_quickly = False
+        self.on_silence: Callable[[float], None] | None = None  # told of each socket timeout, which it then outlasts
 
     def send(self, message: Any) -> None:
         frame = bytearray(_HEADER)
@@ -42,7 +44,12 @@ class Channel:
         if (size := len(frame) - _HEADER) > MAX_MESSAGE_BYTES:
             raise InvalidInput(f"One message carries at most {MAX_MESSAGE_BYTES:,} bytes. Split the call.")
         frame[:_HEADER] = size.to_bytes(_HEADER, "little")
-        self.socket.sendall(frame)
+        if self.on_silence is None:
+            self.socket.sendall(frame)
+        elif (sent := self._transfer(self.socket.send, frame)) < len(frame):
+            rest = memoryview(frame)[sent:]
+            while rest:
+                rest = rest[self._transfer(self.socket.send, rest) :]
 
     def receive(self, decoder: msgspec.msgpack.Decoder[T], limit: int = MAX_MESSAGE_BYTES) -> T:
         buffer, started = self._buffer, time.perf_counter()
@@ -72,10 +79,34 @@ class Channel:
 
     def _fill(self, buffer: memoryview, filled: int, wanted: int) -> int:
         while filled < wanted:
-            if not (count := self.socket.recv_into(buffer[filled:])):
+            if not (count := self._transfer(self.socket.recv_into, buffer[filled:])):
                 raise Broken("the connection was closed")
             filled += count
         return filled
+
+    def _transfer(self, move: Callable[[Any], int], data: bytearray | memoryview) -> int:
+        silent = 0.0
+        while True:
+            started = time.perf_counter()
+            try:
+                return move(data)
+            except TimeoutError as error:
+                tick = self.socket.gettimeout() or 0
+                # One with a number is the network's, and one that comes early is a signal handler's.
+                if self.on_silence is None or error.errno or time.perf_counter() - started < 0.99 * tick:
+                    raise
+            silent += tick
+            self.on_silence(silent)
+
+    def await_end(self) -> None:
+        """Say that nothing more will come, and wait until the peer has dealt with all that did."""
+        try:
+            self.socket.shutdown(socket.SHUT_WR)
+            while self._transfer(self.socket.recv_into, self._buffer):
+                pass
+        except OSError as error:
+            if error.errno is None:
+                raise
 
     def close(self) -> None:
         with suppress(OSError):

@@ -1,6 +1,6 @@
 """The engine's front door: a client joins, and then exchanges envelopes for replies."""
 
-import ctypes
+import gc
 import logging
 import threading
 from functools import partial
@@ -134,8 +134,10 @@ class Engine:
     def abandon(self) -> None:
         """In a forked child, make sure that nothing here ever touches the file or a lock again."""
         self._closed = True
-        # Destroying DuckDB's objects here would delete the parent's write-ahead log, so they are leaked.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        # Destroying DuckDB's objects here would delete the parent's write-ahead log. A cycle keeps them from being
+        # freed by their count, and the collector skips what is frozen, even when the interpreter exits.
+        self._itself = self
+        gc.freeze()
 
 
 def _read_only() -> Error:

@@ -137,6 +137,8 @@ class Collection:
 
     def _draw(self, request: p.Sample, timeout: float | None) -> p.Drawn:
         call = self._connection.call
+        if timeout is not DEFAULT_TIMEOUT:
+            request.timeout = arguments.seconds("timeout", timeout)
         if isinstance(drawn := call(request), p.Drawn):
             return drawn
         return wait_for(self.name, timeout, lambda left: call(p.AwaitRows(self.name, left)) or call(request))

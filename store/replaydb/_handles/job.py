@@ -102,7 +102,7 @@ class Job:
         request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
         try:
             self._connection.call(request)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             with suppress(Error):
                 self._connection.call(request)  # the evaluation has been paid for
             raise

@@ -4,6 +4,7 @@ import os
 import re
 
 from replaydb import _protocol as p
+from replaydb._connection import process_hooks
 from replaydb._connection.address import memory_bytes, resolved
 from replaydb._connection.endpoint import SCHEME
 from replaydb._connection.in_process import InProcessAddress
@@ -47,6 +48,7 @@ def open(
 
 
 def open_address(address: Address) -> Store:
+    process_hooks.await_dropped(address)
     connection = address.connect(create=not address.readonly)
     try:
         connection.call(p.ListNames("episodes"))  # so that a bad file fails here, and not at first use

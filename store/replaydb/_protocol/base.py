@@ -11,6 +11,7 @@ MAX_DRAWS = 2**26
 DEFAULT_MEMORY_LIMIT = "1GiB"
 READ_ONLY = "This store was opened read-only. To change it, open it without readonly=True or a read-only token."
 USER_STATE = "user"
+STALL_SECONDS = 30.0  # how long a call with no timeout of its own waits for an owner that has been stopped
 LONGEST_WAIT = 0.5  # seconds that an engine waits in one request; clients ask again until their own deadline
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ Token = Annotated[str, Meta(min_length=1, max_length=64)]
 
 
 class Message(Struct, tag=True, array_like=True):
-    pass
+    holds: ClassVar[bool] = False  # it may leave its client holding something, such as a claim
 
 
 class Held(Message):
@@ -44,6 +45,10 @@ class Filter(Struct, array_like=True):
 class Request(Message, Generic[T]):
     changes: ClassVar[bool] = False  # refused on a read-only connection
     slow: ClassVar[bool] = False  # may wait, so it never holds up the client's stream of writes
+
+    def patience(self) -> float:
+        """How long its caller waits for an owner that has been stopped."""
+        return getattr(self, "wait", STALL_SECONDS)
 
 
 class Change(Request[T]):

@@ -77,6 +77,9 @@ class Summarize(Request[Summary]):
 class ListNames(Request[Texts]):
     kind: Kind | None = None
 
+    def patience(self) -> float:
+        return 5  # it is the first request of every `open`
+
 
 CollectionRequest = Open | Define | Drop | Clear | GetStats | Summarize | ListNames
 CollectionResult = Description | Stats | Summary

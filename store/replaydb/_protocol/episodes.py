@@ -11,6 +11,7 @@ GoalStrategy = Literal["future", "final", "episode"]
 
 
 class MarkEpisode(Write):
+    holds = True
     episode: Count
     stream: str
     status: Literal["open", "interrupted"]

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from replaydb._core.rows.layout import Packed
 from replaydb._protocol.base import (
+    STALL_SECONDS,
     Change,
     Count,
     Draws,
@@ -90,6 +91,10 @@ class Sample(Request[Drawn | Held]):
     every_step: bool = False  # episodes: the filter must hold for all of a window's steps
     goals: GoalStrategy | None = None  # episodes: finished ones only, and each window ends with its goal's frames
     exact: bool = False  # episodes: probabilities count only the steps at which a window can start
+    timeout: Seconds = STALL_SECONDS
+
+    def patience(self) -> float:
+        return self.timeout
 
     @property
     def narrows_starts(self) -> bool:

@@ -1,5 +1,6 @@
 """Results, claims and the queue."""
 
+import math
 from typing import Literal
 
 from replaydb._core.rows.layout import Packed
@@ -55,6 +56,7 @@ class Recent(Request[Drawn]):
 
 
 class Claim(Change[Known | Granted | Held]):
+    holds = True
     name: str
     token: Token
     action: bytes
@@ -64,6 +66,7 @@ class Claim(Change[Known | Granted | Held]):
 class Take(Change[Granted | Held | None]):
     """Claim the next queued action. Held means that all are running, and None that the queue is empty."""
 
+    holds = True
     name: str
     token: Token
     wait: Seconds = 0
@@ -85,6 +88,9 @@ class Record(Change[None]):
     lookup_only: bool = False
     error: str | None = None
     state: dict[str, bytes | None] = {}
+
+    def patience(self) -> float:
+        return math.inf  # these results have been paid for
 
 
 SearchWrite = EndClaim | Revisit

@@ -30,6 +30,9 @@ class Flush(Request[None]):
 class Goodbye(Request[None]):
     slow = True
 
+    def patience(self) -> float:
+        return 0  # nothing is at stake
+
 
 class Check(Request[Texts]):
     slow = True
@@ -69,6 +72,9 @@ class Query(Request[Page]):
     timeout: Seconds
     spill_limit: Count | None = None
 
+    def patience(self) -> float:
+        return self.timeout
+
 
 class NextPage(Request[Page]):
     slow = True
@@ -80,6 +86,9 @@ class Cancel(Request[None]):
 
     slow = True
     token: Token | None = None
+
+    def patience(self) -> float:
+        return 0  # its caller has already waited
 
 
 class Spool(Change[None]):

@@ -50,7 +50,7 @@ class Cluster:
                 if not ray.is_initialized():
                     ray.init(address=self._address, log_to_driver=False, logging_level=logging.WARNING)
                 _joined_in = os.getpid()
-                atexit.register(process_hooks._disconnect_all)  # again, so that it runs before Ray's own shutdown
+                atexit.register(process_hooks.disconnect_all)  # again, so that it runs before Ray's own shutdown
         if not ray.is_initialized():
             raise ConnectionFailed("Ray has been shut down. Close the store before calling ray.shutdown().")
 
@@ -87,7 +87,7 @@ class ActorLink:
         self._actor: Any = None
         self._has_connected = False
 
-    def exchange(self, hello: p.Hello, envelope: p.Envelope) -> p.Reply:
+    def exchange(self, hello: p.Hello, envelope: p.Envelope, patience: float) -> p.Reply:
         if envelope.again and isinstance(envelope.request, p.NextPage):  # it might get the page after the lost one
             raise ConnectionFailed(f"Part of the result was lost with shard {self._number}. Run the query again.")
         greeting, reply = self._call("exchange", msgpack.encode(hello), msgpack.encode(envelope))
@@ -125,6 +125,9 @@ class ActorLink:
             if not isinstance(error, ActorUnavailableError):
                 self._actor = None
             raise LinkDown(f"shard {self._number} is away ({type(error).__name__})", unreached=True) from error
+
+    def is_connected(self) -> bool:
+        return self._actor is not None
 
     def close(self) -> None:
         self._actor, self.lease = None, None

@@ -16,7 +16,8 @@ from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
 from replaydb._connection.link import LinkDown
 from replaydb._connection.session import Session
-from replaydb._connection.sockets import SocketLink
+from replaydb._connection.shield import shielded
+from replaydb._connection.sockets import OnSilence, SocketLink
 from replaydb._connection.wire import Channel
 from replaydb._errors import ConnectionFailed, Timeout
 from replaydb._protocol import Envelope, Failure, Hello, Reply
@@ -53,12 +54,12 @@ class LocalAddress(Address):
 
 class OwnerLink(SocketLink):
     def __init__(self, address: LocalAddress, create: bool) -> None:
-        super().__init__(self._dial_owner, address.location)
+        super().__init__(address.location)
         self._address, self._create = address, create
         self._owner_is_leaving = False
 
-    def exchange(self, hello: Hello, envelope: Envelope) -> Reply:
-        reply = super().exchange(hello, envelope)
+    def exchange(self, hello: Hello, envelope: Envelope, patience: float) -> Reply:
+        reply = super().exchange(hello, envelope, patience)
         self._create = False  # if the file has gone by the next start, an empty one must not stand in for it
         self._owner_is_leaving = reply.last
         return reply
@@ -70,7 +71,18 @@ class OwnerLink(SocketLink):
             time.sleep(0.002)
         self._owner_is_leaving = False
 
-    def _dial_owner(self) -> Channel:
+    def is_connected(self) -> bool:
+        return _platform.is_running(self.owner)
+
+    def _stopped_owner(self) -> str | None:
+        _, pid = Seat(self._address.path).holder()
+        return pid if pid.isdigit() and _platform.is_stopped(int(pid)) else None
+
+    def _dial(self, on_silence: OnSilence) -> Channel:
+        """Shielded, since a signal handler that uses the store must not wait for a turn that its own thread has."""
+        return shielded(self._connect_or_start, on_silence=on_silence)
+
+    def _connect_or_start(self) -> Channel:
         seat = Seat(self._address.path)
         turn, deadline = None, time.monotonic() + START_SECONDS
         try:

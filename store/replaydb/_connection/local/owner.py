@@ -24,21 +24,13 @@ _HANDOVER_SECONDS = 120.0  # how long the previous owner may take to close the f
 _FIRST_CLIENT_SECONDS = 10.0
 
 
-class _WithoutPandas:
-    """pyarrow imports pandas if it can, which would cost the owner 75 MB and 0.4 s for nothing."""
-
-    @staticmethod
-    def find_spec(name: str, *_: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("The owner does without pandas.", name=name)
-
-
 def start(
     path: Path, stay: Callable[[bool], bool], seconds: float = _HANDOVER_SECONDS,
     waiting: Callable[[], None] = lambda: None, **engine_options: Any,
 ) -> Server:  # fmt: skip
     """Make this process the file's owner. SIGTERM then commits and ends it."""
-    sys.meta_path.insert(0, _WithoutPandas)
+    # pyarrow imports pandas if it can, which would cost 75 MB and 0.4 s for nothing. None makes an import fail.
+    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     sys.setswitchinterval(0.0005)  # a sampler waits this long for the thread that is preparing a commit
     _platform.allow_many_sockets()
     seat = Seat(path)

@@ -4,6 +4,8 @@ import os
 import socket
 import ssl
 import time
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +15,18 @@ from replaydb._connection.endpoint import GREETING_SECONDS, Endpoint, tune
 from replaydb._connection.interface import Address, Connection
 from replaydb._connection.link import LinkDown
 from replaydb._connection.session import Session
-from replaydb._connection.sockets import SocketLink
+from replaydb._connection.sockets import OnSilence, SocketLink
 from replaydb._connection.tcp import handshake
 from replaydb._connection.wire import Channel
 from replaydb._core.arguments import brief
-from replaydb._errors import AccessDenied, ConnectionFailed, InvalidInput, InvalidType
+from replaydb._errors import AccessDenied, ConnectionFailed, Error, InvalidInput, InvalidType
 from replaydb._protocol import Envelope, Goodbye, Hello, Reply
 
 TLS_VARIABLE = "REPLAYDB_TLS"
 
 Tls = bool | str | os.PathLike[str] | None
 
+_PROBE_SECONDS = 2.0
 _FIRST_TRIES = 3  # a crowded server drops some of those who are waiting to be let in
 
 
@@ -48,7 +51,10 @@ class TcpAddress(Address):
         return str(self.endpoint)
 
     def connect(self, *, create: bool) -> Connection:
-        return TcpLink(self).session
+        link = TcpLink(self)
+        session = Session(self, link, self.patience)
+        link.session = weakref.proxy(session)
+        return session
 
 
 def _tls_for(endpoint: Endpoint, tls: Tls) -> bool | Path:
@@ -62,16 +68,21 @@ def _tls_for(endpoint: Endpoint, tls: Tls) -> bool | Path:
     return Path(os.path.abspath(os.path.expanduser(tls)))
 
 
+class _Mute(TimeoutError):
+    """The system accepts connections for a server that has been stopped."""
+
+
 class TcpLink(SocketLink):
+    session: Session  # held weakly
+
     def __init__(self, address: TcpAddress) -> None:
-        super().__init__(self._dial_server, address.location)
+        super().__init__(address.location)
         self._address = address
         self._has_connected = False
-        self.session = Session(address, self, address.patience)
 
-    def exchange(self, hello: Hello, envelope: Envelope) -> Reply:
+    def exchange(self, hello: Hello, envelope: Envelope, patience: float) -> Reply:
         try:
-            return super().exchange(hello, envelope)
+            return super().exchange(hello, envelope, patience)
         except LinkDown as error:
             if error.unreached and not envelope.writes and isinstance(envelope.request, Goodbye | None):
                 # Nothing is at stake in a heartbeat or a goodbye, so close() need not wait for the server.
@@ -88,12 +99,21 @@ class TcpLink(SocketLink):
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         return context
 
-    def _dial_server(self) -> Channel:
+    def _stopped_owner(self) -> str | None:
+        try:
+            self._enter(_PROBE_SECONDS).close()
+        except _Mute:
+            return self.owner.partition(" ")[0]
+        except (OSError, Error):
+            pass
+        return None
+
+    def _dial(self, on_silence: OnSilence) -> Channel:
         """A server that has never answered is more likely mistyped than restarting, so that fails at once."""
         tries = 0
         while True:
             try:
-                return self._enter()
+                return self._enter(GREETING_SECONDS)
             except (AccessDenied, ConnectionFailed):
                 raise
             except OSError as error:
@@ -112,10 +132,10 @@ class TcpLink(SocketLink):
             advice += " with --tls-cert, or pass tls=False if it has --no-tls"
         return ConnectionFailed(f"Could not connect to {self._address.location}: {error}. {advice}.")
 
-    def _enter(self) -> Channel:
+    def _enter(self, seconds: float) -> Channel:
         address, endpoint = self._address, self._address.endpoint
         key, context = address.token.usable_key(), self._context if address.tls else None
-        connection = socket.create_connection((endpoint.socket_host, endpoint.port), GREETING_SECONDS)
+        connection = socket.create_connection((endpoint.socket_host, endpoint.port), seconds)
         try:
             tune(connection)
             if context:
@@ -126,10 +146,13 @@ class TcpLink(SocketLink):
                 f"The certificate of {address.location} is not trusted: {error.verify_message.rstrip('.')}. Use a "
                 f"name that it lists, and give its file or its authority's as tls= or {TLS_VARIABLE}."
             ) from None
-        except BaseException:
+        except BaseException as error:
             connection.close()
+            if isinstance(error, TimeoutError):
+                raise _Mute("it took the connection and then said nothing") from None
             raise
         if rights == "read":  # the server would refuse a write, but only after this side had accepted it
-            self.session.address = replace(address, readonly=True)
+            with suppress(ReferenceError):
+                self.session.address = replace(address, readonly=True)
         self._has_connected = True
         return channel
