@@ -98,3 +98,18 @@ def test_workers_rows_are_there_when_their_results_are(path, method):
     )
     subprocess.run([sys.executable, script, path, method], check=True)
     assert stored(path) == list(range(22))
+
+
+def test_a_pool_that_cannot_be_hooked_is_warned_of(path):
+    script = """
+        import multiprocessing, warnings
+
+        def task(path):
+            multiprocessing.current_process()._args = ()  # as if a later Python kept them elsewhere
+            with warnings.catch_warnings(record=True) as caught, replaydb.open(path):
+                return [str(warning.message) for warning in caught]
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(task, [sys.argv[1]]))
+    """
+    assert "Call flush() at the end of each task" in run_python(script, path)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import duckdb
+import numpy as np
 import psutil
 import pytest
 
@@ -111,7 +112,6 @@ def test_an_owner_whose_starter_was_interrupted_serves_the_next_one(path, spawn)
     starter.send_signal(2)
     starter.stdout.readline()
     opener = spawn("db = replaydb.open(sys.argv[1]); print(flush=True); input()", path)
-    eventually(lambda: psutil.Process(opener.pid).children() or Seat(path.resolve()).is_served())
     psutil.Process(first).resume()
     with replaydb.open(path):  # keeps the first owner in its seat
         assert opener.stdout.readline() == "\n"
@@ -241,3 +241,11 @@ def test_a_read_only_file_or_folder_opens_read_only(path, spawn, modes):
     finally:
         path.parent.chmod(0o755)
     assert contents(path.parent) == before
+
+
+def test_the_owner_does_without_pandas(db, path):
+    pytest.importorskip("pandas")
+    db.buffer("b").add({"x": np.zeros(3), "text": "a"})
+    assert len(db.sql("FROM b WHERE text = ?", ["a"])) == 1
+    libraries = " ".join(mapped.path for mapped in psutil.Process(owner_pid(path)).memory_maps())
+    assert "/pyarrow/" in libraries and "/pandas/" not in libraries

@@ -40,14 +40,17 @@ def test_a_store_can_be_opened_right_after_its_handle_is_dropped(path, in_proces
 
 def test_exit_starts_a_dead_owner_once_at_most(path):
     script = """
-        import atexit, os, signal, subprocess, time
+        import os, signal, time
         from replaydb._connection.election import Seat
 
         handles = [replaydb.open(sys.argv[1]).buffer("b") for _ in range(15)]
         for n, buffer in enumerate(handles):
             buffer.add({"n": n})
             buffer.flush()
-        os.kill(pid := int(Seat(handles[0]._connection.address.path).holder()[1]), signal.SIGKILL)
+        seat = Seat(handles[0]._connection.address.path)
+        os.kill(int(seat.holder()[1]), signal.SIGKILL)
+        while seat.holder()[0]:
+            time.sleep(0.01)
         sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print("started"))
         for buffer in handles[: int(sys.argv[2])]:
             buffer.add({"n": -1})

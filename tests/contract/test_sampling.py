@@ -178,3 +178,18 @@ def test_unseeded_sampling_is_uniform_among_scattered_holes(db):
     buf = db.buffer("b", score="r", evict="worst", capacity=90)
     buf.extend({"x": np.arange(100), "r": np.arange(100) % 10 * 1.0})
     assert follows(np.concatenate([buf.sample(300)["x"] for _ in range(200)]), np.arange(100) % 10 > 0)
+
+
+@pytest.mark.parametrize("scale", [1e-45, 1e-300, 1e30])
+@pytest.mark.parametrize("where", [None, "x >= 0"])
+def test_a_large_alpha_neither_underflows_nor_overflows(db, scale, where):
+    buf = db.buffer("b", alpha=8)
+    ids = [buf.add({"x": x}) for x in range(4)]
+    buf.set_priorities(ids, 1)
+    buf.sample(1, prioritized=True)  # so that the weights are later updated, not made anew
+    relative = np.array([0.9, 1, 0, 1e-5])
+    buf.set_priorities(ids, relative * scale)
+    batch = buf.sample(DRAWS, rng=1, prioritized=True, beta=0.1, where=where)
+    assert follows(batch["x"], [0.9**8, 1, 0, 0])
+    assert np.allclose(batch.weights, (1e-5 / relative[batch["x"]]) ** 0.8, rtol=1e-4, atol=0)
+    assert sorted(buf.sample(4, rng=1, prioritized=True, replace=False, where=where)["x"]) == [0, 1, 3]

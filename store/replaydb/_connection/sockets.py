@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -47,14 +46,12 @@ class SocketLink:
 
         if self._timed_out:
             self._await_owner(patience, on_silence)
-        try:
-            channel, fresh = self._idle.pop(), False
-        except IndexError:
-            self._all.add(channel := self._dial(on_silence))
-            fresh = True
+        idle = self._take_idle()
+        channel = idle or self._dial(on_silence)
         try:
             channel.on_silence = on_silence
-            if fresh:
+            if not idle:
+                self._all.add(channel)
                 self._greet(channel, hello)
             channel.send(envelope)
             reply = channel.receive(_REPLIES)
@@ -65,8 +62,8 @@ class SocketLink:
             else:
                 self._discard(channel)
             if _is_lost_connection(error):
-                while self._idle:
-                    self._discard_idle()
+                while other := self._take_idle():
+                    self._discard(other)
                 raise LinkDown(str(error)) from error
             raise
         self._idle.append(channel)
@@ -121,9 +118,11 @@ class SocketLink:
         self._unanswered.discard(channel)
         channel.close()
 
-    def _discard_idle(self) -> None:
-        with suppress(IndexError):
-            self._discard(self._idle.pop())
+    def _take_idle(self) -> Channel | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def is_connected(self) -> bool:
         return bool(self._all)

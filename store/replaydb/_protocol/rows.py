@@ -1,5 +1,6 @@
 """Writing and reading the rows of any collection."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta
@@ -32,8 +33,9 @@ class Drawn(Message):
 
 class Weight(Message):
     population: int
-    mass: float  # the sum of priority ** alpha, if the sample is prioritized
-    least: float  # the smallest positive priority ** alpha
+    mass: float = 0  # the sum of priority ** alpha, if the sample is prioritized
+    least: float = math.inf  # the smallest positive priority ** alpha
+    log_scale: float = 0  # both are to be multiplied by e to this power
 
 
 class Append(Write):

@@ -29,8 +29,7 @@ def start(
     waiting: Callable[[], None] = lambda: None, **engine_options: Any,
 ) -> Server:  # fmt: skip
     """Make this process the file's owner. SIGTERM then commits and ends it."""
-    # pyarrow imports pandas if it can, which would cost 75 MB and 0.4 s for nothing. None makes an import fail.
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    sys.path.insert(0, str(Path(__file__).with_name("shadow")))
     sys.setswitchinterval(0.0005)  # a sampler waits this long for the thread that is preparing a commit
     _platform.allow_many_sockets()
     seat = Seat(path)

@@ -1,5 +1,6 @@
 """Samples over shards, with the distribution and the weights that one store would give."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from replaydb._errors import Empty
 
 POLL_SECONDS = 0.1
 
+_TRACE = 1e-280
 _TRIES = 5  # a shard may lose its last matching row between being weighed and being asked
 
 
@@ -46,7 +48,7 @@ class ShardSampler:
                 if not population or not request.count:
                     drawn = self._ask(request, {self._fullest(request): request.count}, rng)[0]  # or says why not
                 elif request.prioritized and any(weight.mass > 0 for weight in weights):
-                    drawn = self._prioritized(request, weights, rng)
+                    drawn = self._prioritized(request, _on_one_scale(weights), rng)
                 else:
                     drawn = self._uniform(replace(request, prioritized=False), weights, rng)
             except Empty:
@@ -93,6 +95,17 @@ class ShardSampler:
         importance = np.minimum(least / row_masses[which], 1) ** request.beta
         probabilities = row_masses[which] / masses.sum()
         return replace(pooled.pick(which), probabilities=probabilities.tobytes(), weights=importance.tobytes())
+
+
+def _on_one_scale(weights: Sequence[p.Weight]) -> list[p.Weight]:
+    """A shard whose mass underflows beside the others' keeps a trace of it, since its rows may still be drawn."""
+    largest = max(weight.log_scale for weight in weights if weight.mass > 0)
+
+    def scaled(weight: p.Weight) -> p.Weight:
+        factor = math.exp(weight.log_scale - largest)
+        return p.Weight(weight.population, max(weight.mass * factor, _TRACE), max(weight.least * factor, _TRACE))
+
+    return [scaled(weight) if weight.mass > 0 else weight for weight in weights]
 
 
 def _counts(shards: Array) -> dict[int, int]:

@@ -241,11 +241,15 @@ class LiveBuffer:
 
     def weigh(self, request: Sample, allowed: Array | None) -> Weight:
         if allowed is None and request.min_rank is None and not request.narrows_starts:
-            tree = self.priorities.tree() if request.prioritized else None
-            return Weight(len(self), tree.total() if tree else 0.0, tree.least() if tree else np.inf)
+            if not request.prioritized:
+                return Weight(len(self))
+            tree = self.priorities.tree()
+            return Weight(len(self), tree.total(), tree.least(), self.priorities.tree_log_scale)
         positions = self.candidates(request, allowed)
-        weights = self.priorities.weights(positions) if request.prioritized else np.zeros(0)
-        return Weight(len(positions), float(weights.sum()), float(weights[weights > 0].min(initial=np.inf)))
+        if not request.prioritized:
+            return Weight(len(positions))
+        weights, log_scale = self.priorities.weights(positions)
+        return Weight(len(positions), float(weights.sum()), float(weights[weights > 0].min(initial=np.inf)), log_scale)
 
     def count_samples(self, count: int) -> None:
         if self.settings.samples_per_insert:

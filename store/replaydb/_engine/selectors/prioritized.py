@@ -27,13 +27,14 @@ class Prioritized:
         return _weighted(positions, self._index.count, tree.weights.take(positions), total, tree.least(), request.beta)
 
     def among(self, request: Sample, allowed: Array, rng: np.random.Generator) -> Draw:
-        if not (weights := self._priorities.weights(allowed)).any():
+        if not (weights := self._priorities.weights(allowed).values).any():
             return self._uniform.among(request, allowed, rng)
         candidates, weights = allowed[weights > 0], weights[weights > 0]
         if request.replace:
             chosen = rng.choice(len(candidates), request.count, p=weights / weights.sum())
         else:  # the first to finish an exponential race are a weighted sample without replacement
-            chosen = (rng.exponential(size=len(candidates)) / weights).argsort()[: request.count]
+            log_times = np.log(rng.exponential(size=len(candidates))) - self._priorities.log_weights(candidates)
+            chosen = log_times.argsort()[: request.count]
         return _weighted(candidates[chosen], len(allowed), weights[chosen], weights.sum(), weights.min(), request.beta)
 
 
