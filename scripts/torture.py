@@ -1,211 +1,158 @@
-"""Kill a store's clients and owners at random, then compare the file with what was acknowledged.
+"""Kill, stop and interrupt a store's clients and owners at random, then compare the file with what was acknowledged.
 
     python scripts/torture.py [--kills 200] [--seed 0]
 
-The seed fixes the order of victims and the pauses; where each kill lands is up to the scheduler. It needs fork.
+One store is shared through an owner. A second is held with in_process=True by one worker that plays every role.
+The seed fixes the order of victims and the pauses; where each signal lands is up to the scheduler. It needs fork.
 """
 
 import argparse
 import itertools
-import json
 import multiprocessing
 import os
 import random
-import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals, default_int_handler, signal
 from typing import Any
 
-import numpy as np
-
 import replaydb
+from ordeals import episodes, rows, searches
+from ordeals.notes import Note, Role, notebook, read_notes
 from replaydb._connection.election import Seat
 
-BUDGET = 2_000_000
+ORDEALS = [rows, searches, episodes]
+ROLES: list[Role] = [role for ordeal in ORDEALS for role in ordeal.ROLES]
+VICTIMS = {"a client": 5, "the owner": 3, "both": 1, "the in-process holder": 2}  # with their odds
+SIGNALS = {SIGKILL: 6, SIGTERM: 2, SIGINT: 2}
 STALL_SECONDS = 180.0
 
-Note = Callable[..., None]
-Role = Callable[[replaydb.Store, int, Note], Iterator[None]]
 
-
-def writer(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
-    kept, churn, rng, count = db["kept"], db["churn"], random.Random(me), 0
-    while True:
-        size = rng.choice([1, 1, 7, 40])
-        note("offered", count + size)
-        if size == 1:
-            first = kept.add({"writer": me, "n": count})
-        else:
-            first = int(kept.extend({"writer": [me] * size, "n": range(count, count + size)})[0])
-        note("added", count, size, first)
-        count += size
-        churn.extend({"tag": np.full(size, count % 256, np.uint8), "obs": np.full((size, 10_000), count % 256)})
-        if rng.random() < 0.2:
-            db.flush()
-            note("flushed", count)
+def every_role(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
+    for _ in zip(*(role(db, me, note) for role in dict.fromkeys(ROLES)), strict=False):
         yield
-
-
-def searcher(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
-    """All searchers go through the same actions, and each call of `fn` gives a score of its own."""
-    search, calls = db["search"], itertools.count()
-
-    def fn(action: int) -> float:
-        note("paid", action)
-        time.sleep(0.05)
-        return me * 10**6 + next(calls)
-
-    for action in itertools.count(max(0, search.stats().evaluated - 3)):
-        note("scored", action, search.evaluate(action, fn, state={f"action {action}": me}))
-        yield
-
-
-def actor(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
-    stream = db["episodes"].writer(str(me))
-    while True:
-        episode = stream.reset(0.0)
-        for step in range(5):
-            stream.step(0, 1.0, step + 1.0, terminated=step == 4)
-            yield
-        db.flush()
-        note("ended", episode)
-
-
-def sampler(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
-    churn = db["churn"]
-    while True:
-        with suppress(replaydb.Empty):
-            batch = churn.sample(8, prioritized=bool(me % 2))
-            churn.set_priorities(batch.ids, 1 + me % 5)
-            if (batch["obs"] != batch["tag"][:, None]).any():
-                note("problem", "a sampled row mixes two rows")
-        if (used := churn.stats().bytes) > BUDGET:
-            note("problem", f"a sampler saw {used:,} bytes")
-        yield
-
-
-def analyst(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
-    while True:
-        if (used := db.sql("SELECT coalesce(sum(_bytes), 0) FROM churn")[0][0].as_py()) > BUDGET:
-            note("problem", f"a commit holds {used:,} bytes")
-        time.sleep(0.2)
-        yield
-
-
-ROLES: list[Role] = [writer, writer, writer, searcher, searcher, actor, sampler, sampler, analyst]
 
 
 def work(role: Role, path: Path, me: int) -> None:
-    """Notes go straight to the kernel, so that a kill loses none."""
-    notes = os.open(path.with_name(f"{me}.notes"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    note = notebook(path.parent, me)
 
-    def note(*event: Any) -> None:
-        os.write(notes, json.dumps(event).encode() + b"\n")
+    def save_and_exit(*_: object) -> None:
+        """As a job does when it is pre-empted."""
+        db.state[f"saved {me}"] = me
+        db.flush()
+        note("saved")
+        sys.exit()
 
     try:
-        with replaydb.open(path) as db:
+        signal(SIGINT, default_int_handler)
+        with replaydb.open(path, in_process=role is every_role) as db, suppress(KeyboardInterrupt, SystemExit):
+            signal(SIGTERM, save_and_exit)
             for _ in role(db, me, note):
                 if path.with_name("stop").exists():
                     break
-                time.sleep(0.05)
+                time.sleep(0.05 if me % 4 else 0.005)  # some hardly rest, so that signals land inside calls
         note("closed")
+    except (KeyboardInterrupt, SystemExit):
+        pass  # during the open or the close
     except Exception:
         note("problem", traceback.format_exc())
 
 
-def read_notes(folder: Path) -> dict[str, list[tuple[Any, ...]]]:
-    """By kind, each with its worker's number in front."""
-    events = defaultdict(list)
-    for file in folder.glob("*.notes"):
-        for line in file.read_text().split("\n")[:-1]:
-            kind, *details = json.loads(line)
-            events[kind].append((int(file.stem), *details))
-    return events
+class Torture:
+    def __init__(self, shared: Path, alone: Path, rng: random.Random) -> None:
+        self.tally = Counter[str]()
+        self._shared, self._alone, self._rng = shared, alone, rng
+        self._seat, self._numbers = Seat(shared), itertools.count()
+        self._roles = [*ROLES, every_role]
+        self._workers = [self._start(role) for role in self._roles]
 
-
-def torture(path: Path, kills: int, rng: random.Random) -> Counter[str]:
-    numbers, killed, seat = itertools.count(), Counter[str](), Seat(path)
-
-    def start(role: Role) -> Any:
-        worker = multiprocessing.get_context("fork").Process(target=work, args=(role, path, next(numbers)), daemon=True)
+    def _start(self, role: Role) -> multiprocessing.process.BaseProcess:
+        arguments = role, self._alone if role is every_role else self._shared, next(self._numbers)
+        worker = multiprocessing.get_context("fork").Process(target=work, args=arguments, daemon=True)
         worker.start()
         return worker
 
-    def wait_for(condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + STALL_SECONDS
-        while not condition():
-            if time.monotonic() > deadline:
-                raise SystemExit(f"Nothing happened for {STALL_SECONDS:g} s. {read_notes(path.parent)['problem']}")
-            time.sleep(0.02)
-
-    def noted() -> int:
-        return sum(file.stat().st_size for file in path.parent.glob("*.notes"))
-
-    workers = [start(role) for role in ROLES]
-    for _ in range(kills):
+    def strike(self) -> None:
+        rng = self._rng
+        victim = rng.choices(list(VICTIMS), list(VICTIMS.values()))[0]
+        number = rng.choices(list(SIGNALS), list(SIGNALS.values()))[0]
         if rng.random() < 0.8:  # the others strike during a start or a recovery
-            wait_for(lambda: seat.is_served())
-            wait_for(lambda enough=noted() + 200: noted() > enough)  # noqa: B008
+            self._await_progress(self._alone if victim == "the in-process holder" else self._shared)
         time.sleep(rng.uniform(0, 0.4))
-        victim = rng.choices(["client", "owner", "both"], [6, 3, 1])[0]
-        killed[victim] += 1
-        if victim != "client":
-            wait_for(lambda: seat.holder()[0])
-            os.kill(int(seat.holder()[1]), signal.SIGKILL)
-            wait_for(lambda gone=seat.holder(): seat.holder() != gone or not gone[0])  # noqa: B008
-        if victim != "owner":
-            workers[slot := rng.randrange(len(ROLES))].kill()
-            workers[slot].join()
-            workers[slot] = start(ROLES[slot])
-    path.with_name("stop").touch()
-    wait_for(lambda: not any(worker.is_alive() for worker in workers))
-    return killed
+        self.tally.update([victim, number.name])
+        if victim in ("the owner", "both"):
+            holder = self._await(lambda: self._seat.holder()[0] and self._seat.holder())
+            self._end(int(holder[1]), number, lambda: self._seat.holder() != holder)
+        if victim != "the owner":
+            slot = len(ROLES) if victim == "the in-process holder" else rng.randrange(len(ROLES))
+            worker = self._workers[slot]
+            self._end(worker.pid, number, lambda: not worker.is_alive())
+            self._workers[slot] = self._start(self._roles[slot])
+
+    def _end(self, pid: int, number: Signals, has_ended: Callable[[], bool]) -> None:
+        """A third of the victims are first stopped for a while."""
+        with suppress(ProcessLookupError):
+            if self._rng.random() < 1 / 3:
+                self.tally[SIGSTOP.name] += 1
+                os.kill(pid, SIGSTOP)
+                time.sleep(self._rng.choice([0.05, 0.3, 1.3]))
+                if number != SIGKILL or self._rng.random() < 0.5:
+                    os.kill(pid, SIGCONT)
+                    time.sleep(self._rng.uniform(0, 0.1))
+            os.kill(pid, number)
+            again = time.monotonic() + 30
+            self._await(lambda: has_ended() or time.monotonic() > again)
+            if not has_ended():  # Python drops an exception that is raised inside a finalizer
+                self.tally["sent twice"] += 1
+                os.kill(pid, number)
+                self._await(has_ended)
+
+    def _await_progress(self, path: Path) -> None:
+        def noted() -> int:
+            return sum(file.stat().st_size for file in path.parent.glob("*.notes"))
+
+        self._await(lambda: path == self._alone or self._seat.is_served())
+        enough = noted() + 200
+        self._await(lambda: noted() > enough)
+
+    def _await(self, condition: Callable[[], Any]) -> Any:
+        deadline = time.monotonic() + STALL_SECONDS
+        while not (result := condition()):
+            if time.monotonic() > deadline:
+                problems = [read_notes(path.parent)["problem"] for path in (self._shared, self._alone)]
+                raise SystemExit(f"Nothing happened for {STALL_SECONDS:g} s. {problems}")
+            time.sleep(0.02)
+        return result
+
+    def finish(self) -> None:
+        for path in (self._shared, self._alone):
+            path.with_name("stop").touch()
+        self._await(lambda: not any(worker.is_alive() for worker in self._workers))
 
 
-def row_problems(db: replaydb.Store, notes: dict[str, list[tuple[Any, ...]]]) -> Iterator[str]:
-    stored: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for row in db.sql("SELECT writer, n, _id FROM kept ORDER BY _seq").to_pylist():
-        stored[row["writer"]].append((row["n"], row["_id"]))
-    ends = {*notes["offered"]}
-    for me, rows in stored.items():
-        if [n for n, _ in rows] != list(range(len(rows))):
-            yield f"writer {me} has rows missing, doubled or out of order"
-        if (me, len(rows)) not in ends:
-            yield f"writer {me} has part of an extend"
-    for me, count in notes["flushed"] + [(me, count) for me, count in ends if (me,) in notes["closed"]]:
-        if len(stored[me]) < count:
-            yield f"writer {me} was promised {count} rows, and has {len(stored[me])}"
-    for me, n, size, first in notes["added"]:
-        if any(row_id != first + offset for offset, (_, row_id) in enumerate(stored[me][n : n + size])):
-            yield f"row {n} of writer {me} changed its id"
+def prepared(folder: Path) -> Path:
+    folder.mkdir()
+    with replaydb.open(path := folder / "run.duckdb") as db:
+        for ordeal in ORDEALS:
+            ordeal.prepare(db)
+    return path
 
 
-def search_problems(db: replaydb.Store, notes: dict[str, list[tuple[Any, ...]]]) -> Iterator[str]:
-    attempts = db.sql("SELECT action_str::INT AS action, status, score FROM meta.attempts").to_pylist()
-    tries = Counter((attempt["action"], attempt["status"]) for attempt in attempts)
-    scores = {attempt["action"]: attempt["score"] for attempt in attempts if attempt["status"] == "done"}
-    for _, action, score in notes["scored"]:
-        if scores.get(action) != score:
-            yield f"action {action} was acknowledged with {score}, and holds {scores.get(action)}"
-    for action, calls in Counter(action for _, action in notes["paid"]).items():
-        if tries[action, "done"] > 1 or calls > tries[action, "done"] + tries[action, "lost"]:
-            yield f"action {action} was paid for {calls} times, with {tries[action, 'lost']} workers lost"
-    if dict(db.state) != {f"action {action}": score // 10**6 for action, score in scores.items()}:
-        yield "the state did not commit with the results"
-
-
-def episode_problems(db: replaydb.Store, notes: dict[str, list[tuple[Any, ...]]]) -> Iterator[str]:
-    episodes = {row["episode"]: (row["status"], row["length"]) for row in db.sql("FROM meta.episodes").to_pylist()}
-    yield from (f"episode {n} is lost" for _, n in notes["ended"] if episodes.get(n) != ("terminated", 5))
-    for n, (status, length) in episodes.items():
-        if status != ("terminated" if length == 5 else "interrupted") or length > 5:
-            yield f"episode {n} is {status} after {length} steps"
+def problems_of(path: Path) -> list[str]:
+    notes = read_notes(path.parent)
+    with replaydb.open(path) as db:
+        problems = [f"worker {me}: {problem}" for me, problem in notes["problem"]] + db.check()
+        problems += [f"worker {me} lost its save" for (me,) in notes["saved"] if db.state.get(f"saved {me}") != me]
+        for ordeal in ORDEALS:
+            problems += ordeal.problems(db, notes)
+        print(f"{path.parent.name}: {', '.join(ordeal.summary(db) for ordeal in ORDEALS)}.")
+    return problems
 
 
 def main() -> int:
@@ -214,24 +161,15 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder).resolve() / "run.duckdb"
-        with replaydb.open(path) as db:
-            db.buffer("kept", fields={"writer": "int64", "n": "int64"})
-            db.buffer("churn", budget=BUDGET, fields={"tag": "uint8", "obs": ("uint8", (10_000,))})
-            db.search("search", capacity=20, max_attempts=options.kills + 1)
-            db.episodes("episodes", capacity=100)
-        killed = torture(path, options.kills, random.Random(options.seed))
-        notes = read_notes(path.parent)
-        with replaydb.open(path) as db:
-            problems = [f"worker {me}: {problem}" for me, problem in notes["problem"]] + db.check()
-            for compare in (row_problems, search_problems, episode_problems):
-                problems += compare(db, notes)
-            churn = db["churn"].stats()
-            print(
-                f"{options.kills} kills: {killed['client']} of a client, {killed['owner']} of the owner, "
-                f"{killed['both']} of both. {len(db['kept']):,} rows kept, {churn.evicted:,} evicted, "
-                f"{db['search'].stats().evaluated:,} evaluations, {db['episodes'].stats().episodes:,} episodes."
-            )
+        shared, alone = (prepared(Path(folder).resolve() / name) for name in ("Shared", "In process"))
+        torture = Torture(shared, alone, random.Random(options.seed))
+        for _ in range(options.kills):
+            torture.strike()
+        torture.finish()
+        print(
+            f"{options.kills} kills: {', '.join(f'{name} {count}' for name, count in sorted(torture.tally.items()))}."
+        )
+        problems = problems_of(shared) + problems_of(alone)
     print(*problems, f"{len(problems)} problems", sep="\n")
     return bool(problems)
 

@@ -3,6 +3,7 @@
 It prints a Markdown row for each case, and exits with 1 if any is over its bound.
 """
 
+import os
 import sys
 import tempfile
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -20,7 +22,8 @@ from benchmarks.timing import Scale
 from replaydb._connection.election import Seat
 
 MB = 10**6
-ROW_SIZES = {"100B": 100, "10kB": 10_000, "1MB": MB}
+LIMIT = 64 * MB
+ROW_SIZES = {"100 B": 100, "10 kB": 10_000, "1 MB": MB}
 
 
 @contextmanager
@@ -65,8 +68,8 @@ class Gauge:
 def analyse(db: replaydb.Store, outcomes: Counter[str]) -> None:
     """A quick query, then one that holds its snapshot for as long as it is allowed to."""
     for query in (
-        "SELECT count(*), avg(reward), max(_time) FROM steps",
-        "SELECT count(sleep_ms(20 + (reward > 2)::INT)) FROM steps",
+        "SELECT count(*), max(_time) FROM steps",
+        "SELECT count(sleep_ms(20 + (_bytes < 0)::INT)) FROM steps",
     ):
         try:
             db.sql(query, timeout=10)
@@ -77,44 +80,102 @@ def analyse(db: replaydb.Store, outcomes: Counter[str]) -> None:
             outcomes["gave way" if "writers needed" in str(error) else "failed"] += 1
 
 
-def pour(buffer: replaydb.Buffer, row_bytes: int, total: int, sample: bool) -> None:
-    rng, count = np.random.default_rng(0), max(1, 2 * MB // row_bytes)
-    for _ in range(total // (count * (row_bytes + 36))):
-        noise = np.frombuffer(rng.bytes(count * row_bytes), np.uint8).reshape(count, row_bytes)
-        buffer.extend({"obs": noise, "reward": rng.random(count, np.float32)})
-        if sample:
-            buffer.sample(count)
-    buffer.flush()
+class Case(NamedTuple):
+    """`make` defines the collection "steps", and `work` writes about `total` bytes, of which `kept` stay."""
+
+    make: Callable[[replaydb.Store], object]
+    work: Callable[[replaydb.Store, int], None]
+    total: int
+    kept: int
 
 
-def measure(folder: Path, row_bytes: int, evict: str, budget: int | None, total: int, limit: int) -> tuple[str, bool]:
+def rows_case(row_bytes: int, budget: int | None, evict: str = "fifo") -> Case:
+    def make(db: replaydb.Store) -> None:
+        db.buffer("steps", budget=budget, evict=evict, fields={"obs": ("uint8", (row_bytes,)), "reward": "float32"})
+
+    def work(db: replaydb.Store, total: int) -> None:
+        buffer, rng, count = db["steps"], np.random.default_rng(0), max(1, 2 * MB // row_bytes)
+        for _ in range(total // (count * (row_bytes + 36))):
+            noise = np.frombuffer(rng.bytes(count * row_bytes), np.uint8).reshape(count, row_bytes)
+            buffer.extend({"obs": noise, "reward": rng.random(count, np.float32)})
+            if evict == "lru":
+                buffer.sample(count)
+        buffer.flush()
+        for _ in range(0 if budget else 30):
+            buffer.sample(min(256, 8 * MB // row_bytes))
+
+    return Case(make, work, 10 * (budget or LIMIT), budget or 10 * LIMIT)
+
+
+def curves(db: replaydb.Store, total: int) -> None:
+    """A query after each result makes it a transaction of its own, which DuckDB logs with all the lists before it."""
+    search, rng = db["steps"], np.random.default_rng(0)
+    for action in range(total // 800):
+        search.evaluate(action, lambda _: replaydb.Result(1.0, {"curve": rng.random(100)}))
+        db.sql("SELECT count(*) FROM steps")
+
+
+def two_searches(db: replaydb.Store, total: int) -> None:
+    large, small = db["steps"], db.search("small", budget=MB)
+    for action in range(total // 100_000):
+        large.record(action, 1.0, {"blob": os.urandom(100_000)})
+        small.record_many(range(5 * action, 5 * action + 5), [1.0] * 5)
+
+
+def mixed_sizes(db: replaydb.Store, total: int) -> None:
+    buffer = db["steps"]
+    buffer.extend({"blob": [b"x"] * 100_000})
+    for _ in range(total // MB):
+        buffer.add({"blob": os.urandom(MB)})
+
+
+def many_fields(db: replaydb.Store, total: int) -> None:
+    for _ in range(max(1, total // 2**15)):
+        db["steps"].add({f"x{n}": float(n) for n in range(4096)})
+        db.flush()
+
+
+def plain_buffer(db: replaydb.Store) -> None:
+    db.buffer("steps")
+
+
+CASES = {
+    **{f"FIFO churn, rows of {name}": rows_case(size, 50 * MB) for name, size in ROW_SIZES.items()},
+    **{f"LRU churn, rows of {name}": rows_case(size, 50 * MB, "lru") for name, size in ROW_SIZES.items()},
+    **{f"Ten times the limit, rows of {name}": rows_case(size, None) for name, size in ROW_SIZES.items()},
+    "Results with 100 floats, one at a time": Case(lambda db: db.search("steps", budget=10 * MB), curves, MB, 10 * MB),
+    "Two searches, with rows of 100 kB and tiny ones": Case(
+        lambda db: db.search("steps", budget=19 * MB), two_searches, 500 * MB, 20 * MB
+    ),
+    "100,000 rows of 1 B, and 300 of 1 MB": Case(plain_buffer, mixed_sizes, 300 * MB, 305 * MB),
+    "Rows of 4,096 fields": Case(plain_buffer, many_fields, 2**17, 2**17),
+}
+
+
+def measure(folder: Path, case: Case, scale: Scale) -> tuple[str, bool]:
     path, outcomes = folder.resolve() / "run.duckdb", Counter[str]()
-    with replaydb.open(path, memory_limit=limit) as db, replaydb.open(path, readonly=True) as analyst:
-        fields = {"obs": ("uint8", (row_bytes,)), "reward": "float32"}
-        buffer, gauge = db.buffer("steps", budget=budget, evict=evict, fields=fields), Gauge(path)
+    with replaydb.open(path, memory_limit=LIMIT) as db, replaydb.open(path, readonly=True) as analyst:
+        case.make(db)
+        gauge = Gauge(path)
         with meanwhile(gauge.read, 0.005), meanwhile(partial(analyse, analyst, outcomes), 0.05):
-            pour(buffer, row_bytes, total, sample=bool(budget) and evict == "lru")
-            for _ in range(0 if budget else 30):
-                buffer.sample(min(256, 8 * MB // row_bytes))
+            case.work(db, scale(case.total))
+            db.flush()
         if problems := db.check():
             raise SystemExit(problems)
         gauge.read()
-    disk_bound, memory_bound = 3 * (budget or total) + 100 * MB, limit + 300 * MB
+    disk_bound, memory_bound = 3 * case.kept + 100 * MB, LIMIT + 300 * MB
     queries = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
     sizes = " | ".join(f"{size / MB:,.0f}" for size in (gauge.disk, disk_bound, gauge.memory, memory_bound))
     return f"{sizes} | {queries}", gauge.disk <= disk_bound and gauge.memory <= memory_bound
 
 
 def run(folder: Path, scale: Scale) -> None:
-    print("| Case | File and log, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 6 + "|")
-    held, limit = True, 64 * MB
-    for kind in ("fifo", "lru", "large"):
-        for size, row_bytes in ROW_SIZES.items():
-            budget = None if kind == "large" else 50 * MB
-            with tempfile.TemporaryDirectory(dir=folder) as own:
-                evict = "lru" if kind == "lru" else "fifo"
-                row, within = measure(Path(own), row_bytes, evict, budget, scale(10 * (budget or limit)), limit)
-            print(f"| {kind}-{size} | {row} |" + " over" * (not within), flush=True)
-            held &= within
+    print("| Case | File and logs, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 6 + "|")
+    held = True
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            row, within = measure(Path(own), case, scale)
+        print(f"| {name} | {row} |" + " over" * (not within), flush=True)
+        held &= within
     if not held:
         raise SystemExit(1)

@@ -63,6 +63,7 @@ def main(argument: str) -> None:
     except Error as error:
         _answer(msgspec.json.encode(Failure.of(error)) + b"\n")
         os._exit(1)
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGTERM))
     deadline = time.monotonic() + _FIRST_CLIENT_SECONDS
     _answer(READY)
     server.run()
