@@ -1,5 +1,9 @@
 """A persistent replay store for reinforcement learning and long black-box searches. Start with `open`."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from replaydb._admin.merge import merge
 from replaydb._admin.repair import Repair, repair, upgrade
 from replaydb._core.codes.quantizer import Quantizer
@@ -74,3 +78,11 @@ __all__ = [
     "repair",
     "upgrade",
 ]
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+
+    def __getattr__(name: str) -> ModuleType:
+        """`replaydb.optuna` is imported when it is first named, since Optuna is optional and slow to import."""
+        if name != "optuna":
+            raise AttributeError(f"module 'replaydb' has no attribute {name!r}")
+        return import_module("replaydb.optuna")

@@ -10,6 +10,7 @@ import typer
 
 import replaydb
 from replaydb._cli.app import app
+from replaydb._protocol import CreateStudy
 
 LIST = Path(__file__).with_suffix(".txt")
 # Each public module, and what it needs beyond the core's dependencies.
@@ -21,6 +22,7 @@ MODULES = {
     "replaydb.sb3": "stable_baselines3",
     "replaydb.torch": "torch",
     "replaydb.ray": "ray",
+    "replaydb.optuna": "optuna",
 }
 _PUBLIC_DUNDERS = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__"}
 _NOT_BUILT_BY_USERS = {"Batch", "Buffer", "EpisodeWriter", "Episodes", "Job", "Repair", "Search", "State", "Store"}
@@ -66,6 +68,7 @@ def of_sql(folder):
     with replaydb.open(Path(folder) / "store.duckdb", in_process=True) as db:
         db.buffer("a_buffer", embedding="v").add({"v": np.ones(2, "float32")})
         db.search("a_search")
+        db._connection.call(CreateStudy("a_study", 0, ["min"]))
         writer = db.episodes("an_episode_set").writer()
         writer.reset(0.0)
         writer.step(0, 0.0, 0.0)

@@ -12,7 +12,7 @@ from replaydb._core.rows.fields import SYSTEM_COLUMNS, Spec
 from replaydb._core.sizes import parse_size
 from replaydb._errors import InvalidInput, InvalidType
 
-Kind = Literal["buffer", "search", "episodes"]
+Kind = Literal["buffer", "search", "episodes", "study"]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +47,7 @@ DEFAULTS: dict[Kind, Settings] = {
     "buffer": Settings(),
     "search": Settings(score="score", keep_best=10),
     "episodes": Settings(evict="fifo"),
+    "study": Settings(evict="none"),
 }
 
 # The fields that the store itself fills, which come first in every row.
@@ -64,6 +65,7 @@ OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
         Spec(("terminated",), "bool"),
         Spec(("truncated",), "bool"),
     ),
+    "study": (),
 }
 _DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "buffer": (),

@@ -87,6 +87,7 @@ class OpenStore:
         holders = {client.holder for client in list(self.clients.present.values())}
         holders.update(claim.holder for claim in list(registry.claims.by_token.values()))
         holders.update(map(holder_of, list(registry.episode_log.open.values())))
+        holders.update(registry.studies.holders())
         for holder in holders:
             if not self.clients.is_alive(holder):
                 why = "died" if holder.process else f"was silent for {self.clients.lease:g} s"
@@ -95,7 +96,7 @@ class OpenStore:
                     self.clients.lose(holder)
 
     def release(self, holder: Holder, status: str, reason: str | None = None) -> bool:
-        """Returns whether any claim or episode was held. It needs the lock."""
+        """Returns whether any claim, episode or trial was held. It needs the lock."""
         registry = self.registry
         claims = [claim for claim in registry.claims.by_token.values() if claim.holder.client == holder.client]
         episodes = [e.episode for e in registry.episode_log.open.values() if e.client == holder.client]
@@ -103,9 +104,10 @@ class OpenStore:
             registry.search(registry.name_of(claim.collection)).abandon(claim, status, reason)
         for episode in episodes:
             registry.episode_log.interrupt(episode)
+        trials = registry.studies.release(holder, reason or "The worker closed the store while the trial was running.")
         self.queries.forget(holder.client)
         self.spools.forget(holder.client)
-        return bool(claims or episodes)
+        return bool(claims or episodes or trials)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""

@@ -13,3 +13,4 @@ from replaydb._protocol.episodes import *
 from replaydb._protocol.rows import *
 from replaydb._protocol.searches import *
 from replaydb._protocol.store import *
+from replaydb._protocol.studies import *

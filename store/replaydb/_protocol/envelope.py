@@ -17,12 +17,14 @@ from replaydb._protocol.episodes import EpisodeWrite
 from replaydb._protocol.rows import RowRequest, RowResult, RowWrite
 from replaydb._protocol.searches import SearchRequest, SearchResult, SearchWrite
 from replaydb._protocol.store import StoreRequest, StoreResult
+from replaydb._protocol.studies import StudyRequest, StudyResult, StudyWrite
 
-AnyWrite = RowWrite | EpisodeWrite | SearchWrite
-AnyRequest = CollectionRequest | RowRequest | EmbeddingRequest | SearchRequest | StoreRequest
+AnyWrite = RowWrite | EpisodeWrite | SearchWrite | StudyWrite
+AnyRequest = CollectionRequest | RowRequest | EmbeddingRequest | SearchRequest | StoreRequest | StudyRequest
 AnyResult = (
-    CollectionResult | RowResult | EmbeddingResult | SearchResult | StoreResult | Held | Texts | bytes | bool | int
-)
+    CollectionResult | RowResult | EmbeddingResult | SearchResult | StoreResult | StudyResult
+    | Held | Texts | bytes | bool | int
+)  # fmt: skip
 
 
 class Failure(Struct):

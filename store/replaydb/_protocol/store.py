@@ -14,6 +14,7 @@ from replaydb._protocol.base import (
 from replaydb._protocol.collections import Define, Open
 from replaydb._protocol.rows import Append
 from replaydb._protocol.searches import Record
+from replaydb._protocol.studies import AddTrials, CreateStudy
 
 
 class Page(Message):
@@ -100,7 +101,7 @@ class Spool(Change[None]):
 
     token: Token
     number: Count
-    change: Open | Define | Append | Record | SetState
+    change: Open | Define | Append | Record | SetState | CreateStudy | AddTrials
     lock: str | None = None
 
 

@@ -14,6 +14,7 @@ from msgspec import Struct
 from replaydb._core.rows.layout import Packed
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Form
+from replaydb._protocol import TrialState
 
 Mark = Literal["tick", "priority"]  # the columns of a row that change without its values
 
@@ -232,10 +233,82 @@ class CounterDropped(Delete):
     name: str
 
 
+# Studies
+
+
+class StudyCreated(Insert):
+    table = schema.studies
+    collection: int
+    directions: str  # "min" or "max" for each objective, with spaces between
+    token: int
+
+
+class StudyAttrSet(Insert):
+    table = schema.study_attrs
+    replaces = True
+    key: str
+    collection: int
+    position: int
+    scope: str
+    name: str
+    value: str
+
+
+class ParameterSaved(Insert):
+    table = schema.parameters
+    replaces = True
+    key: str
+    collection: int
+    position: int
+    name: str
+    sql_type: str
+    distribution: str | None  # the first that a trial drew it from
+
+
+class TrialSaved(Insert):
+    table = schema.trials
+    replaces = True
+    id: int
+    collection: int
+    number: int
+    version: int
+    state: TrialState
+    value: float | None
+    objectives: str | None  # all its values. This and the four texts below are JSON
+    feasible: bool
+    started: int | None
+    finished: int | None
+    params: str
+    distributions: str
+    user_attrs: str
+    system_attrs: str
+    nbytes: int
+    worker: str | None
+    client: str | None  # set while it would fail if this client went away
+    process: str | None
+    retries: int
+    created_by: int | None
+    changed_by: int | None
+
+
+class StepReported(Insert):
+    table = schema.trial_steps
+    key: str
+    collection: int
+    number: int
+    step: int
+    value: float | None  # None for NaN
+
+
+class StepReplaced(StepReported):
+    replaces = True
+
+
 AnyChange = (
     RowsAppended | RowsReplaced | RowsRemoved | MarksWrittenBack | MarksCleared | EvictionsMerged
     | AttemptEnded | ClaimGranted | ClaimEnded | ActionQueued | ActionDequeued | EpisodeSaved | MarksLogged
     | EvictionsLogged | ArraySaved | StateSet | StateDeleted | ReceiptSet | ReceiptDropped | CounterSet | CounterDropped
+    | StudyCreated | StudyAttrSet | ParameterSaved | TrialSaved | StepReported | StepReplaced
 )  # fmt: skip
 
 

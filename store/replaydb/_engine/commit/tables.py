@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 from replaydb._core.arrays import from_bytes, last_of_each
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._engine.commit import changes as c
-from replaydb._engine.storage import schema
+from replaydb._engine.storage import schema, study_views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.row_table import RowTable, scope_of
@@ -78,6 +78,9 @@ class _Folded:
             if rows:
                 columns = map(list, zip(*rows.values(), strict=True))
                 cursor.insert(name_of(table), dict(zip(table.columns.keys(), columns, strict=True)))
+        # A study's view follows from these two tables, and changes in the same transaction as they do.
+        for study in {*self._inserted[schema.studies], *(row[1] for row in self._inserted[schema.parameters].values())}:
+            study_views.create(cursor, study)
 
 
 def _write_rows(cursor: Cursor, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:

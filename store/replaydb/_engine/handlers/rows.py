@@ -89,7 +89,10 @@ def refresh(call: Call, request: p.Refresh) -> int:
 
 @handles(p.GetStats)
 def stats(call: Call, request: p.GetStats) -> p.Stats:
-    return call.store.registry.get(request.name).stats()
+    registry = call.store.registry
+    if (entry := registry.entry(request.name)).kind == "study":
+        return registry.studies.trials(entry.id).stats()
+    return registry.get(request.name).stats()
 
 
 @handles(p.Get)

@@ -11,6 +11,7 @@ from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import append
 from replaydb._engine.handlers.searches import apply_record
 from replaydb._engine.handlers.state import write_state
+from replaydb._engine.handlers.studies import apply_spooled
 from replaydb._engine.maintenance.backup import compact_file, write_backup
 from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.open_store import OpenStore
@@ -124,6 +125,8 @@ def apply_spool(call: Call, request: p.ApplySpool) -> None:
                     apply_record(call, change)
                 case p.SetState():
                     write_state(call, change)
+                case p.CreateStudy() | p.AddTrials():
+                    apply_spooled(call, cursor, change)
             store.committer.spill()
 
 
@@ -133,6 +136,7 @@ def summarize(call: Call, request: p.Summarize) -> p.Summary:
     with store.lock:
         entries = list(registry.entries.values())
         live = {name: collection.stats() for name, collection in registry.loaded.items()}
+        live |= registry.studies.live_stats()
     if unloaded := [entry for entry in entries if entry.name not in live]:
 
         def count(cursor: Cursor) -> dict[str, p.Stats]:
@@ -165,6 +169,7 @@ def _problems(store: OpenStore) -> list[str]:
             cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
             entries, next_id = list(registry.entries.values()), store.ids.next
             live = {name: collection.stats() for name, collection in registry.loaded.items()}
+            live |= registry.studies.live_stats()
         return list(Recount(cursor, entries, thorough=True).problems(live if store.database.writable else {}, next_id))
 
 

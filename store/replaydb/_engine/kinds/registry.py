@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import label
@@ -15,14 +16,15 @@ from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import LiveEpisodes
 from replaydb._engine.kinds.search.claims import Claims
 from replaydb._engine.kinds.search.collection import LiveSearch
+from replaydb._engine.kinds.study.studies import Studies
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput, NotFound
-from replaydb._protocol import Define, Description, Open
+from replaydb._protocol import CreateStudy, Define, Description, Open
 
-_ARTICLES = {"buffer": "a buffer", "search": "a search", "episodes": "an episode set"}
+_ARTICLES = {"buffer": "a buffer", "search": "a search", "episodes": "an episode set", "study": "an Optuna study"}
 
 _DDL_BYTES = 2**16  # about what a view and its comments add to the write-ahead log
 
@@ -53,6 +55,7 @@ class Registry:
         self.entries.update(stored)
         self.claims = committer.read(lambda cursor: Claims(committer, cursor))
         self.episode_log = committer.read(lambda cursor: EpisodeLog(committer, cursor))
+        self.studies = Studies(committer, self.entries)
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -62,7 +65,8 @@ class Registry:
 
     def get(self, name: str) -> LiveBuffer:
         if (collection := self.loaded.get(name)) is None:
-            entry = self.entry(name)
+            if (entry := self.entry(name)).kind == "study":
+                raise _other_kind(entry, "buffer")
             collection = self.loaded[name] = self._context.committer.read(lambda cursor: self._load(cursor, entry))
         return collection
 
@@ -122,6 +126,8 @@ class Registry:
             return None
         else:
             plan = _opened(self.entries.get(label("A collection's name", request.name)), request, request.kind)
+        if plan[0] == "study":
+            raise InvalidInput("A study is made and changed by Optuna, through replaydb.optuna.Storage.")
         stored = self.entries.get(request.name)
         if stored and plan == (stored.kind, stored.settings, stored.specs):
             return None
@@ -144,6 +150,20 @@ class Registry:
             if settings.budget or old.settings != settings:
                 self.get(request.name).enforce_limits()
 
+    def check_study_name(self, name: str) -> None:
+        if name:  # Optuna allows the empty one
+            label("A study's name", name)
+        if (entry := self.entries.get(name)) and entry.kind != "study":
+            raise _other_kind(entry, "study")
+
+    def create_study(self, cursor: Cursor, request: CreateStudy) -> None:
+        score = "value" if len(request.directions) == 1 else None
+        settings = replace(settings_rules.DEFAULTS["study"], score=score, goal=request.directions[0])
+        blank = catalog.create(cursor, self.entries, request.name, "study", settings)
+        entry = self.entries[request.name] = catalog.save(cursor, blank, settings, ())
+        self.studies.create(entry, request)
+        self._context.committer.pending.nbytes += _DDL_BYTES
+
     def clear(self, cursor: Cursor, name: str) -> None:
         self._delete(cursor, name, catalog.clear)
 
@@ -153,7 +173,12 @@ class Registry:
             self.claims.end(claim.token)
         for episode in [episode for episode in self.episode_log.open.values() if episode.collection == number]:
             del self.episode_log.open[episode.episode]
-        self._delete(cursor, name, catalog.drop)
+        if self.entry(name).kind == "study":
+            self._context.committer.pending.freed_bytes += self.studies.trials(number).totals.nbytes
+            catalog.drop(cursor, self.entry(name))
+            self.studies.forget(number)
+        else:
+            self._delete(cursor, name, catalog.drop)
         del self.entries[name]
         self.settings_version += 1
 
@@ -164,9 +189,10 @@ class Registry:
 
 
 def _other_kind(entry: Entry, wanted: str) -> InvalidInput:
+    opener = "replaydb.optuna.Storage" if entry.kind == "study" else f"db.{entry.kind}({entry.name!r})"
     return InvalidInput(
         f"{entry.name!r} is {_ARTICLES[entry.kind]}, not {_ARTICLES[wanted]}. "
-        f"Open it with db.{entry.kind}({entry.name!r}), or use another name."
+        f"Open it with {opener}, or use another name."
     )
 
 

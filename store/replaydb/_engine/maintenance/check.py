@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from replaydb._core.sql_text import quote
 from replaydb._engine.kinds.search import ledger
+from replaydb._engine.kinds.study import totals as study_totals
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
@@ -64,6 +65,8 @@ class Recount:
         return found
 
     def stats(self, entry: Entry) -> Stats:
+        if entry.kind == "study":
+            return study_totals.Totals.counted(self._cursor, entry).stats(entry)
         parts, evicted, settings = self._parts[entry.id], self._evicted[entry.id], entry.settings
         main, compressed = parts.get(None, _Rows()), parts.get(CODES_PART, _Rows())
         pools = [rows for part, rows in parts.items() if part and part.startswith("pool:")]
@@ -103,6 +106,8 @@ class Recount:
         for total, limit in (("bytes", "budget"), ("rows", "capacity")):
             if getattr(stored, total) > (getattr(stored, limit) or float("inf")):
                 yield f"{getattr(stored, total):,} {total} exceed the {limit} of {getattr(stored, limit):,}."
+        if entry.kind == "study":
+            yield from study_totals.problems(self._cursor, entry)
         if entry.vector:
             yield from self._code_problems(entry)
         for rows in self._parts[entry.id].values():

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from replaydb._core.arrays import NO_POSITIONS, from_npy, last_of_each, to_npy
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.merge.recoding import RECODED, recode
+from replaydb._engine.merge.studies import copy_study
 from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
@@ -25,6 +26,8 @@ class Copier:
 
     def copy(self, entry: Entry, parts: Sequence[Part]) -> None:
         self._entry, self._parts = entry, parts
+        if entry.kind == "study":
+            return copy_study(self._cursor, entry, parts)
         self._cursor.execute("BEGIN")
         self._priorities()
         self._numbered(schema.evictions, self._records(schema.evictions), "time, source, number")

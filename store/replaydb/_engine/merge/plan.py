@@ -51,7 +51,7 @@ def collections(cursor: Cursor, sources: Sequence[InputStore]) -> list[Merged]:
     return plans
 
 
-def _conflict(what: str, first: Part, one: object, second: Part, other: object) -> InvalidInput:
+def conflict(what: str, first: Part, one: object, second: Part, other: object) -> InvalidInput:
     return InvalidInput(
         f"{first.entry.name!r} cannot be merged: {what} is {one} in {first.source.path} but {other} in "
         f"{second.source.path}. Make them agree, or drop it from a copy of one."
@@ -62,10 +62,10 @@ def _check_meaning(parts: Sequence[Part]) -> None:
     first = parts[0]
     for part in parts:
         if part.entry.kind != first.entry.kind:
-            raise _conflict("its kind", first, first.entry.kind, part, part.entry.kind)
+            raise conflict("its kind", first, first.entry.kind, part, part.entry.kind)
         for name in _MUST_AGREE:
             if (one := getattr(first.entry.settings, name)) != (other := getattr(part.entry.settings, name)):
-                raise _conflict(name, first, repr(one), part, repr(other))
+                raise conflict(name, first, repr(one), part, repr(other))
 
 
 def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
@@ -85,7 +85,7 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
             widens = mine.widens and merged == Spec(mine.path, "float64", mine.shape)
             if not widens or cursor.all(f"FROM ({values}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"):
                 other, theirs = next((o, s) for o in parts for s in o.entry.specs if s.path == mine.path and s != mine)
-                raise _conflict(f"field {mine.name!r}", other, theirs.describe(), part, mine.describe())
+                raise conflict(f"field {mine.name!r}", other, theirs.describe(), part, mine.describe())
     return specs
 
 

@@ -40,10 +40,18 @@ def load(cursor: Cursor) -> dict[str, Entry]:
 def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, settings: Settings) -> Entry:
     """An entry with its table and no fields. `save` completes it."""
     number = max((entry.id for entry in entries.values()), default=0) + 1
-    sql_name = distinct_name(name, {fold(entry.sql_name) for entry in entries.values()})
-    entry = Entry(number, name, kind, sql_name, SEARCHES_TABLE if kind == "search" else f"rows_{number}", settings)
+    if kind == "study":  # workers know a study by its id, and must not take a later one for it
+        number = max(number, _dropped_study(cursor) + 1)
+    sql_name = distinct_name(name or kind, {fold(entry.sql_name) for entry in entries.values()})
+    # A study's trials have tables of their own, so it is given the shared table and leaves nothing in it.
+    table = SEARCHES_TABLE if kind in ("search", "study") else f"rows_{number}"
+    entry = Entry(number, name, kind, sql_name, table, settings)
     cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
     return entry
+
+
+def _dropped_study(cursor: Cursor) -> int:
+    return cursor.one(sa.select(schema.counters.c.value).where(schema.counters.c.name == schema.DROPPED_STUDY)) or 0
 
 
 def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]) -> Entry:
@@ -120,6 +128,9 @@ def clear(cursor: Cursor, entry: Entry) -> None:
 
 def drop(cursor: Cursor, entry: Entry) -> None:
     views.drop(cursor, entry)
+    if entry.kind == "study" and entry.id > _dropped_study(cursor):
+        cursor.execute(sa.delete(schema.counters).where(schema.counters.c.name == schema.DROPPED_STUDY))
+        cursor.execute(sa.insert(schema.counters).values((schema.DROPPED_STUDY, entry.id)))
     if entry.shared:
         clear(cursor, entry)
     else:

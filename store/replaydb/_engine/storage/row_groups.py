@@ -30,6 +30,7 @@ _SIZES = {
     name_of(schema.usage): "octet_length(seqs) + octet_length(marks)",
     name_of(schema.arrays): "octet_length(value)",
     name_of(schema.queue): "strlen(action)",
+    name_of(schema.trials): "strlen(params) + strlen(distributions) + strlen(user_attrs) + strlen(system_attrs)",
 }
 
 

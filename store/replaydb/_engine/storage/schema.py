@@ -17,6 +17,7 @@ VIEWS_SCHEMA = "meta"
 NEXT_ID = "next_id"  # no row id from here on has been given out
 LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hold
 LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
+DROPPED_STUDY = "dropped_study"  # the highest id of a study that was dropped; no study gets it again
 
 metadata = sa.MetaData(schema=CATALOG_SCHEMA)
 
@@ -60,5 +61,17 @@ codes = _table(
     "codes", collection=_INT, part=_TEXT, seq=_INT, id=_INT, tick=_INT, time=_INT, priority=_REAL,
     variable_bytes=_INT, score=_REAL, code=_BLOB,
 )  # fmt: skip
+studies = _table("studies", collection=_INT, directions=_TEXT, token=_INT)
+study_attrs = _table("study_attrs", key=_TEXT, collection=_INT, position=_INT, scope=_TEXT, name=_TEXT, value=_TEXT)
+parameters = _table(
+    "parameters", key=_TEXT, collection=_INT, position=_INT, name=_TEXT, sql_type=_TEXT, distribution=_TEXT
+)  # fmt: skip
+trials = _table(
+    "trials", id=_INT, collection=_INT, number=_INT, version=_INT, state=_TEXT, value=_REAL, objectives=_TEXT,
+    feasible=_BOOL, started=_INT, finished=_INT, params=_TEXT, distributions=_TEXT, user_attrs=_TEXT,
+    system_attrs=_TEXT, bytes=_INT, worker=_TEXT, client=_TEXT, process=_TEXT, retries=_INT, created_by=_INT,
+    changed_by=_INT,
+)  # fmt: skip
+trial_steps = _table("trial_steps", key=_TEXT, collection=_INT, number=_INT, step=_INT, value=_REAL)
 
 NUMBERED = (usage, evictions, attempts, queue)  # these share one sequence of numbers

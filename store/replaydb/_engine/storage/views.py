@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from replaydb._core.rows.fields import nest
 from replaydb._core.sql_text import distinct_name, literal, quote
+from replaydb._engine.storage import study_views
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
 
@@ -38,6 +39,8 @@ _KIND_COMMENTS = {
 
 
 def create(cursor: Cursor, entry: Entry) -> None:
+    if entry.kind == "study":
+        return study_views.create(cursor, entry.id)
     fields = nest((column.spec.path, column.readable("r")) for column in entry.stored_columns)
     code = {"_code": fields.pop("_code")} if entry.vector else {}
     source = f"{entry.table_name} r WHERE r.collection = {entry.id} AND r.part IS NULL"

@@ -1,0 +1,1 @@
+"""An Optuna study: numbered trials, which are never merged or evicted."""

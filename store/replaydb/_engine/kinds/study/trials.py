@@ -1,0 +1,209 @@
+"""A study's trials: the unfinished and the lately finished in memory, and all of them in the tables."""
+
+import json
+import math
+import random
+from collections import OrderedDict, deque
+from itertools import takewhile
+
+from replaydb._engine.commit.changes import StepReplaced, StepReported, now
+from replaydb._engine.commit.clients import Holder
+from replaydb._engine.commit.committer import Committer
+from replaydb._engine.commit.pending import Pending
+from replaydb._engine.kinds.study.documents import parsed
+from replaydb._engine.kinds.study.parameters import Parameters
+from replaydb._engine.kinds.study.totals import Totals
+from replaydb._engine.kinds.study.trial import TRIALS, LiveTrial, read_trials, size_of
+from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.entry import Entry
+from replaydb._errors import InvalidInput
+from replaydb._protocol import AttrScope, Hold, SetTrialState, Stats, Trial, TrialState, Verdict
+
+DONE = Verdict("done")
+
+_RECENT_BYTES = 2**19  # of finished trials stay in memory, so that workers keep up with no SQL
+_PAGE_BYTES = 4 * 2**20
+
+
+class Trials:
+    """Every method needs the engine's lock.
+
+    Each change gives a trial the next `version`, so a client can ask for what it lacks. A change that a kill undid
+    would have its version given out again, so versions count only within one `epoch`, which is one loading.
+    Finished trials of a version up to `stored_to` are in the tables alone.
+    """
+
+    def __init__(self, committer: Committer, cursor: Cursor, entry: Entry) -> None:
+        self._committer, self._entry = committer, entry
+        self._parameters = Parameters(committer, cursor, entry.id)
+        self.totals = Totals.counted(cursor, entry)
+        self.epoch = random.SystemRandom().getrandbits(62) + 1
+        self.version = cursor.one(f"SELECT coalesce(max(version), 0) FROM {TRIALS} WHERE collection = ?", [entry.id])
+        self.stored_to: int = self.version
+        self.stored_in = 0  # the commit that holds the last of those
+        self.in_memory: OrderedDict[int, LiveTrial] = OrderedDict()  # by number, in order of version
+        self.held: dict[int, LiveTrial] = {}
+        self.by_creator: dict[int | None, int] = {}  # the number of each trial in memory, by its token
+        self._recent: deque[tuple[LiveTrial, int, int]] = deque()  # the finished ones, each with its size and commit
+        self._recent_bytes = 0
+        self._unsaved: dict[int, LiveTrial] = {}
+        for row, stored in read_trials(cursor, entry.id, "state IN ('WAITING', 'RUNNING')"):
+            self._admit(LiveTrial.of(row, stored))
+        order = f"value {'DESC' if entry.settings.goal == 'max' else 'ASC'}, version"
+        first = f"SELECT number FROM {TRIALS} WHERE collection = {entry.id} AND state = 'COMPLETE' ORDER BY {order}"
+        best = read_trials(cursor, entry.id, f"number = ({first} LIMIT 1)")
+        self.best: LiveTrial | None = LiveTrial.of(*best[0]) if best else None
+
+    def __len__(self) -> int:
+        return self.totals.states.total()
+
+    def stats(self) -> Stats:
+        return self.totals.stats(self._entry)
+
+    def _admit(self, trial: LiveTrial) -> None:
+        self.in_memory[trial.number] = trial
+        self.by_creator[trial.created_by] = trial.number
+        if trial.holder:
+            self.held[trial.number] = trial
+
+    # Changes
+
+    def add(self, given: Trial, token: int | None, holder: Holder | None = None, hold: Hold | None = None) -> int:
+        """Returns its number. `holder` is whoever runs it."""
+        trial = LiveTrial(given, token, holder.worker if holder and given.state == "RUNNING" else None)
+        if trial.params.members.keys() != trial.distributions.members.keys():
+            raise InvalidInput("A trial needs one distribution for each of its parameters.")
+        self._parameters.adopt(trial.distributions.members)
+        trial.number, trial.steps = len(self), {}
+        self.totals.states[trial.state] += 1
+        self._admit(trial)
+        self._hold(trial, holder, hold)
+        for step, value in given.steps.items():
+            self.report(trial, step, value)
+        self._changed(trial)
+        return trial.number
+
+    def set_state(self, trial: LiveTrial, request: SetTrialState, holder: Holder) -> Verdict:
+        if request.state == "RUNNING":
+            if trial.state != "WAITING":
+                return Verdict("taken")
+            trial.started, trial.worker = request.time, holder.worker
+        trial.changed_by = request.token
+        if request.values is not None:
+            trial.values = request.values
+        self._move(trial, request.state, request.time)
+        self._hold(trial, holder, request.hold)
+        self._changed(trial)
+        return DONE
+
+    def _move(self, trial: LiveTrial, state: TrialState, time: int) -> None:
+        self.totals.states[trial.state] -= 1
+        self.totals.states[state] += 1
+        trial.state = state
+        if trial.is_finished:
+            trial.finished = time
+
+    def _hold(self, trial: LiveTrial, holder: Holder | None, hold: Hold | None) -> None:
+        if hold and trial.state == "RUNNING":
+            trial.holder, trial.retries = holder, hold.retries
+            self.held[trial.number] = trial
+        else:
+            trial.holder = None
+            self.held.pop(trial.number, None)
+
+    def set_param(self, trial: LiveTrial, name: str, value: str, distribution: str) -> Verdict:
+        parsed(value)
+        if (other := self._parameters.suggest(name, distribution)) is not None:
+            return Verdict("incompatible", other)
+        trial.params.members[name], trial.distributions.members[name] = value, distribution
+        self._changed(trial)
+        return DONE
+
+    def set_attr(self, trial: LiveTrial, scope: AttrScope, key: str, value: str) -> Verdict:
+        parsed(value)
+        trial.attrs[scope].members[key] = value
+        self._changed(trial)
+        return DONE
+
+    def report(self, trial: LiveTrial, step: int, value: float) -> Verdict:
+        """A step is a row of its own, so a long curve does not write its trial again and again."""
+        change, collection = StepReplaced if step in trial.steps else StepReported, self._entry.id
+        key = f"{collection}:{trial.number}:{step}"
+        self._committer.record(change(key, collection, trial.number, step, None if math.isnan(value) else value))
+        trial.steps[step] = value
+        self._advance(trial)
+        return DONE
+
+    def abandon(self, trial: LiveTrial, reason: str) -> None:
+        """Fail a held trial, and enqueue its parameters again with the attributes that Optuna gives a retry."""
+        retry, system = trial.message(), trial.attrs["system"]
+        attrs = {"failed_trial": trial.number, **parsed(retry.system_attrs)}
+        earlier = attrs.get("retry_history")
+        attrs["retry_history"] = history = [*(earlier if isinstance(earlier, list) else ()), trial.number]
+        system.members["fail_reason"] = json.dumps(reason)
+        self._move(trial, "FAIL", now())
+        self._hold(trial, None, None)
+        self._changed(trial)
+        if len(history) <= trial.retries:
+            retry.state, retry.values, retry.started, retry.steps = "WAITING", None, None, {}
+            retry.system_attrs = json.dumps(attrs)
+            self.add(retry, None)
+
+    def _advance(self, trial: LiveTrial) -> None:
+        trial.version = self.version = self.version + 1
+        self.in_memory.move_to_end(trial.number)
+
+    def _changed(self, trial: LiveTrial) -> None:
+        self._advance(trial)
+        if trial.is_finished:
+            self._unsaved.pop(trial.number, None)
+            self._retire(trial)
+        else:
+            self._unsaved[trial.number] = trial
+            self._committer.expect(self)
+
+    def drain(self, pending: Pending) -> None:
+        """An unfinished trial's row is written once a commit, however often it has changed."""
+        for trial in self._unsaved.values():
+            message = trial.message()
+            pending.add(trial.row(self._entry.id, message), size_of(message))
+        self._unsaved = {}
+
+    def _retire(self, trial: LiveTrial) -> None:
+        row = trial.row(self._entry.id, trial.message())
+        self._committer.record(row, row.nbytes)
+        self.totals.nbytes += row.nbytes
+        if trial.state == "COMPLETE":
+            if self.best is None or self._is_better(trial.value, self.best.value):
+                self.best = trial
+            if self._entry.settings.score and row.feasible and self._is_better(trial.value, self.totals.best):
+                self.totals.best = trial.value
+        self._recent.append((trial, row.nbytes, self._committer.latest))
+        self._recent_bytes += row.nbytes
+        while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
+            oldest, nbytes, self.stored_in = self._recent.popleft()
+            self._recent_bytes -= nbytes
+            self.stored_to = oldest.version
+            del self.in_memory[oldest.number]
+            self.by_creator.pop(oldest.created_by, None)
+
+    def _is_better(self, value: float | None, other: float | None) -> bool:
+        if value is None or other is None:
+            return value is not None
+        return value > other if self._entry.settings.goal == "max" else value < other
+
+    def changed_since(self, version: int) -> list[Trial]:
+        """Of those in memory."""
+        newest_first = takewhile(lambda trial: trial.version > version, reversed(self.in_memory.values()))
+        return [trial.message() for trial in newest_first]
+
+
+def stored_page(cursor: Cursor, collection: int, after: int, last: int) -> tuple[list[Trial], int]:
+    """Some megabytes of the finished trials whose versions lie between these two, and the version that they reach."""
+    finished = f"state NOT IN ('WAITING', 'RUNNING') AND version > {after}"
+    beyond = cursor.duck.execute(
+        f"""SELECT min(version) FROM (SELECT version, sum(bytes) OVER (ORDER BY version) AS total FROM {TRIALS}
+            WHERE collection = {collection} AND {finished} AND version <= {last}) WHERE total > {_PAGE_BYTES}"""
+    ).fetchall()[0][0]
+    end = last if beyond is None else beyond
+    return [trial for _, trial in read_trials(cursor, collection, f"{finished} AND version <= {end}")], end

@@ -1,0 +1,1 @@
+"""What reads and writes Optuna studies, apart from the storage itself. Only `stored` works without Optuna."""

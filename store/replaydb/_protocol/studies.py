@@ -1,0 +1,176 @@
+"""Optuna's studies and trials.
+
+Parameters, distributions and attributes travel as JSON text, in which NaN and Infinity are numbers. A `token` is
+random, and lets the engine recognise a request that is made again. Times are microseconds since 1970, UTC.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from replaydb._protocol.base import Change, Count, Message, Request, Write
+
+TRIAL_IDS_PER_STUDY = 10**9  # a trial's id is its study's id times this, plus its number
+
+Direction = Literal["min", "max"]
+TrialState = Literal["WAITING", "RUNNING", "COMPLETE", "PRUNED", "FAIL"]
+AttrScope = Literal["user", "system"]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Moment = Annotated[int, Meta(ge=-(2**56), le=2**57)]  # within what a TIMESTAMP holds
+
+FINISHED_STATES = ("COMPLETE", "PRUNED", "FAIL")
+
+
+class Trial(Message):
+    """Each of the four texts is a JSON object."""
+
+    number: Count
+    state: TrialState
+    values: list[float] | None = None
+    started: Moment | None = None
+    finished: Moment | None = None
+    params: str = "{}"
+    distributions: str = "{}"
+    user_attrs: str = "{}"
+    system_attrs: str = "{}"
+    steps: dict[Int64, float] = {}  # the intermediate values
+
+
+class Study(Message):
+    id: int
+    name: str
+    sql_name: str
+    directions: list[Direction]
+    user_attrs: str
+    system_attrs: str
+
+
+class StudyIds(Message):
+    by_name: dict[str, int]
+
+
+class TrialChanges(Message):
+    """If `epoch` is not the one that was asked about, the client forgets the trials that it has."""
+
+    epoch: int
+    version: int  # the next `after` if there are `more`, and otherwise the next `since`
+    more: bool
+    trials: list[Trial]
+
+
+class Verdict(Message):
+    """What became of a change to a trial."""
+
+    outcome: Literal["done", "missing", "finished", "taken", "incompatible"]
+    distribution: str = ""  # the one that an incompatible parameter has
+
+
+class Hold(Struct, array_like=True):
+    """Makes a running trial fail if its client goes away."""
+
+    retries: Count  # how often the same parameters may be enqueued again for that
+
+
+class ListStudies(Request[StudyIds]):
+    pass
+
+
+class GetStudy(Request[Study]):
+    study: Count
+
+
+class CreateStudy(Change[int | None]):
+    """Returns its id, or None if a study has that name."""
+
+    name: str
+    token: Int64
+    directions: Annotated[list[Direction], Meta(min_length=1)]
+    user_attrs: str = "{}"
+    system_attrs: str = "{}"
+
+
+class DeleteStudy(Change[None]):
+    study: Count
+
+
+class SetStudyAttr(Change[None]):
+    study: Count
+    scope: AttrScope
+    key: str
+    value: str
+
+
+class CreateTrial(Change[int]):
+    """Returns the trial's number. The one in `trial` is ignored."""
+
+    study: Count
+    token: Int64
+    trial: Trial
+    hold: Hold | None = None
+
+
+class AddTrials(Message):
+    """A part of a spool, which follows the CreateStudy of that name."""
+
+    name: str
+    trials: list[Trial]
+
+
+class SetTrialState(Change[Verdict]):
+    trial: Count
+    token: Int64
+    state: TrialState
+    values: list[float] | None
+    time: Moment
+    hold: Hold | None = None
+
+
+class GetTrial(Request[Trial]):
+    trial: Count
+
+
+class GetBestTrial(Request[Trial | None]):
+    """The first to complete with the best first value, whatever its constraints."""
+
+    study: Count
+
+
+class GetTrialChanges(Request[TrialChanges | None]):
+    """The trials that have changed since a version. With `if_waiting` it gives None unless some trial waits."""
+
+    study: Count
+    epoch: Int64
+    since: Count
+    after: Count
+    if_waiting: bool = False
+
+
+class TrialWrite(Write):
+    """Its result is a Verdict. `name` is empty, since the trial's id says where it belongs."""
+
+    trial: Count
+
+
+class SetTrialParam(TrialWrite):
+    key: str
+    value: str
+    distribution: str
+
+
+class SetTrialAttr(TrialWrite):
+    scope: AttrScope
+    key: str
+    value: str
+
+
+class ReportStep(TrialWrite):
+    step: Int64
+    value: float
+
+
+StudyWrite = SetTrialParam | SetTrialAttr | ReportStep
+StudyRequest = (
+    ListStudies | GetStudy | CreateStudy | DeleteStudy | SetStudyAttr
+    | CreateTrial | SetTrialState | GetTrial | GetBestTrial | GetTrialChanges
+)  # fmt: skip
+StudyResult = Trial | Study | StudyIds | TrialChanges | Verdict

@@ -1,0 +1,245 @@
+"""Storage: Optuna's interface over a store."""
+
+import copy
+import json
+import os
+import time
+import uuid
+from collections.abc import Container, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import optuna
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
+from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
+from optuna.storages import BaseStorage
+from optuna.storages._base import DEFAULT_STUDY_NAME_PREFIX
+from optuna.study import StudyDirection
+from optuna.study._frozen import FrozenStudy
+from optuna.trial import FrozenTrial, TrialState
+
+import replaydb
+from replaydb import _protocol as p
+from replaydb._core import arguments
+from replaydb._errors import InvalidInput, NotFound
+from replaydb._handles.studies import codec
+from replaydb._handles.studies.mirror import Mirror
+from replaydb.optuna._caller import is_optimize
+
+_logger = optuna.logging.get_logger("optuna.storages.replaydb")
+
+
+class Storage(BaseStorage):
+    """Keeps Optuna's studies in a store, which any number of processes and threads may share.
+
+        study = optuna.create_study(storage=Storage("run.duckdb"), study_name="tuning", load_if_exists=True)
+
+    `store` is a path, a replaydb:// address or an open Store. Other options, such as `token` or `readonly`, go to
+    `replaydb.open`, and it raises what that does.
+
+    A trial that `study.optimize` is running fails if its process dies. Its parameters are then enqueued again, up
+    to `retries` times. A trial from `study.ask()` outlives its process, so that another can tell it, unless
+    `fail_asked` is set.
+
+    Choices and attributes must be JSON values or numpy's; anything else raises InvalidType.
+    """
+
+    def __init__(
+        self, store: str | os.PathLike[str] | replaydb.Store, *, retries: int = 0, fail_asked: bool = False,
+        **options: Any,
+    ) -> None:  # fmt: skip
+        self._hold = p.Hold(arguments.whole("retries", retries))
+        self._fail_asked = arguments.flag("fail_asked", fail_asked)
+        self._owns_store = not isinstance(store, replaydb.Store)
+        if not isinstance(store, replaydb.Store):
+            store = replaydb.open(store, **options)
+        elif options:
+            raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
+        self._store, self._connection = store, store._connection
+        self._mirrors: dict[tuple[str, int], Mirror] = {}  # by client too, since a forked child cannot use their locks
+
+    @property
+    def store(self) -> replaydb.Store:
+        """The store that holds the studies, for SQL and for other collections."""
+        return self._store
+
+    def close(self) -> None:
+        """Close the store, unless it was open when it was given. The end of the process does that too."""
+        if self._owns_store:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy carries the store's address, and none of its trials."""
+        return self.__dict__ | {"_connection": None, "_mirrors": {}, "_owns_store": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._connection = self._store._connection
+
+    def __repr__(self) -> str:
+        return f"<Storage {self._connection.address.location}>"
+
+    # Studies
+
+    def create_new_study(self, directions: Sequence[StudyDirection], study_name: str | None = None) -> int:
+        name = f"{DEFAULT_STUDY_NAME_PREFIX}{uuid.uuid4()}" if study_name is None else study_name
+        if not (goals := list(map(codec.direction_of, directions))):
+            raise InvalidInput("A study needs at least one direction.")
+        study = self._connection.call(p.CreateStudy(arguments.text("study_name", name), codec.new_token(), goals))
+        if study is None:
+            raise DuplicatedStudyError(f"{self._connection.address.location} has a study named {name!r} already.")
+        _logger.info(f"A new study created in {self._connection.address.location} with name: {name}")
+        return study
+
+    def delete_study(self, study_id: int) -> None:
+        self._connection.call(p.DeleteStudy(_id(study_id)))
+        self._mirrors.pop((self._connection.client, study_id), None)
+
+    def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
+        self._connection.call(p.SetStudyAttr(_id(study_id), "user", _key(key), codec.attr_to_json("user", key, value)))
+
+    def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
+        text = codec.to_json("The attribute", key, value)
+        self._connection.call(p.SetStudyAttr(_id(study_id), "system", _key(key), text))
+
+    def get_study_id_from_name(self, study_name: str) -> int:
+        ids = self._connection.call(p.ListStudies()).by_name
+        if study_name not in ids:
+            names = ", ".join(map(repr, list(ids)[:10])) + ", ..." * (len(ids) > 10)
+            raise NotFound(f"The store has no study named {study_name!r}. Its studies are: {names or 'none yet'}.")
+        return ids[study_name]
+
+    def _study(self, study_id: int) -> p.Study:
+        return self._connection.call(p.GetStudy(_id(study_id)))
+
+    def get_study_name_from_id(self, study_id: int) -> str:
+        return self._study(study_id).name
+
+    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
+        return [codec.DIRECTIONS[direction] for direction in self._study(study_id).directions]
+
+    def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
+        return dict(json.loads(self._study(study_id).user_attrs))
+
+    def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
+        return dict(json.loads(self._study(study_id).system_attrs))
+
+    def get_all_studies(self) -> list[FrozenStudy]:
+        studies = []
+        for study_id in self._connection.call(p.ListStudies()).by_name.values():
+            try:
+                study = self._study(study_id)
+            except NotFound:  # deleted meanwhile
+                continue
+            directions = [codec.DIRECTIONS[direction] for direction in study.directions]
+            user_attrs, system_attrs = json.loads(study.user_attrs), json.loads(study.system_attrs)
+            studies.append(FrozenStudy(study.name, None, user_attrs, system_attrs, study_id, directions=directions))
+        return studies
+
+    # Changing trials
+
+    def _hold_if_ours(self) -> p.Hold | None:
+        return self._hold if self._fail_asked or is_optimize() else None
+
+    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        if template_trial is None:
+            trial, hold = p.Trial(0, "RUNNING", started=_now()), self._hold_if_ours()
+        else:
+            trial, hold = codec.encode_trial(template_trial), None
+        number = self._connection.call(p.CreateTrial(_id(study_id), codec.new_token(), trial, hold))
+        return study_id * p.TRIAL_IDS_PER_STUDY + number
+
+    def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
+        hold = self._hold_if_ours() if state == TrialState.RUNNING else None
+        numbers = None if values is None else list(map(float, values))
+        request = p.SetTrialState(_id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold)
+        return _checked(self._connection.call(request), trial_id).outcome == "done"
+
+    def _write(self, write: p.StudyWrite) -> p.Verdict:
+        """It waits for the owner but not for the disk, so a worker that dies next has left its parameters."""
+        while not isinstance(verdict := self._connection.apply(write), p.Verdict):
+            pass  # the owner died between committing it and answering, and a repeat does no harm
+        return _checked(verdict, write.trial)
+
+    def set_trial_param(
+        self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
+    ) -> None:
+        described = codec.distribution_to_json(param_name, distribution)
+        value = codec.to_json("Parameter", param_name, distribution.to_external_repr(param_value_internal))
+        verdict = self._write(p.SetTrialParam("", _id(trial_id), _key(param_name), value, described))
+        if verdict.outcome == "incompatible":
+            earlier = codec.distribution_of(verdict.distribution)
+            check_distribution_compatibility(earlier, distribution)  # for the error that Optuna's users know
+            raise InvalidInput(f"Parameter {param_name!r} is drawn from {earlier}, and cannot be from {distribution}.")
+
+    def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
+        self._write(p.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
+
+    def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
+        self._write(p.SetTrialAttr("", _id(trial_id), "user", _key(key), codec.attr_to_json("user", key, value)))
+
+    def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
+        self._write(p.SetTrialAttr("", _id(trial_id), "system", _key(key), codec.attr_to_json("system", key, value)))
+
+    # Reading trials
+
+    def get_trial(self, trial_id: int) -> FrozenTrial:
+        trial = self._connection.call(p.GetTrial(_id(trial_id)))
+        return codec.decode_trial(trial_id // p.TRIAL_IDS_PER_STUDY, trial)
+
+    def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
+        if not 0 <= trial_number < self.get_n_trials(study_id):
+            raise NotFound(f"The study has no trial with the number {trial_number}.")
+        return study_id * p.TRIAL_IDS_PER_STUDY + trial_number
+
+    def get_n_trials(self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None) -> int:
+        if state is not None:
+            return super().get_n_trials(study_id, state)
+        return self._connection.call(p.GetStats(self._study(study_id).name)).rows
+
+    def get_best_trial(self, study_id: int) -> FrozenTrial:
+        best = self._connection.call(p.GetBestTrial(_id(study_id)))
+        if best is None:
+            raise ValueError("The study has no complete trial yet.")
+        if len(best.values or ()) > 1:
+            raise RuntimeError("A study with several objectives has no one best trial. Use study.best_trials.")
+        return codec.decode_trial(study_id, best)
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        key = self._connection.client, _id(study_id)
+        mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
+        if states == (TrialState.WAITING,):
+            trials = mirror.waiting()
+        else:
+            trials = mirror.trials() if states is None else [t for t in mirror.trials() if t.state in states]
+        return copy.deepcopy(trials) if deepcopy else trials
+
+
+def _now() -> int:
+    return time.time_ns() // 1000
+
+
+def _id(given: int) -> int:
+    if not 0 <= given <= 2**62:
+        raise NotFound(f"No study or trial has the id {given}.")
+    return int(given)
+
+
+def _key(name: str) -> str:
+    return arguments.text("A name", name)
+
+
+def _checked(verdict: p.Verdict, trial_id: int) -> p.Verdict:
+    if verdict.outcome == "missing":
+        raise NotFound(f"The store has no trial with the id {trial_id}. Its study may have been deleted.")
+    if verdict.outcome == "finished":
+        raise UpdateFinishedTrialError(f"Trial {trial_id % p.TRIAL_IDS_PER_STUDY} has finished, so it cannot change.")
+    return verdict
