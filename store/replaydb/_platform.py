@@ -1,6 +1,7 @@
 """Everything that differs between Linux, macOS and Windows."""
 
 import errno
+import mmap
 import os
 import select
 import socket
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from replaydb._errors import AccessDenied
 
@@ -193,11 +194,50 @@ def _flush_drive(descriptor: int) -> None:
                 raise
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> int:
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
     if sys.platform == "win32":
         os.lseek(descriptor, offset, os.SEEK_SET)
         return os.write(descriptor, data)
     return os.pwrite(descriptor, data, offset)
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    if sys.platform == "win32":
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+    return os.pread(descriptor, size, offset)
+
+
+def memory_file() -> IO[bytes]:
+    """A file with no name that needs no disk, where the system has such files."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("replaydb"), "r+b", buffering=0)
+    import tempfile
+
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Grow a file, and take its space now. A write through a map that finds no space is a fatal signal."""
+    start = file.seek(0, os.SEEK_END)
+    if sys.platform == "linux" and size > start:
+        os.posix_fallocate(file.fileno(), start, size - start)
+    while (left := size - file.seek(0, os.SEEK_END)) > 0:
+        file.write(bytes(min(left, 2**20)))
+
+
+def discard(file: IO[bytes], pages: mmap.mmap) -> None:
+    """Free a mapped file's space although others still map it. They then read zeros.
+
+    On tmpfs, reading what was freed takes space again, and is a fatal signal if there is none. So a file stays whole
+    on one that has a limit; that of `memory_file` has none.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            device = os.fstat(file.fileno()).st_dev
+            mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+            if not any(mount[2] == f"{os.major(device)}:{os.minor(device)}" and "tmpfs" in mount for mount in mounts):
+                pages.madvise(mmap.MADV_REMOVE)
 
 
 def open_beside_duckdb(path: Path) -> int | None:

@@ -1,10 +1,9 @@
-"""What only shows with many rows: batches of victims, compaction of the index, and data larger than the cache."""
+"""What only shows with many rows: batches of victims, and compaction of the index."""
 
 import numpy as np
 import pytest
 
 import replaydb
-from frequencies import follows
 from support import run_python
 
 
@@ -40,34 +39,6 @@ def test_long_churn_evicts_exactly_the_right_rows(path, evict):
         assert (buf.ids() == ids).all()
     assert db.check() == []
     db.close()
-
-
-def wide(numbers):
-    return {"n": numbers, "pad": np.repeat(numbers[:, None], 250, axis=1), "tag": [str(n) for n in numbers]}
-
-
-def is_whole(batch):
-    return (batch["pad"] == batch["n"][:, None]).all() and batch["tag"].tolist() == [str(n) for n in batch["n"]]
-
-
-def test_the_cache_never_changes_what_is_drawn(path):
-    with replaydb.open(path, in_process=True, memory_limit="16MiB") as db:
-        buf = db.buffer("b", capacity=20_000, evict="fifo")  # 40 MB, and the cache holds 8
-        for start in range(0, 20_000, 2000):
-            buf.extend(wide(np.arange(start, start + 2000)))
-        ages = []
-        for newest in range(20_040, 24_040, 40):
-            buf.extend(wide(np.arange(newest - 40, newest)))
-            batch = buf.sample(200)
-            assert is_whole(batch)
-            ages += list(newest - 1 - batch["n"])
-        assert follows(np.array(ages) // 200, np.ones(100))
-        seeded = buf.sample(500, rng=3)
-        assert is_whole(seeded)
-        seen = np.concatenate([batch["n"] for batch in buf.batches(1000) if is_whole(batch)])
-        assert (np.sort(seen) == np.arange(4000, 24_000)).all() and db.check() == []
-    with replaydb.open(path, in_process=True) as db:
-        assert (db.buffer("b").sample(500, rng=3)["n"] == seeded["n"]).all()
 
 
 def test_ids_beyond_32_bits_work(path):

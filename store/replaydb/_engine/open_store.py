@@ -19,7 +19,7 @@ from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
-from replaydb._engine.rows.cache import Memory
+from replaydb._engine.rows.cache import CacheFiles, Memory
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import views
 from replaydb._engine.storage.checkpoints import Checkpoints
@@ -48,7 +48,7 @@ class OpenStore:
             self.committer = Committer(self.database, self._checkpoints, backlog_limit)
             on_failure.callback(self.committer.stop)
             self.lock = self.committer.lock
-            self.context = Context(self.committer, Memory(memory_limit // 2))
+            self.context = Context(self.committer, Memory(memory_limit // 2), CacheFiles(self.database.scratch))
             with self.committer.writer.held(), self.lock:
                 self.registry = Registry(self.context, entries)
                 self.clients = Clients(self.committer, self.database.writer, lease)
@@ -76,10 +76,18 @@ class OpenStore:
             ticks += 1
             try:
                 self.queries.stop_overdue()
+                self._tidy_caches()
                 if ticks % _WATCHES_PER_ROLL_CALL == 0:
                     self.roll_call()
             except Exception:  # dead workers' claims would otherwise stay for ever
                 logging.getLogger("replaydb").exception("Could not check on the clients; trying again")
+
+    def _tidy_caches(self) -> None:
+        if self.context.files.holders and self.lock.acquire(timeout=_WATCH_SECONDS):
+            try:
+                self.context.files.tidy(writers_are_stuck=bool(self.committer.fault))
+            finally:
+                self.lock.release()
 
     def roll_call(self) -> None:
         """Free whatever is held by those who have died."""
@@ -143,6 +151,7 @@ class OpenStore:
             finally_.callback(self._close_file)
             finally_.callback(committer.close)
             with self.lock:
+                self.context.files.close()
                 self.ids.settle()
             if database.keeps_changes and (database.commits or committer.latest > committer.durable):
                 with suppress(Error):  # the packed logs have it all

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.rows.cache import Memory
+from replaydb._engine.rows.cache import CacheFiles, Memory
 from replaydb._engine.storage.sql_order import SqlOrder
 
 
@@ -14,6 +14,7 @@ from replaydb._engine.storage.sql_order import SqlOrder
 class Context:
     committer: Committer
     memory: Memory
+    files: CacheFiles
     sql_order: SqlOrder = field(default_factory=SqlOrder)
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     waiters: int = 0

@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.arrays import Array, from_bytes, last_of_each
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.changes import Place, RowsAppended, RowsRemoved, RowsReplaced, RowsWritten, now
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
+from replaydb._engine.rows.filling import Filler
 from replaydb._engine.rows.index import PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
@@ -53,7 +54,7 @@ class RowSet:
     def __init__(self, context: Context, table: RowTable, derived: Sequence[Derived] = ()) -> None:
         self.table, self.layout = table, table.layout
         self.index = Index(self._account)
-        self.cache = Cache(context.memory, self.index, self.layout)
+        self.cache = Cache(context.memory, context.files, self.index, self.layout)
         self.watchers: list[Watcher] = []
         self.nbytes = 0
         self.next_seq = 0
@@ -62,6 +63,7 @@ class RowSet:
         self.closed = False
         self._context, self._committer, self._derived = context, context.committer, derived
         self._tick = 0
+        self._filler = Filler(context.committer.lock, self._fill_from)
         self.place = Place(table.name, table.collection, table.part)
         self.recency = PackedLog(context.committer, self.place, self.index, "tick")
         self._columns = tuple((column.name, column.form) for column in table.columns)
@@ -191,28 +193,42 @@ class RowSet:
         self.index.tick[positions] = tick
         self.recency.note(positions, tick)
 
-    def read(self, positions: Array, *, unlock: bool = True, admit: bool = True) -> Rows:
-        """These rows. With `unlock`, others may have changed the positions by the time it returns."""
-        index = self.index
+    def check_size(self, positions: Array) -> None:
         if len(positions) * self.layout.fixed_bytes > MAX_BATCH_BYTES or (
             self.layout.variable and self.size_of(positions) > MAX_BATCH_BYTES
         ):
             raise InvalidInput(f"One call returns at most {MAX_BATCH_BYTES >> 30} GiB of rows. Ask for fewer.")
+
+    def read(self, positions: Array, *, unlock: bool = True, admit: bool = True, sample: bool = False) -> Rows:
+        """These rows. With `unlock`, others may have changed the positions by the time it returns.
+
+        A `sample` says that more scattered reads will follow, so a cache on the disk is worth mapping.
+        """
+        index = self.index
+        self.check_size(positions)
         slots, ids = index.slot.take(positions), index.id.take(positions)
-        if self.cache.count == index.count or slots.min(initial=0) != UNCACHED:
-            return self.cache.gather(slots, ids)
-        rows = Rows.blank(self.layout, ids)
-        hits, misses = np.flatnonzero(slots != UNCACHED), np.flatnonzero(slots == UNCACHED)
-        rows.put(hits, self.cache.gather(slots[hits], ids[hits]))
+        complete = self.cache.count == index.count or slots.min(initial=0) != UNCACHED
+        hits = slice(None) if complete else np.flatnonzero(slots != UNCACHED)
+        if (cached := self.cache.gather(slots[hits], ids[hits], sample)) is None:
+            return self.read(positions, unlock=unlock, admit=admit)
+        if isinstance(hits, slice):
+            return cached
+        rows, misses = Rows.blank(self.layout, ids), np.flatnonzero(slots == UNCACHED)
+        rows.put(hits, cached)
         seqs, places = np.unique(index.seq[positions[misses]].astype(np.int64), return_inverse=True)
-        rewrites = self.rewrites
+        rows.put(misses, self._fetch_uncached(seqs, ids[misses[last_of_each(places)]], unlock, admit).take(places))
+        return rows
+
+    def _fetch_uncached(self, seqs: Array, ids: Array, unlock: bool, admit: bool) -> Rows:
+        index, rewrites, losses = self.index, self.rewrites, self.cache.losses
         fetched = self._fetch(seqs, unlock)
-        if admit and not self.closed and self.rewrites == rewrites:
+        fetched.ids = ids
+        # A row that was given new values meanwhile is in the cache already, unless the cache has lost rows.
+        if admit and not self.closed and (self.rewrites == rewrites or self.cache.losses == losses):
             found = index.find_seqs(seqs)
             wanted = np.flatnonzero((found >= 0) & (index.slot[found] == UNCACHED))
-            self.cache.admit(found[wanted], fetched.take(wanted))
-        rows.put(misses, fetched.take(places))
-        return rows
+            self.cache.admit(found[wanted], fetched if len(wanted) == len(seqs) else fetched.take(wanted))
+        return fetched
 
     def _fetch(self, seqs: Array, unlock: bool) -> Rows:
         """Rows that the tables still lack are taken from the changes that hold them."""
@@ -240,19 +256,37 @@ class RowSet:
         return max(1, CHUNK_BYTES * len(self) // max(self.nbytes, 1))
 
     def warm(self) -> bool:
-        """Bring every row into the cache if they all fit, and say whether they do. It may release the lock."""
-        if self.cache.count == len(self):
-            return True
-        if not self.cache.reserve(len(self), self.nbytes - len(self) * self.layout.fixed_bytes):
+        """Have every row brought into the cache if they all fit, and say whether they do. It may release the lock.
+
+        It does not wait long, so the last rows of a large set arrive later.
+        """
+        if not self._fits_cache():
             return False
-        index = self.index
-        seqs = index.seq[: index.end][index.alive[: index.end] & (index.slot[: index.end] == UNCACHED)]
-        step = 4 * self.chunk_rows()
-        for start in range(0, len(seqs), step):
-            positions = index.find_seqs(seqs[start : start + step])
-            self.read(positions[positions >= 0])
+        if self.cache.count < len(self):
+            if self.nbytes > CHUNK_BYTES:
+                self._filler.fill()
+            else:
+                self._fill(slice(0, self.index.end))
             self.still_current()
         return True
+
+    def _fits_cache(self) -> bool:
+        return self.cache.reserve(len(self), self.nbytes - len(self) * self.layout.fixed_bytes)
+
+    def _fill_from(self, seq: int) -> int | None:
+        index = self.index
+        if self.closed or self.cache.count == len(self) or not self._fits_cache():
+            return None
+        start = index.first_from(seq)
+        span = slice(start, min(start + self.chunk_rows(), index.end))
+        following = index.seq.item(span.stop) if span.stop < index.end else None
+        self._fill(span)
+        return following
+
+    def _fill(self, span: slice) -> None:
+        index = self.index
+        if len(missing := span.start + np.flatnonzero(index.alive[span] & (index.slot[span] == UNCACHED))):
+            self._fetch_uncached(index.seq[missing].astype(np.int64), index.id[missing], unlock=True, admit=True)
 
     def still_current(self) -> None:
         if self.closed:

@@ -65,7 +65,7 @@ class Sampler:
 
     def read(self, draw: Draw) -> Rows:
         if draw.ahead is None:
-            return self._rowset.read(draw.positions, admit=self._all_cached)
+            return self._rowset.read(draw.positions, admit=self._all_cached, sample=True)
         which, ready = draw.ahead
         if len(which) == len(draw.positions):
             return ready

@@ -131,7 +131,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
             if request.goals:
                 positions = np.concatenate([positions, self._goal_frames(draw.positions, request)], axis=1)
         self.count_samples(len(draw.positions))
-        drawn = draw.with_rows(self.rows.read(positions.reshape(-1)))
+        drawn = draw.with_rows(self.rows.read(positions.reshape(-1), sample=True))
         drawn.lengths, drawn.widths = lengths.tobytes(), widths.tobytes() if request.across else b""
         return drawn
 
