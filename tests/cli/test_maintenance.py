@@ -1,4 +1,4 @@
-"""backup, compact, upgrade, repair, clear and drop."""
+"""backup, compact, upgrade, repair, delete, clear and drop."""
 
 import io
 import sys
@@ -79,3 +79,14 @@ def test_repair_says_what_it_dropped(cli, tmp_path):
     assert (tmp_path / "run.duckdb.damaged-1" / log.name).read_bytes() == data
     assert "nothing was changed" in cli("repair", path).out
     assert 15 <= cli("info", path, "--json").json()["collections"][0]["rows"] < 20
+
+
+def test_delete_counts_whole_episodes_before_it_asks(cli, db, store, name):
+    eps = db.episodes(name)
+    episodes = [eps.add_episode([0, 1, 2], [0, 0], [0.0, reward]) for reward in (1.0, 2.0, 3.0)]
+    db.flush()
+    assert "Delete 2 rows" in cli("delete", store, name, "--where", "reward = 2").err and len(eps) == 6
+    assert "Deleted 2 rows" in cli("delete", store, name, "--where", "reward = ?", "-p", "2", "-y").out
+    assert "Deleted 2 rows" in cli("delete", store, name, "--id", episodes[0], "--id", episodes[1], "-y").out
+    assert cli("delete", store, name, "-y").code == 2 and cli("delete", store, name, "--where", "nope").code == 1
+    assert [step["reward"] for step in eps] == [0, 3]

@@ -1,4 +1,4 @@
-"""A buffer agrees with a plain-Python model through any run of adds, reads, evictions and reopens."""
+"""A buffer agrees with a plain-Python model through any run of adds, edits, reads, evictions and reopens."""
 
 import math
 import shutil
@@ -84,6 +84,30 @@ class BufferMachine(RuleBasedStateMachine):
     def extend(self, values):
         ids = self.buf.extend({"r": [score for score, _ in values], "raw": [b"x" * size for _, size in values]})
         self.model.add(ids.tolist(), values)
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data(), values=st.lists(ROWS, min_size=1, max_size=4), names=st.sampled_from(["r", "raw", "r raw"]))
+    def update(self, data, values, names):
+        rows = [data.draw(st.sampled_from(self.model.rows)) for _ in values]
+        columns = {"r": [score for score, _ in values], "raw": [b"x" * size for _, size in values]}
+        assert self.buf.update([row.id for row in rows], {name: columns[name] for name in names.split()}) == len(rows)
+        for row, (score, size) in zip(rows, values, strict=True):
+            row.score, row.size = row.score if names == "raw" else score, row.size if names == "r" else size
+        self.model.enforce()
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data())
+    def delete(self, data):
+        row = data.draw(st.sampled_from(self.model.rows))
+        assert self.buf.delete([row.id, row.id]) == 1
+        self.model.rows.remove(row)
+
+    @precondition(lambda self: self.model.rows)
+    @rule(score=st.sampled_from([0.0, 2.0]))
+    def delete_where(self, score):
+        kept = [row for row in self.model.rows if row.score != score]
+        assert self.buf.delete(where="r = ?", params=[score]) == len(self.model.rows) - len(kept)
+        self.model.rows = kept
 
     @precondition(lambda self: self.model.rows)
     @rule(data=st.data())

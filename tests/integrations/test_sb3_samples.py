@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+import replaydb
 from replaydb.sb3 import ReplayBuffer
 
 BOX = spaces.Box(-9, 9, (3,), np.float32)
@@ -193,3 +194,23 @@ def test_drawing_ahead_stops_once_another_writer_is_seen_and_at_reset(db):
     buffer.reset()
     add(1)
     assert (buffer.sample(64).observations == 1100).all()
+
+
+@pytest.mark.parametrize("edit", ["update", "delete", "clear"])
+def test_drawing_ahead_serves_nothing_that_another_client_has_changed(path, edit):
+    with replaydb.open(path) as db, replaydb.open(path) as other:
+        buffer, add = counting_buffer(db, 2000)
+        add(1100)
+        steps = other["replay"]
+        for _ in range(10):
+            buffer.sample(64)
+        if edit == "update":
+            steps.update(steps.ids(), {"reward": np.float32(1)})
+        elif edit == "delete":
+            steps.delete(where="reward > -1000")
+        else:
+            steps.clear()
+            add(1)
+        for _ in range(100):
+            found = buffer.sample(64)
+            assert (found.rewards == 1).all() if edit == "update" else (found.observations >= 1000).all()

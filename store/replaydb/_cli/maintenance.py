@@ -62,6 +62,33 @@ def repair(store: FileArgument) -> None:
 
 
 @app.command()
+def delete(
+    store: StoreArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A buffer or episode set.")],
+    ids: Annotated[
+        list[int] | None,
+        typer.Option("--id", min=0, max=2**63 - 1, help="A row's or episode's id. Repeat it for more."),
+    ] = None,
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="Delete the rows that meet this condition.")] = None,
+    params: Annotated[
+        list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ?, as text.")
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Delete some rows of a collection, with the rest of their episodes or groups."""
+    if bool(ids) == (where is not None) or (params and where is None):
+        raise typer.BadParameter("Give either --id or --where. `replaydb clear` deletes every row.")
+    with open_existing(store) as db:
+        if not isinstance(collection := db[name], replaydb.Buffer | replaydb.Episodes):
+            raise replaydb.InvalidInput(f"{name!r} is not a buffer or an episode set, so its rows cannot be deleted.")
+        chosen = ids or collection.ids(where, params or None)
+        if count := collection._count_doomed(chosen):
+            _confirm(f"Delete {counted(count, 'row')} of {name!r}?", yes)
+            count = collection.delete(chosen)
+    say(f"Deleted {counted(count, 'row')} of {name!r}.")
+
+
+@app.command()
 def clear(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> None:
     """Delete a collection's rows. Its settings, fields and ledger stay."""
     with open_existing(store) as db:

@@ -101,14 +101,15 @@ def seconds(name: str, value: Any) -> float:
     return math.inf if value is None or value == math.inf else number(name, value, 0)
 
 
-def id_array(ids: Any) -> Array:
+def id_array(ids: Any, *, any_shape: bool = False) -> Array:
     try:
         array = np.asarray(ids if hasattr(ids, "__array__") or np.isscalar(ids) else list(ids))
     except (TypeError, ValueError):
         array = np.asarray(None)
-    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InvalidType(f"ids must be a flat sequence of integers, such as batch.ids; got {brief(ids)}.")
-    return array.astype(np.int64, copy=False).reshape(-1)
+    if (array.ndim > 1 and not any_shape) or (array.size and array.dtype.kind not in "iu"):
+        form = "an array" if any_shape else "a flat sequence"
+        raise InvalidType(f"ids must be {form} of integers, such as batch.ids; got {brief(ids)}.")
+    return array.astype(np.int64, copy=False).reshape(array.shape if any_shape else -1)
 
 
 def generator(rng: Rng) -> np.random.Generator:

@@ -8,7 +8,7 @@ import msgspec
 
 from replaydb._core import arguments
 from replaydb._core.embedding import vector_spec
-from replaydb._core.rows.fields import SYSTEM_COLUMNS, Spec
+from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
 from replaydb._core.sizes import parse_size
 from replaydb._errors import InvalidInput, InvalidType
 
@@ -172,6 +172,16 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
     for role in ("score", "embedding") if settings.declared else ():
         if (name := getattr(settings, role)) is not None and not any(s.path == (name,) for s in specs):
             raise InvalidInput(f"{role}={name!r} is not one of the declared fields.")
+
+
+def check_updatable(kind: Kind, settings: Settings, paths: Iterable[Path]) -> None:
+    """Refuse new values for the fields that tie a row to others."""
+    for name in (path[0] for path in paths):
+        if kind == "episodes" and name in ("obs", *_DERIVED_COLUMNS[kind], *(s.name for s in OWN_FIELDS[kind])):
+            raise InvalidInput(
+                f"Field {name!r} cannot be updated: in an episode set only the reward, the action and extra "
+                "fields can. Delete the episode and add it again."
+            )
 
 
 def reserved_name(name: str) -> InvalidInput:

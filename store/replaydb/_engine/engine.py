@@ -86,6 +86,7 @@ class Engine:
             if self._has_replaced(store):
                 return self.exchange(client, envelope)
             reply.failure = _failure(error)
+        store.context.promises.wait_out()
         reply.applied, reply.committed = client.applied, client.committed
         reply.settings_version, reply.fault = store.registry.settings_version, store.committer.fault
         return reply

@@ -1,6 +1,6 @@
 """What reads return."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -110,3 +110,18 @@ class Batch:
 
 
 _NO_ROWS = Packed(b"", b"", b"", [])
+
+
+def with_gaps(columns: Mapping[str, Any] | Batch) -> Mapping[str, Any]:
+    """A batch as columns in which absent values stay absent."""
+    if not isinstance(columns, Batch):
+        return columns
+    return nest(
+        (
+            path,
+            values
+            if (present := columns.present(*path)).all()
+            else [v if has else None for v, has in zip(values, present, strict=True)],
+        )
+        for path, values in flatten(dict(columns.items()))
+    )

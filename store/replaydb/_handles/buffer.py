@@ -9,17 +9,17 @@ from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
 from replaydb._core.rows import packing
-from replaydb._core.rows.fields import flatten, nest
 from replaydb._core.rows.layout import Rows
 from replaydb._errors import InvalidInput
-from replaydb._handles.batch import Batch
+from replaydb._handles.batch import Batch, with_gaps
+from replaydb._handles.editing import Editable
 from replaydb._handles.table import Table
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 Columns = Mapping[str, Any] | Batch
 
 
-class Buffer(Table):
+class Buffer(Table, Editable):
     """Get one from `Store.buffer`."""
 
     def add(self, row: Mapping[str, Any], *, timeout: float | None = DEFAULT_TIMEOUT) -> int:
@@ -59,7 +59,7 @@ class Buffer(Table):
 
     def __call__(self, columns: Columns | None = None, /, **named: Any) -> Array:
         """`extend`, for use as an after-step callback that is given a dict of columns or keywords."""
-        return self.extend({**(_with_gaps(columns) if columns is not None else {}), **named})
+        return self.extend({**(with_gaps(columns) if columns is not None else {}), **named})
 
     def stage(self, columns: Columns, pool: str = "new") -> Array:
         """Like `extend`, but the rows stay unseen in a named pool until `refresh`.
@@ -77,25 +77,10 @@ class Buffer(Table):
 
     def _rows(self, columns: Columns) -> Rows:
         encoder = self._encoder.current()
-        values, count = packing.columns_of(encoder.chosen(packing.values_of("columns", _with_gaps(columns))))
+        values, count = packing.columns_of(encoder.chosen(packing.values_of("columns", with_gaps(columns))))
         if not count:
             return Rows.blank(encoder.packer.layout, np.zeros(0, np.int64))
         rows = encoder.columns(values, count)
         first = self._connection.take_ids(count)
         rows.ids = np.arange(first, first + count)
         return rows
-
-
-def _with_gaps(columns: Columns) -> Mapping[str, Any]:
-    """A batch as columns in which absent values stay absent."""
-    if not isinstance(columns, Batch):
-        return columns
-    return nest(
-        (
-            path,
-            values
-            if (present := columns.present(*path)).all()
-            else [v if has else None for v, has in zip(values, present, strict=True)],
-        )
-        for path, values in flatten(dict(columns.items()))
-    )

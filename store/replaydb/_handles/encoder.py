@@ -69,9 +69,13 @@ class Encoder:
         return packer.layout, record, blobs
 
     def columns(
-        self, columns: Values, count: int, learn: Callable[[Values], Iterable[Spec]] = packing.learn_columns
-    ) -> Rows:
+        self, columns: Values, count: int, learn: Callable[[Values], Iterable[Spec]] = packing.learn_columns,
+        *, patch: bool = False,
+    ) -> Rows:  # fmt: skip
+        """A `patch` has only the fields that are given, where other rows have all."""
+
         def pack(packer: Packer) -> Rows:
+            packer = Packer.of(packer.layout.only(columns)) if patch else packer
             fixed = packer.layout.fixed_bytes
             _check_batch(count * fixed)
             rows = packer.pack_columns(columns, count)

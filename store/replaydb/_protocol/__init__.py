@@ -7,6 +7,7 @@ little-endian bytes: ids as int64, and scores, weights and priorities as float64
 
 from replaydb._protocol.base import *
 from replaydb._protocol.collections import *
+from replaydb._protocol.edits import *
 from replaydb._protocol.embeddings import *
 from replaydb._protocol.envelope import *
 from replaydb._protocol.episodes import *

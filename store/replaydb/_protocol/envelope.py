@@ -12,6 +12,7 @@ from replaydb._protocol.base import (
     Token,
 )
 from replaydb._protocol.collections import CollectionRequest, CollectionResult
+from replaydb._protocol.edits import EditRequest, EditWrite
 from replaydb._protocol.embeddings import EmbeddingRequest, EmbeddingResult
 from replaydb._protocol.episodes import EpisodeWrite
 from replaydb._protocol.rows import RowRequest, RowResult, RowWrite
@@ -19,8 +20,10 @@ from replaydb._protocol.searches import SearchRequest, SearchResult, SearchWrite
 from replaydb._protocol.store import StoreRequest, StoreResult
 from replaydb._protocol.studies import StudyRequest, StudyResult, StudyWrite
 
-AnyWrite = RowWrite | EpisodeWrite | SearchWrite | StudyWrite
-AnyRequest = CollectionRequest | RowRequest | EmbeddingRequest | SearchRequest | StoreRequest | StudyRequest
+AnyWrite = RowWrite | EditWrite | EpisodeWrite | SearchWrite | StudyWrite
+AnyRequest = (
+    CollectionRequest | RowRequest | EditRequest | EmbeddingRequest | SearchRequest | StoreRequest | StudyRequest
+)
 AnyResult = (
     CollectionResult | RowResult | EmbeddingResult | SearchResult | StoreResult | StudyResult
     | Held | Texts | bytes | bool | int

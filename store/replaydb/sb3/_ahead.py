@@ -1,5 +1,6 @@
 """Uniform samples that cost one request for many batches."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,16 +9,41 @@ import numpy as np
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.fields import Path, flatten, nest
 from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._protocol import Stats
+from replaydb._protocol import PROMISE_SECONDS, Promise, Stats
 
 _NAMES = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _MOST_BATCHES = 64
 _MOST_BYTES = 2**22
 _MOST_RECENT = 1024  # also the fewest steps to draw ahead among, so that no recent one is ever evicted
+_PLAIN_FETCHES = 256  # after an edit, since an editor waits for each promise that it breaks
 
 
 def seed() -> int:
     return int(np.random.random() * 2**53)  # the algorithm's `seed` is in numpy's global state
+
+
+class Unedited:
+    """Tells whether any process has updated or deleted steps, at the cost of one request every 50 ms."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+        self._stamp: int | None = None
+        self._trusted_until = 0.0
+        self._refusals = 0
+
+    def holds(self) -> bool:
+        """Whether what was fetched since it last said no may still be served. After a no, it says no for a while."""
+        if (asked := time.monotonic()) < self._trusted_until:
+            return True
+        if self._refusals:
+            self._refusals -= 1
+            return False
+        stamp = self._episodes._connection.call(Promise(self._episodes.name))
+        if self._stamp not in (None, stamp):
+            self._stamp, self._refusals = None, _PLAIN_FETCHES
+            return False
+        self._stamp, self._trusted_until = stamp, asked + PROMISE_SECONDS
+        return True
 
 
 class DrawnAhead:
@@ -25,7 +51,7 @@ class DrawnAhead:
 
     Each draw is still uniform over the steps held now. It falls on a step added since the fetch with that
     step's own chance, and is otherwise the next fetched draw that has not been evicted. Fetches grow while
-    nobody else is seen to write, and stop when someone is.
+    nobody else is seen to write, and stop when someone is, or when steps are updated or deleted.
     """
 
     def __init__(self, episodes: Episodes, timeout: float | None) -> None:
@@ -35,6 +61,7 @@ class DrawnAhead:
         self._batches = 1
         self._oldest, self._evicted_before_oldest = NO_POSITIONS, 0
         self._row_bytes = 1
+        self._unedited = Unedited(episodes)
         self._discard()
 
     def _discard(self) -> None:
@@ -52,6 +79,8 @@ class DrawnAhead:
             self._recent.append(step)
 
     def sample(self, n: int) -> dict[str, Any]:
+        if self._used < len(self._lives) and not self._unedited.holds():
+            self._discard()
         if self._lives[self._used : self._used + n].min(initial=_MOST_RECENT) < self._added:
             kept = self._used + np.flatnonzero(self._lives[self._used :] >= self._added)
             self._columns = {path: values[kept] for path, values in self._columns.items()}
@@ -77,6 +106,7 @@ class DrawnAhead:
         self._discard()
         before, stats = self._stats, self._episodes.stats()
         alone = before is not None and stats.rows + stats.evicted == before.rows + before.evicted + self._added
+        alone = alone and self._unedited.holds()
         if not alone:
             self._oldest = NO_POSITIONS
         if alone and stats.rows >= _MOST_RECENT and stats.budget is None and self._added <= _MOST_RECENT:

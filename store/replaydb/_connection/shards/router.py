@@ -39,7 +39,7 @@ class Router:
             **dict.fromkeys((p.Lookup, p.Contains), lambda r: sessions[self._placer.of_digest(r.digest)].call(r)),
             p.Claim: lambda request: sessions[self._placer.of_action(request.action)].call(request),
             p.Enqueue: lambda request: sum(group.some(self._placer.enqueues(request))),
-            p.Refresh: lambda request: sum(group.all(request)),
+            **dict.fromkeys((p.Refresh, p.CountDoomed, p.Promise), lambda request: sum(group.all(request))),
             p.Open: catalog.open, p.Define: catalog.define, p.Drop: catalog.drop,
             p.GetStats: catalog.stats, p.Summarize: catalog.summarize, p.Check: catalog.check,
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,

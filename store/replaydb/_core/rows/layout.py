@@ -7,7 +7,7 @@ variable field. Gathering a batch is then one copy, however many fields there ar
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -48,6 +48,10 @@ class Layout:
     @staticmethod
     def of(specs: Sequence[Spec]) -> Layout:
         return Layout.named(msgspec.msgpack.encode(specs))
+
+    def only(self, paths: Container[Path]) -> Layout:
+        """The layout of those of these fields that it has."""
+        return Layout.of([spec for spec in self.specs if spec.path in paths])
 
 
 class Packed(msgspec.Struct, array_like=True):
@@ -118,6 +122,12 @@ class Rows:
         self.records[which] = source.records
         for mine, theirs in zip(self.blobs, source.blobs, strict=True):
             mine[which] = theirs
+
+    def patch(self, which: Array | slice, source: Rows) -> None:
+        """Like `put`, from rows that have only some of the fields. The others keep their values."""
+        for path in source.layout.number:
+            self.stored(path)[which] = source.stored(path)
+            self.records[which, self.layout.flags_at + self.layout.number[path]] = source.absent(path)
 
     def stored(self, path: Path) -> Array:
         """A view of one field as it is held: numbers, or byte strings if the field is variable."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arguments import brief
-from replaydb._core.arrays import objects
+from replaydb._core.arrays import Array, objects
 from replaydb._core.rows import cells
 from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import Path, Spec, checked_path, flatten, merge
@@ -17,14 +17,14 @@ from replaydb._errors import InvalidInput, InvalidType
 Values = dict[Path, Any]
 
 
-def values_of(argument: str, given: Any) -> Values:
-    """A row or a set of columns by field path, without the absent ones."""
+def values_of(argument: str, given: Any, *, keep_absent: bool = False) -> Values:
+    """A row or a set of columns by field path, as a rule without the absent ones."""
     if not isinstance(given, Mapping):
         if not (hasattr(given, "items") and hasattr(given, "__array__")):  # a pandas DataFrame or Series
             advice = " For a list of rows, call add() on each." * (argument == "columns" and isinstance(given, list))
             raise InvalidType(f"{argument} must be a dict from field names to values; got {brief(given)}.{advice}")
         given = dict(given.items())
-    return {path: value for path, value in flatten(given) if value is not None}
+    return {path: value for path, value in flatten(given) if value is not None or keep_absent}
 
 
 def columns_of(given: Values) -> tuple[Values, int]:
@@ -41,12 +41,20 @@ def _column(path: Path, values: Any) -> Any:
     if isinstance(values, list | tuple | range):
         return values
     name = ".".join(checked_path(path))
-    if not hasattr(values, "__array__") or np.ndim(values) == 0:
+    if not hasattr(values, "__array__") or (array := as_array(path, values)).ndim == 0:
         raise InvalidType(f"Column {name!r} must be an array or a list with one value a row; got {brief(values)}.")
-    array = np.asanyarray(values)
     if array.dtype.kind in "OUST":
         return array.tolist()
     cells.as_numbers(name, array)
+    return array
+
+
+def as_array(path: Path, values: Any) -> Array:
+    """An array of any dtype, which keeps its mask."""
+    try:
+        array: Array = np.asanyarray(values)
+    except (TypeError, ValueError, RuntimeError):
+        array = cells.as_numbers(".".join(map(str, path)), values)  # which raises with advice
     return array
 
 

@@ -56,6 +56,16 @@ class RowsReplaced(RowsWritten):
     pass
 
 
+class RowsUpdated(Change):
+    """New values for some fields of distinct rows. All else about the rows stays."""
+
+    place: Place
+    columns: tuple[tuple[str, Form], ...]  # of these fields only, as is `rows`
+    seqs: bytes  # int64
+    rows: Packed
+    variable_bytes: bytes  # int64, for the whole of each row; empty if no field of variable size is among them
+
+
 class RowsRemoved(Change):
     place: Place
     seqs: bytes  # int64
@@ -159,6 +169,11 @@ class EpisodeSaved(Insert):
     client: str
     worker: str
     process: str
+
+
+class EpisodeDeleted(Delete):
+    table = schema.episodes
+    episode: int
 
 
 class MarksLogged(Insert):
@@ -309,6 +324,7 @@ AnyChange = (
     | AttemptEnded | ClaimGranted | ClaimEnded | ActionQueued | ActionDequeued | EpisodeSaved | MarksLogged
     | EvictionsLogged | ArraySaved | StateSet | StateDeleted | ReceiptSet | ReceiptDropped | CounterSet | CounterDropped
     | StudyCreated | StudyAttrSet | ParameterSaved | TrialSaved | StepReported | StepReplaced
+    | RowsUpdated | EpisodeDeleted
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 from replaydb._core.arrays import from_bytes, last_of_each
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._engine.commit import changes as c
+from replaydb._engine.commit.updates import write_updates
 from replaydb._engine.storage import schema, study_views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
@@ -43,6 +44,9 @@ def write_changes(cursor: Cursor, changes: Iterable[c.AnyChange]) -> None:
             folded = _Folded()
             _execute(cursor, change)
         else:
+            if isinstance(change, c.RowsReplaced) and change.place in folded.updated:  # updates are written last
+                folded.write(cursor)
+                folded = _Folded()
             folded.add(change)
     folded.write(cursor)
 
@@ -50,11 +54,12 @@ def write_changes(cursor: Cursor, changes: Iterable[c.AnyChange]) -> None:
 class _Folded:
     def __init__(self) -> None:
         self._written: dict[c.Place, list[c.RowsWritten]] = defaultdict(list)
+        self.updated: dict[c.Place, list[c.RowsUpdated]] = defaultdict(list)
         self._removed: dict[c.Place, list[bytes]] = defaultdict(list)
         self._inserted: dict[sa.Table, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
         self._deleted: dict[sa.Table, set[Any]] = defaultdict(set)
 
-    def add(self, change: c.RowsWritten | c.RowsRemoved | c.Insert | c.Delete) -> None:
+    def add(self, change: c.RowsWritten | c.RowsUpdated | c.RowsRemoved | c.Insert | c.Delete) -> None:
         if isinstance(change, c.Insert):
             row = astuple(change)
             self._inserted[change.table][row[0]] = row
@@ -66,12 +71,16 @@ class _Folded:
                 self._deleted[change.table].add(key)
         elif isinstance(change, c.RowsWritten):
             self._written[change.place].append(change)
+        elif isinstance(change, c.RowsUpdated):
+            self.updated[change.place].append(change)
         else:
             self._removed[change.place].append(change.seqs)
 
     def write(self, cursor: Cursor) -> None:
         for place in {**self._written, **self._removed}:
             _write_rows(cursor, place, self._written[place], self._removed[place])
+        for updates in self.updated.values():
+            write_updates(cursor, updates)
         for table, keys in self._deleted.items():
             cursor.delete(name_of(table), table.columns.keys()[0], list(keys))
         for table, rows in self._inserted.items():

@@ -60,7 +60,7 @@ class EvictedCodes:
             self.dropped.evict(self._victims.pop(len(self.rows) - count))
 
     def forget(self, ids: Array) -> None:
-        """These rows have been recorded again, so what they left is out of date."""
+        """These rows have been deleted or recorded again, so what they left is out of date."""
         positions = self.rows.index.find_ids(ids)
         if len(positions := positions[positions >= 0]):
             self.rows.remove(positions)

@@ -7,10 +7,13 @@ import numpy as np
 
 from replaydb._core import score_keys
 from replaydb._core.arrays import Array
+from replaydb._core.embedding import CODE
 from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import check_updatable
 from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.embeddings.scan_columns import code_columns
+from replaydb._engine.kinds.edits import Edit
 from replaydb._engine.kinds.staging import Staging
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
@@ -103,10 +106,13 @@ class LiveBuffer:
     # Writing
 
     def conformed(self, rows: Rows) -> Rows:
-        layout = self.layout
-        if rows.layout is not layout and (unknown := rows.layout.number.keys() - layout.number.keys()):
+        if rows.layout is not self.layout:
+            self._check_known(rows)
+        return rows.conformed(self.layout)
+
+    def _check_known(self, rows: Rows) -> None:
+        if unknown := rows.layout.number.keys() - self.layout.number.keys():
             raise InvalidInput(f"{self.entry.name!r} has no field {'.'.join(min(unknown))!r}; it was made anew.")
-        return rows.conformed(layout)
 
     def encoded(self, rows: Rows) -> Rows:
         return self.embeddings.encoded(rows) if self.embeddings else rows
@@ -188,6 +194,57 @@ class LiveBuffer:
             self.priorities.set(positions, priorities)
         return len(positions)
 
+    # Changing what is held
+
+    def update(self, patch: Rows) -> int:
+        """Give the rows with these ids, staged ones too, the patch's values. Returns how many ids are held."""
+        patch = self._stored_patch(patch)
+        edits = [Edit(self.rows, self.find(patch.ids), patch)]
+        edits += [Edit(pool, pool.index.find_ids(patch.ids), patch) for pool in self.pools.rowsets()]
+        if patch.layout.specs:
+            self._apply([edit for edit in edits if edit.count])
+        return sum(edit.count for edit in edits)
+
+    def _stored_patch(self, patch: Rows) -> Rows:
+        self._check_known(patch)
+        paths = set(patch.layout.number)
+        check_updatable(self.entry.kind, self.settings, paths)
+        patch = patch.conformed(self.layout.only(paths))
+        if self.embeddings and self.embeddings.vector.path in paths:
+            return self.embeddings.encoded(patch).conformed(self.rows.layout.only({*paths, CODE}))
+        return patch
+
+    def _apply(self, edits: list[Edit]) -> None:
+        for edit in edits:
+            edit.check_size(self.settings.budget)
+        for edit in edits:
+            edit.rowset.update(edit.positions, edit.patch)
+        self.enforce_limits()
+        self.context.announce()
+
+    def find(self, ids: Array) -> Array:
+        """The position of each id that users can see, or -1."""
+        return self.index.find_ids(ids)
+
+    def doomed(self, ids: Array) -> Array:
+        """The distinct positions that deleting these ids would remove."""
+        return _held(self.rows, ids)
+
+    def count_doomed(self, ids: Array) -> int:
+        staged = sum(len(_held(pool, ids)) for pool in self.pools.rowsets())
+        return staged + int(self.drawable()[self.doomed(ids)].sum())
+
+    def delete(self, ids: Array) -> int:
+        """Remove the rows, whether published, staged or evicted to a code. It does not count as eviction."""
+        count = self.count_doomed(ids)
+        for rowset, positions in [(self.rows, self.doomed(ids)), *((p, _held(p, ids)) for p in self.pools.rowsets())]:
+            if len(positions):
+                rowset.remove(positions)
+        if self.embeddings:
+            self.embeddings.compressed.forget(np.unique(ids))
+        self.context.announce()
+        return count
+
     # Reading
 
     def deliver(self, positions: Array, use: bool) -> Rows:
@@ -255,3 +312,8 @@ class LiveBuffer:
         if self.settings.samples_per_insert:
             self.rate_limit.sampled(count)
             self.context.announce()
+
+
+def _held(rowset: RowSet, ids: Array) -> Array:
+    positions = rowset.index.find_ids(ids)
+    return np.unique(positions[positions >= 0])

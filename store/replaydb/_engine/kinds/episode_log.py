@@ -1,13 +1,16 @@
 """Every episode's stream, length, return and end, which outlive its steps."""
 
+from collections.abc import Collection
+
+import numpy as np
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from replaydb._engine.commit.changes import EpisodeSaved, now
+from replaydb._engine.commit.changes import EpisodeDeleted, EpisodeSaved, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.cursor import Cursor, name_of
 
 
 def holder_of(episode: EpisodeSaved) -> Holder:
@@ -28,7 +31,7 @@ class EpisodeLog:
 
     def advance(self, episode: int, steps: int, reward: float, status: str) -> None:
         """Add steps. An episode that was taken for interrupted, as when a lease ran out, opens again."""
-        if found := self.open.get(episode) or self._ended(episode):
+        if found := self.open.get(episode) or self.records([episode]).get(episode):
             length, total = found.length + steps, found.total_reward + reward
             ended = None if status == "open" else now()
             self._save(replace(found, status=status, length=length, total_reward=total, ended=ended))
@@ -37,26 +40,27 @@ class EpisodeLog:
         if episode in self.open:
             self.advance(episode, 0, 0.0, "interrupted")
 
-    def writers_of(self, collection: int, episodes: set[int]) -> dict[int, tuple[str, str]]:
+    def set_total(self, record: EpisodeSaved, total_reward: float) -> None:
+        self._save(replace(record, total_reward=total_reward))
+
+    def delete(self, episode: int) -> None:
+        self.open.pop(episode, None)
+        self._committer.record(EpisodeDeleted(episode))
+
+    def writers_of(self, episodes: set[int]) -> dict[int, tuple[str, str]]:
         """The stream and the client of each of these episodes."""
-        writers = {e.episode: (e.stream, e.client) for e in [*self._unwritten(), *self.open.values()]}
-        if stored := episodes - writers.keys():
-            column = schema.episodes.c
-            query = sa.select(column.episode, column.stream, column.client).where(
-                column.collection == collection, column.episode.between(min(stored), max(stored))
-            )
-            writers |= {row[0]: row[1:] for row in self._committer.read(lambda cursor: cursor.all(query))}
-        return writers
+        return {episode: (record.stream, record.client) for episode, record in self.records(episodes).items()}
 
-    def _unwritten(self) -> list[EpisodeSaved]:
-        return [change for change in self._committer.unwritten() if isinstance(change, EpisodeSaved)]
-
-    def _ended(self, episode: int) -> EpisodeSaved | None:
-        saved = [unwritten for unwritten in self._unwritten() if unwritten.episode == episode]
-        if not saved:
-            query = sa.select(schema.episodes).where(schema.episodes.c.episode == episode)
-            saved = [EpisodeSaved(*row) for row in self._committer.read(lambda cursor: cursor.all(query))]
-        return saved[-1] if saved else None
+    def records(self, episodes: Collection[int]) -> dict[int, EpisodeSaved]:
+        """The latest record of each of these episodes that has one. It takes at most one statement."""
+        found: dict[int, EpisodeSaved | None] = {e: self.open[e] for e in episodes if e in self.open}
+        if ended := set(episodes) - found.keys():
+            for change in self._committer.unwritten():
+                if isinstance(change, EpisodeSaved | EpisodeDeleted) and change.episode in ended:
+                    found[change.episode] = change if isinstance(change, EpisodeSaved) else None
+        if stored := sorted(ended - found.keys()):
+            found |= self._committer.read(lambda cursor: _stored(cursor, stored))
+        return {episode: record for episode, record in found.items() if record}
 
     def _save(self, episode: EpisodeSaved) -> None:
         self.open[episode.episode] = episode
@@ -64,3 +68,9 @@ class EpisodeLog:
             del self.open[episode.episode]
             self.endings += 1
         self._committer.record(episode)
+
+
+def _stored(cursor: Cursor, episodes: list[int]) -> dict[int, EpisodeSaved]:
+    with cursor.among("episode", np.array(episodes)) as (condition, _):
+        rows = cursor.all(f"FROM {name_of(schema.episodes)} WHERE {condition}")
+    return {row[0]: EpisodeSaved(*row) for row in rows}

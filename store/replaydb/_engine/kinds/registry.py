@@ -185,6 +185,7 @@ class Registry:
     def _delete(self, cursor: Cursor, name: str, delete: Callable[[Cursor, Entry], Any]) -> None:
         self._context.committer.pending.freed_bytes += self.get(name).nbytes
         delete(cursor, self.entry(name))
+        self._context.promises.edited(name)
         self._unload(name)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.rows.cache import CacheFiles, Memory
+from replaydb._engine.rows.promises import Promises
 from replaydb._engine.storage.sql_order import SqlOrder
 
 
@@ -17,6 +18,7 @@ class Context:
     files: CacheFiles
     sql_order: SqlOrder = field(default_factory=SqlOrder)
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
+    promises: Promises = field(default_factory=Promises)
     waiters: int = 0
 
     def __post_init__(self) -> None:

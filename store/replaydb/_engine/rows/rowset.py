@@ -3,13 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile
 
 import numpy as np
 
 from replaydb._core.arrays import Array, from_bytes, last_of_each
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.commit.changes import Place, RowsAppended, RowsRemoved, RowsReplaced, RowsWritten, now
+from replaydb._engine.commit.changes import (
+    Place,
+    RowsAppended,
+    RowsRemoved,
+    RowsReplaced,
+    RowsUpdated,
+    RowsWritten,
+    now,
+)
+from replaydb._engine.commit.updates import bring_up_to_date
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.rows.filling import Filler
@@ -158,18 +168,48 @@ class RowSet:
         for watcher in self.watchers:
             watcher.replaced(positions)
 
+    def update(self, positions: Array, patch: Rows) -> None:
+        """Give some fields of distinct live rows new values. Their times, recency and priorities stay."""
+        for watcher in self.watchers:
+            watcher.replacing(positions)
+        step = self.chunk_rows()
+        for start in range(0, len(positions), step):
+            self._update(positions[start : start + step], patch.between(start, start + step))
+        self.rewrites += 1
+        for watcher in self.watchers:
+            watcher.replaced(positions)
+
+    def _update(self, positions: Array, patch: Rows) -> None:
+        rows = self.read(positions, unlock=False, admit=False)
+        rows.patch(slice(None), patch)
+        self.nbytes -= self.size_of(positions)
+        self.cache.release(positions)
+        nbytes = self._hold(positions, rows)
+        columns = tuple(self._columns[self.layout.number[path]] for path in patch.layout.number)
+        if not any(form in ("array", "list") for _, form in columns):  # for these DuckDB writes the whole row anew
+            nbytes = len(patch) * patch.layout.fixed_bytes + int(patch.variable_bytes().sum())
+        seqs = self.index.seq[positions].astype(np.int64).tobytes()
+        sizes = self.index[VARIABLE_BYTES][positions].astype(np.int64).tobytes() if patch.blobs else b""
+        self._committer.record(RowsUpdated(self.place, columns, seqs, patch.pack(), sizes), nbytes)
+        self._committer.pending.freed_bytes += nbytes
+
     def _store(
         self, kind: type[RowsAppended | RowsReplaced], where: slice | Array, seqs: Array, rows: Rows, priority: float
     ) -> None:
+        nbytes = self._hold(where, rows)
+        self._committer.record(
+            kind(self.place, self._columns, seqs.tobytes(), rows.pack(), self._tick, now(), priority), nbytes
+        )
+
+    def _hold(self, where: slice | Array, rows: Rows) -> int:
+        """Enter these values in the index and the cache. Returns the bytes that the rows take."""
         if rows.blobs:
             self.index[VARIABLE_BYTES][where] = rows.variable_bytes()
         self._derive(where, rows)
         nbytes = self.size_of(where)
         self.nbytes += nbytes
         self.cache.admit(where, rows)
-        self._committer.record(
-            kind(self.place, self._columns, seqs.tobytes(), rows.pack(), self._tick, now(), priority), nbytes
-        )
+        return nbytes
 
     def remove(self, positions: Array) -> int:
         """Returns the bytes that they took. Positions stay valid until the next append."""
@@ -231,8 +271,14 @@ class RowSet:
         return fetched
 
     def _fetch(self, seqs: Array, unlock: bool) -> Rows:
-        """Rows that the tables still lack are taken from the changes that hold them."""
-        written = [c for c in self._committer.unwritten() if isinstance(c, RowsWritten) and c.place == self.place]
+        """Rows and values that the tables still lack are taken from the changes that hold them."""
+        unwritten = self._committer.unwritten()
+        changes = [c for c in unwritten if isinstance(c, RowsWritten | RowsUpdated) and c.place == self.place]
+        rows = self._fetch_written(seqs, [c for c in changes if isinstance(c, RowsWritten)], unlock)
+        since_update = dropwhile(lambda change: isinstance(change, RowsWritten), changes)
+        return bring_up_to_date(rows, seqs, [c for c in since_update if not isinstance(c, RowsAppended)])
+
+    def _fetch_written(self, seqs: Array, written: list[RowsWritten], unlock: bool) -> Rows:
         unsaved = from_bytes(b"".join(change.seqs for change in written), "int64")
         in_file = ~np.isin(seqs, unsaved)
         if in_file.all():

@@ -2,17 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
+from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.packing import Values
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
-from replaydb._handles.collection import Collection
+from replaydb._handles.editing import Editable
 from replaydb._handles.episodes.frames import Stacking
 from replaydb._handles.episodes.hindsight import Hindsight, check_goal_fields
+from replaydb._handles.episodes.step_fields import compressed_if_image
 from replaydb._handles.episodes.whole import pack_episode
 from replaydb._handles.episodes.windows import Windows
 from replaydb._handles.episodes.writer import EpisodeWriter
@@ -41,7 +44,7 @@ def _warns_of_positional_n_step(sample: F) -> F:
     return cast(F, checked)
 
 
-class Episodes(Collection):
+class Episodes(Editable):
     """Get one from `Store.episodes`. Its rows are steps, and the oldest are evicted first.
 
     Nothing that it returns crosses a gap left by eviction or, unless asked to, the edge of an episode.
@@ -122,6 +125,9 @@ class Episodes(Collection):
         request.steps, request.whole = length, not arguments.flag("pad", pad)
         request.across, request.every_step = arguments.flag("across", across), _every_step(every_step, where)
         return self._windows(self._draw(request, timeout), length).sequences(request.across)
+
+    def _learn_columns(self, columns: Values) -> Iterable[Spec]:
+        return map(compressed_if_image, super()._learn_columns(columns))
 
     def _batch(self, drawn: p.Drawn) -> Batch:
         return self._windows(drawn, 1).transitions(None)

@@ -11,11 +11,13 @@ from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.kinds.edits import Edit
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import walks
 from replaydb._engine.kinds.episodes.goals import Goals
 from replaydb._engine.kinds.episodes.links import EPISODE_ID, IS_STEP, STEP_NUMBER, Links
-from replaydb._engine.kinds.episodes.progress import EPISODE, STEP, progress_of
+from replaydb._engine.kinds.episodes.progress import EPISODE, REWARD, STEP, Progress, progress_of
+from replaydb._engine.kinds.episodes.returns import relabelled_totals
 from replaydb._engine.kinds.episodes.streams import Streams
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import Derived, Watcher
@@ -33,6 +35,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
         self.episodes = 0
         self._log, self._stack = log, self.settings.frame_stack
         self._links = Links(self.index, self._stack)
+        self._has_gaps = False  # rows have been deleted since the index was last compacted
 
     def _derived(self) -> list[Derived]:
         return [
@@ -75,18 +78,24 @@ class LiveEpisodes(LiveBuffer, Watcher):
         self._log.interrupt(episode)
 
     def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
-        self._append(rows, unfinished="open")
+        """Steps that do not carry on a recorded episode are dropped: it was deleted, or a restore took it back."""
+        progress = progress_of(rows, "open")
+        records = self._log.records(progress)
+        for episode, made in list(progress.items()):
+            if episode not in records or records[episode].length + made.steps != made.length:
+                rows = rows.take(np.flatnonzero(rows.stored(EPISODE) != episode))
+                del progress[episode]
+        self._append(rows, progress, unfinished="open")
 
     def append_whole(self, rows: Rows, stream: str, holder: Holder) -> None:
         """Episodes that no writer holds open. Each begins at the row whose id is the episode's."""
         for episode in rows.ids[rows.ids == rows.stored(EPISODE)].tolist():
             self.begin(episode, stream, holder)
-        self._append(rows, unfinished="interrupted")
+        self._append(rows, progress_of(rows, "interrupted"), unfinished="interrupted")
 
-    def _append(self, rows: Rows, unfinished: str) -> None:
-        progress = progress_of(rows, unfinished)
+    def _append(self, rows: Rows, progress: dict[int, Progress], unfinished: str) -> None:
         super().append(rows)
-        for episode, (steps, reward, status) in progress.items():
+        for episode, (steps, reward, status, _) in progress.items():
             self._log.advance(episode, steps, reward, status)
             if status != unfinished:
                 self._links.forget_tail(episode)
@@ -101,6 +110,54 @@ class LiveEpisodes(LiveBuffer, Watcher):
         orphans = self._links.unlink(positions)
         self.priorities.reweigh(orphans)
         self.evictions.evict(positions, counted=len(orphans))
+
+    # Changing what is held
+
+    def find(self, ids: Array) -> Array:
+        positions = super().find(ids)
+        return np.where(self.drawable()[positions], positions, -1) if self.index.end else positions
+
+    def _apply(self, edits: list[Edit]) -> None:
+        totals: dict[int, float] = {}
+        for edit in edits:
+            if REWARD in edit.patch.layout.number:
+                if edit.patch.absent(REWARD).any():
+                    raise InvalidInput("Field 'reward' cannot be absent from a step. Give a number for each.")
+                totals = relabelled_totals(self.rows, self._log, edit.positions, edit.patch.stored(REWARD))
+        super()._apply(edits)
+        for episode, record in self._log.records(totals).items():
+            self._log.set_total(record, totals[episode])
+
+    def doomed(self, ids: Array) -> Array:
+        """All the rows of each episode that is named by its own id or by a step's."""
+        steps, of_rows = self.find(ids), self.index[EPISODE_ID][: self.index.end]
+        named = np.concatenate([ids, of_rows[steps[steps >= 0]]])
+        return np.flatnonzero(np.isin(of_rows, np.unique(named)) & self.index.alive[: self.index.end])
+
+    def delete(self, ids: Array) -> int:
+        if not len(positions := self.doomed(ids)):
+            return 0
+        for episode in self._log.records(np.unique(self.index[EPISODE_ID][positions]).tolist()):
+            self._log.delete(episode)
+            self._links.forget_tail(episode)
+            self.episodes -= 1
+        before = len(self)
+        self._links.drop(positions)
+        self.rows.remove(positions)
+        self._has_gaps = True
+        self._forget_streams()
+        self.context.announce()
+        return before - len(self)
+
+    def renumbered(self) -> None:
+        if self._has_gaps:
+            self._links.relink()
+            self._forget_streams()
+            self._has_gaps = False
+
+    def _forget_streams(self) -> None:
+        if "_streams" in vars(self):
+            self._streams.forget()
 
     # Reading by id
 

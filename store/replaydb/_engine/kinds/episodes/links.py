@@ -21,7 +21,7 @@ FEW_ROWS = 24  # up to here, a loop over rows is quicker than numpy
 
 
 class Links:
-    """Rows are linked by their distance in the index. Eviction is FIFO, so distances never change."""
+    """Rows are linked by their distance in the index, which changes only when a deletion's gap is closed up."""
 
     def __init__(self, index: Index, stack: int) -> None:
         self.steps = 0
@@ -66,12 +66,15 @@ class Links:
     def _link_to_tail(self, position: int, episode: int) -> int:
         """Returns the position of the episode's row before this one, or -1 if that is not held."""
         index = self._index
-        seq = index.seq.item(position)
-        gap: int = seq - self._tails.get(episode, seq)
-        if not gap or gap > position or not index.alive.item(position - gap):
+        if (wanted := self._tails.get(episode)) is None:
             return -1
-        index[BACK][position] = index[FORWARD][position - gap] = gap
-        return position - gap
+        tail: int = position - (index.seq.item(position) - wanted)
+        if tail < 0 or index.seq.item(tail) != wanted:  # rows in between were deleted, or it was evicted
+            tail = index.first_from(wanted)
+        if index.seq.item(tail) != wanted or not index.alive.item(tail):
+            return -1
+        index[BACK][position] = index[FORWARD][tail] = position - tail
+        return tail
 
     def _link_within(self, span: slice) -> tuple[Array, Array]:
         """Link the span's rows to each other. Returns the first and the last row that each episode has in it."""
@@ -105,6 +108,15 @@ class Links:
         index[BACK][window[lengths > 1, 1]] = 0
         self.steps -= len(orphans)
         return orphans
+
+    def drop(self, rows: Array) -> None:
+        """Before all the rows of some episodes are deleted."""
+        self.steps -= int(np.count_nonzero(self._index[IS_STEP][rows]))
+        self._index[IS_STEP][rows] = False
+
+    def relink(self) -> None:
+        """After the index has closed up gaps that lay between the rows of an episode."""
+        self._link_within(slice(0, self._index.end))
 
     def gaps(self, positions: Array) -> Array:
         """How far ahead the next row of each one's episode is, or 0."""

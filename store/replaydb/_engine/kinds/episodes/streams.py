@@ -34,6 +34,10 @@ class Streams:
 
     def __init__(self, rows: RowSet, log: EpisodeLog) -> None:
         self._rows, self._index, self._log = rows, rows.index, log
+        self.forget()
+
+    def forget(self) -> None:
+        """Work the links out anew at the next window, since episodes that they led to or over are gone."""
         self._ends: dict[str, dict[int, _End]] = {}  # by stream and episode, oldest first
         self._next_seq = 0  # of the first row that has not been looked at
         self._index.add_column(_SEQUEL)
@@ -50,7 +54,7 @@ class Streams:
         begins, ends = index[STEP_NUMBER][new] == 0, index[FORWARD][new] == 0
         edges = np.flatnonzero((begins | ends) & index[IS_STEP][new])
         episodes = index[EPISODE_ID][new][edges].tolist()
-        writers = self._log.writers_of(self._rows.table.collection, set(episodes))
+        writers = self._log.writers_of(set(episodes))
         for edge, episode in zip(edges.tolist(), episodes, strict=True):
             if episode not in writers:  # the set was dropped and made anew in the middle of it
                 continue
