@@ -27,6 +27,7 @@ SECTIONS = [
     "searches",
     "many_searches",
     "training",
+    "torchrl_buffer",
     "growth",
     "remote",
     "nearest",

@@ -21,6 +21,7 @@ MODULES = {
     "replaydb.gym": "gymnasium",
     "replaydb.sb3": "stable_baselines3",
     "replaydb.torch": "torch",
+    "replaydb.torchrl": "torchrl",
     "replaydb.ray": "ray",
     "replaydb.optuna": "optuna",
 }

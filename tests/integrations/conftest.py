@@ -14,6 +14,8 @@ NEEDS = {
     "test_sb3_surroundings.py": "stable_baselines3",
     "test_sb3_training.py": "stable_baselines3",
     "test_torch_dataset.py": "torch",
+    "test_torchrl_buffer.py": "torchrl",
+    "test_torchrl_slices.py": "torchrl",
 }
 collect_ignore = [file for file, extra in NEEDS.items() if not find_spec(extra)]
 

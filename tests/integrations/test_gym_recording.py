@@ -236,7 +236,9 @@ def test_mistakes_are_named_before_anything_runs(db):
         RecordEpisodes(env, episodes)
 
 
-@pytest.mark.parametrize(("extra", "module"), [("gym", "gymnasium"), ("sb3", "stable_baselines3"), ("torch", "torch")])
+@pytest.mark.parametrize(
+    ("extra", "module"), [("gym", "gymnasium"), ("sb3", "stable_baselines3"), ("torch", "torch"), ("torchrl", "torch")]
+)
 def test_a_missing_extra_says_what_to_install(extra, module):
     code = """
         sys.modules[sys.argv[2]] = None

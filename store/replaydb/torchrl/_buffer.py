@@ -1,0 +1,166 @@
+"""ReplayBuffer: TorchRL's interface on a buffer of the store."""
+
+import contextlib
+import os
+import threading
+import time
+from types import EllipsisType as Omitted
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torchrl.data import TensorDictReplayBuffer
+from torchrl.data.replay_buffers.utils import pin_memory_output
+
+from replaydb._core import arguments
+from replaydb._core.sizes import Size
+from replaydb._errors import InvalidInput, InvalidType
+from replaydb._handles import opening
+from replaydb._handles.store import Store
+from replaydb._handles.waiting import DEFAULT_TIMEOUT
+from replaydb._protocol import DEFAULT_MEMORY_LIMIT
+from replaydb.torchrl._sampler import StoreSampler
+from replaydb.torchrl._slices import Slicing
+from replaydb.torchrl._storage import Appender, Rows, refuse_change
+
+_PASSED_ON = ("transform", "priority_key", "generator", "prefetch", "pin_memory", "shared")
+_POLL_SECONDS = 0.05
+
+
+class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
+    """A `TensorDictReplayBuffer` whose rows are in a store, so that they outlive the process.
+
+        buffer = ReplayBuffer("run.duckdb", capacity=100_000, batch_size=256)
+        for data in collector:
+            buffer.extend(data)
+            loss(buffer.sample())
+
+    It keeps what the store's buffer `name` already holds. An "index" is a row's id, which is never used again.
+
+    Args:
+        path: The store's file or address, or an open Store.
+        capacity, budget, alpha: Those of `Store.buffer`. The oldest rows go first.
+        prioritized: Whether to draw by (priority + `eps`) ** `alpha`, with importance weights to the power `beta`.
+        slice_len, num_slices: Either one makes a sample a series of slices of trajectories.
+        traj_key: The entry that tells trajectories apart. By default it is the collector's, or "episode".
+        ndim: How many leading batch dimensions of the data count rows. With slices, all do.
+        device: Where samples go.
+        options: TorchRL's `transform`, `priority_key`, `generator`, `prefetch`, `pin_memory` and `shared`.
+
+    Raises:
+        Empty: From `sample`, if there is no row or no slice to draw.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | Store, name: str = "replay", *, batch_size: int | None = None,
+        capacity: int | Omitted | None = ..., budget: Size | Omitted | None = ..., prioritized: bool = False,
+        alpha: float | Omitted = ..., beta: float = 0.4, eps: float = 1e-8, slice_len: int | None = None,
+        num_slices: int | None = None, traj_key: NestedKey | None = None, ndim: int = 1,
+        device: torch.device | str = "cpu", memory_limit: Size = DEFAULT_MEMORY_LIMIT,
+        timeout: float | None = DEFAULT_TIMEOUT, **options: Any,
+    ) -> None:  # fmt: skip
+        if unknown := options.keys() - _PASSED_ON:
+            raise InvalidType(
+                f"ReplayBuffer takes no {min(unknown)!r}. The store is its storage, writer and sampler: choose with "
+                f"capacity, budget, prioritized and slice_len. Of TorchRL's options it takes {', '.join(_PASSED_ON)}."
+            )
+        slicing = Slicing(slice_len, num_slices)
+        if batch_size is not None:
+            slicing.length(batch_size := arguments.whole("batch_size", batch_size, 1))
+        prioritized = arguments.flag("prioritized", prioritized)
+        beta, eps = arguments.number("beta", beta, 0, 1), arguments.number("eps", eps, 0)
+        self._device, self._timeout = torch.device(device), arguments.seconds("timeout", timeout)
+        row_dims = arguments.whole("ndim", ndim, 1) if slice_len is None and num_slices is None else None
+
+        self._owns_store = not isinstance(path, Store)
+        self._store = path if isinstance(path, Store) else opening.open(path, memory_limit=memory_limit)
+        try:
+            evict: Any = ... if name in self._store else "fifo"
+            self._rows = self._store.buffer(name, budget, capacity, evict, alpha=alpha)
+            super().__init__(
+                storage=Rows(self._rows, self._device), writer=Appender(self._rows, row_dims, traj_key, timeout),
+                sampler=StoreSampler(self._rows, slicing, prioritized, beta, eps, timeout), collate_fn=_unchanged,
+                batch_size=batch_size, **options,
+            )  # fmt: skip
+        except BaseException:
+            if self._owns_store:
+                self._store.close()
+            raise
+        self._writer.sends_at_once = self.shared
+
+    @property
+    def store(self) -> Store:
+        """The open store, for `sql` and `state`. `store[name]` holds the rows."""
+        return self._store
+
+    def close(self) -> None:
+        """Commit, and let go of the file if this buffer opened it."""
+        self.shutdown()
+        self._store.close() if self._owns_store else self._store.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self._rows)  # without the lock, which a writer holds while it waits for a rate limit
+
+    __setitem__ = set_ = set_at_ = update_ = set_storage = set_writer = set_sampler = refuse_change
+
+    # Other processes
+
+    def share(self, shared: bool = True) -> Self:
+        """Have each write reach the store before it returns, as a collector's workers need."""
+        super().share(shared)
+        self._write_lock = contextlib.nullcontext()  # the store orders writes, and a killed worker would keep a lock
+        if self.initialized:
+            self._writer.sends_at_once = shared
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_owns_store": False}  # unpickled handles share their process's connection
+
+    # Priorities
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of rows by their "index". A row's largest holds, and evicted rows are skipped."""
+        self._sampler.update_priority(index, priority)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Set the priorities of a sample from its `priority_key`, which TorchRL's losses fill."""
+        if self._sampler.prioritized and (priority := data.get(self.priority_key, None)) is not None:
+            self.update_priority(data.get("index"), priority)
+
+    # Sampling
+
+    @pin_memory_output  # type: ignore[untyped-decorator]
+    def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+        data, info = self._sampler.draw(batch_size, self._device)
+        if len(self._transform):
+            data = self._transform(data)
+        return data, info
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether `sample` would return at once. With slices, it reads every row's link."""
+        if (size := batch_size or self._batch_size) is None:
+            raise InvalidInput("Give a batch size, here or in the constructor.")
+        return bool(self._sampler.can_sample(self._storage, size))
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: threading.Event | None = None
+    ) -> bool:
+        """Wait for `can_sample`, whichever process writes. `timeout` is the buffer's unless it is given."""
+        deadline = time.monotonic() + (self._timeout if timeout is None else arguments.seconds("timeout", timeout))
+        while not self.can_sample(min_items):
+            if time.monotonic() >= deadline or not self.is_alive or (cancel_event and cancel_event.is_set()):
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+
+def _unchanged(data: TensorDictBase) -> TensorDictBase:
+    return data

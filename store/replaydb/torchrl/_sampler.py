@@ -1,0 +1,85 @@
+"""StoreSampler: TorchRL's sampler seam. The store draws, and an index is a row's id."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import RandomSampler
+
+from replaydb._core import arguments
+from replaydb._errors import InvalidInput
+from replaydb._handles.batch import Batch
+from replaydb._handles.buffer import Buffer
+from replaydb.torchrl._slices import Slicing, boundary_flags, draw_slices, has_slice
+from replaydb.torchrl._tensordicts import tensordict_of
+
+
+class StoreSampler(RandomSampler):  # type: ignore[misc]
+    """`beta` is an attribute, so that TorchRL's schedulers can anneal it."""
+
+    def __init__(
+        self, rows: Buffer, slicing: Slicing, prioritized: bool, beta: float, eps: float, timeout: float | None
+    ) -> None:
+        super().__init__()
+        self._rows, self._slicing, self._timeout = rows, slicing, timeout
+        self.prioritized, self.beta, self._eps = prioritized, beta, eps
+
+    def draw(self, batch_size: int, device: torch.device) -> tuple[TensorDictBase, dict[Any, Any]]:
+        """The rows themselves and TorchRL's `info` on them. Without slices, it takes one request."""
+        if length := self._slicing.length(batch_size):
+            batch, slice_weights = draw_slices(self._rows, self._draw_rows, batch_size // length, length)
+        else:
+            batch = self._draw_rows(batch_size, None)
+        data = tensordict_of(batch, device)
+        info = boundary_flags(data, length) if length else {}
+        info["index"] = torch.from_numpy(batch.ids)
+        if self.prioritized:
+            weights = slice_weights.repeat(length) if length else batch.weights
+            info["priority_weight"] = torch.from_numpy(weights.astype(np.float32))
+        return data, info
+
+    def _draw_rows(self, count: int, where: str | None) -> Batch:
+        seed = int(torch.randint(2**62, (), generator=self._rng, device=self._rng and self._rng.device))
+        return self._rows.sample(count, seed, self.prioritized, self.beta, where=where, timeout=self._timeout)
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[Any, Any]]:
+        """For a `ReplayBufferEnsemble`, which then asks the storage for the rows."""
+        _, info = self.draw(batch_size, torch.device("cpu"))
+        return info.pop("index"), info
+
+    def can_sample(self, storage: Any, batch_size: int) -> bool:
+        """Whether a draw would return at once. With slices, it reads every row's link."""
+        length = self._slicing.length(batch_size)
+        return self._rows.ready and (length is None or has_slice(self._rows, length))
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """The largest priority given for a row holds, and evicted rows are skipped."""
+        if not self.prioritized:
+            warnings.warn("This buffer stores priorities, but draws by them only with prioritized=True.", stacklevel=3)
+        ids = torch.as_tensor(index).numpy(force=True).reshape(-1)
+        values = torch.as_tensor(priority, dtype=torch.float64).numpy(force=True)
+        if not len(ids):
+            return
+        if values.size == 1:
+            values = values.reshape(1).repeat(len(ids))
+        elif values.size % len(ids) or not values.size:
+            raise InvalidInput(f"There are {len(ids):,} indices, but the priorities have shape {values.shape}.")
+        values = values.reshape(len(ids), -1).max(axis=1)
+        rising = values.argsort()  # of a repeated id, the store keeps the last
+        self._rows.set_priorities(ids[rising], values[rising] + self._eps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"beta": float(self.beta)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.beta = arguments.number("beta", state_dict["beta"], 0, 1)
+
+    def dumps(self, path: Path) -> None:
+        path.write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: Path) -> None:
+        self.load_state_dict(json.loads(path.read_text()))
