@@ -9,6 +9,7 @@ from support import check_and_empty
 
 NEEDS = {
     "test_gym_recording.py": "gymnasium",
+    "test_sb3_her.py": "stable_baselines3",
     "test_sb3_samples.py": "stable_baselines3",
     "test_sb3_saving.py": "stable_baselines3",
     "test_sb3_surroundings.py": "stable_baselines3",

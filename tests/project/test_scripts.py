@@ -20,18 +20,51 @@ def run(script, *options):
     return done.stdout
 
 
+def killed_after(line, store, *options):
+    """What a script printed up to a line that starts so, at which it and the store's owner are killed."""
+    printed = ""
+    with subprocess.Popen(command(*options), stdout=subprocess.PIPE, text=True) as process:
+        while (latest := process.stdout.readline()) and not latest.startswith(line):
+            printed += latest
+        kill(process.pid, owner_pid(store))
+    return printed + latest
+
+
 def test_sac_resumes_with_its_buffer_after_a_kill(tmp_path):
     pytest.importorskip("stable_baselines3")
     options = ["examples/sac_resume.py", "--folder", tmp_path, "--save-every", 110, "--test-episodes", 1]
-    with subprocess.Popen(command(*options, "--steps", 10**6), stdout=subprocess.PIPE, text=True) as first:
-        lines = [first.stdout.readline() for _ in range(2)]
-        kill(first.pid, owner_pid(tmp_path / "run.duckdb"))
-    assert lines == ["starting at step 0 with 0 transitions\n", "step 110\n"]
+    first = killed_after("step", tmp_path / "run.duckdb", *options, "--steps", 10**6)
+    assert first == "starting at step 0 with 0 transitions\nstep 110\n"
     printed = run(*options, "--steps", 130)
     step, held = map(int, re.match(r"starting at step (\d+) with (\d+) transitions", printed).groups())
     assert 110 <= step <= held and "mean return -" in printed
     with replaydb.open(tmp_path / "run.duckdb", in_process=True) as db:
         assert len(db["replay"]) == held + max(0, 130 - step)
+
+
+@pytest.mark.slow
+def test_hindsight_solves_bit_flipping_across_a_kill(tmp_path):
+    pytest.importorskip("stable_baselines3")
+    options = ["examples/her_resume.py", "--folder", tmp_path, "--bits", 7, "--save-every", 500, "--test-episodes", 30]
+    first = killed_after("step 500", tmp_path / "run.duckdb", *options, "--steps", 10**6)
+    second = run(*options, "--steps", 2000)
+    step, held = map(int, re.match(r"starting at step (\d+) with (\d+) transitions", second).groups())
+    solved = [int(count) for count in re.findall(r"solves (\d+)", first + second)]
+    assert 500 <= step <= held and solved[0] < 15 and solved[-1] >= 27
+
+
+@pytest.mark.slow
+def test_torchrl_resumes_after_a_kill_and_learns(tmp_path):
+    pytest.importorskip("torchrl")
+    path = tmp_path / "run.duckdb"
+    options = ["examples/torchrl_resume.py", "--path", path, "--save-every", 5, "--test-episodes", 3]
+    first = killed_after("saved at step 500", path, *options, "--steps", 10**6)
+    second = run(*options, "--steps", 2000)
+    assert int(re.match(r"starting with (\d+) transitions", second)[1]) >= 500
+    untrained, trained = re.search(r"return of (\S+)", first), re.search(r"mean return (\S+) over", second)
+    assert float(trained[1]) > 3 * float(untrained[1])
+    with replaydb.open(path, in_process=True) as db:
+        assert len(db["replay"]) == 2000 and db.check() == []
 
 
 def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):

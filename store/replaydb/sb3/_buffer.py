@@ -165,9 +165,13 @@ class ReplayBuffer(SavedBuffer):
             if ended and "terminal_observation" in info:
                 after[index] = streams.with_exact_frames(before[index], after[index])
             step = (actions[index, ...], rewards[index], after[index], ended and not timed_out, truncated)
-            streams.step(index, *step)
+            streams.step(index, *step, self._fields_of(info))
             if self._ahead is not None:
                 self._ahead.note((before[index], *step))
+
+    def _fields_of(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What is stored of a step's info."""
+        return None
 
     def _start_writing(self) -> Streams:
         episodes, capacity = self.episodes, self.buffer_size * self.n_envs

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 
 from replaydb._core.arrays import Array
@@ -64,7 +65,9 @@ def stock_transitions(stock: buffers.ReplayBuffer) -> Iterator[tuple[Any, ...]]:
         else:
             next_obs = _at(stock.next_observations, place)
         # The terminal observation is as inexact here as it was when it was added.
-        infos = [{"TimeLimit.truncated": timeout, "terminal_observation": True} for timeout in stock.timeouts[place]]
+        infos = [{"TimeLimit.truncated": bool(flag), "terminal_observation": True} for flag in stock.timeouts[place]]
+        if isinstance(stock, HerReplayBuffer):
+            infos = [kept | info for kept, info in zip(stock.infos[place], infos, strict=True)]
         outcome = (stock.actions[place], stock.rewards[place], stock.dones[place], infos)
         yield _at(stock.observations, place), next_obs, *outcome
 

@@ -47,8 +47,11 @@ class Streams:
         self._reached[index] = None
         writer.reset(obs)
 
-    def step(self, index: int, action: Any, reward: Any, next_obs: Any, terminated: bool, truncated: bool) -> None:
-        step = self._writers[index].step(action, reward, next_obs, terminated, truncated, timeout=self._timeout)
+    def step(
+        self, index: int, action: Any, reward: Any, next_obs: Any, terminated: bool, truncated: bool,
+        fields: dict[str, Any] | None = None,
+    ) -> None:  # fmt: skip
+        step = self._writers[index].step(action, reward, next_obs, terminated, truncated, fields, timeout=self._timeout)
         self._reached[index] = _bytes_of(next_obs)
         if unfilled := self._unfilled[index]:
             for sequel in unfilled:
