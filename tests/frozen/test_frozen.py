@@ -3,7 +3,8 @@
 import pytest
 
 import replaydb
-from frozen import format_0001, surface
+from frozen import format_0001, killed_0001, surface
+from support import contents
 
 
 @pytest.mark.parametrize(("module", "needs"), surface.MODULES.items())
@@ -24,3 +25,16 @@ def test_a_store_of_the_first_format_reads_the_same_and_takes_more(tmp_path):
     with replaydb.open(format_0001.copy_to(tmp_path)) as db:
         format_0001.verify(db)
         format_0001.write_more(db)
+
+
+def test_a_killed_store_of_the_first_format_opens_whole(tmp_path):
+    path = killed_0001.copy_to(tmp_path)
+    before = contents(tmp_path)
+    assert sorted(before) == [f"{path.name}{suffix}" for suffix in ("", ".claims", ".wal")]
+    with replaydb.open(path, readonly=True, in_process=True) as db:
+        killed_0001.verify(db)
+    assert contents(tmp_path) == before
+    with replaydb.open(path, in_process=True) as db:
+        killed_0001.verify(db)
+        killed_0001.verify_claim_was_lost(db)
+    assert list(contents(tmp_path)) == [path.name]

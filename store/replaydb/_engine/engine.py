@@ -9,9 +9,11 @@ from typing import Any
 
 from replaydb._engine import handlers  # noqa: F401  (fills HANDLERS)
 from replaydb._engine.commit.clients import DEFAULT_LEASE, Client
+from replaydb._engine.commit.committer import RoomMade
 from replaydb._engine.dispatch import HANDLERS, Call
 from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
+from replaydb._engine.storage.database import TRIES
 from replaydb._errors import AccessDenied, Closed, Error, StorageFailed
 from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
 
@@ -117,6 +119,7 @@ class Engine:
         if request.changes and call.client.readonly:
             raise _read_only()
         handler, locked = HANDLERS[type(request)]
+        tries = 0
         while True:
             try:
                 if not locked:
@@ -125,6 +128,9 @@ class Engine:
                     return handler(call, request)
             except Stale:
                 continue
+            except RoomMade as error:
+                if (tries := tries + 1) == TRIES:
+                    raise StorageFailed(str(error)) from error
 
     def close(self) -> None:
         with self._reopening:

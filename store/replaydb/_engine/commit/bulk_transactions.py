@@ -3,12 +3,14 @@
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from replaydb._engine.commit.committer import RoomMade
 from replaydb._errors import Busy, ConnectionFailed, StorageFailed
 from replaydb._protocol import Spool
 
@@ -48,11 +50,20 @@ class BulkTransactions:
             file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
             self._spools[part.token] = _Spooled(client, file, part.lock)
 
-    def take(self, token: str, count: int) -> Iterator[Spool]:
+    @contextmanager
+    def taken(self, token: str, count: int) -> Iterator[Iterator[Spool]]:
+        """The parts of a transaction. They are used up, unless it fails in a way that is worth another try."""
         spool = self._spools.pop(token, None)
         if spool is None or len(spool.sizes) != count:
             raise _lost()
-        return _read(spool)
+        try:
+            yield _read(spool)
+        except RoomMade:
+            self._spools[token] = spool
+            raise
+        finally:
+            if token not in self._spools:
+                spool.file.close()
 
     def cancel(self, token: str) -> None:
         self._spools.pop(token, None)
@@ -64,10 +75,9 @@ class BulkTransactions:
 
 
 def _read(spool: _Spooled) -> Iterator[Spool]:
-    with spool.file as file:
-        file.seek(0)
-        for size in spool.sizes:
-            yield msgspec.msgpack.decode(file.read(size), type=Spool)
+    spool.file.seek(0)
+    for size in spool.sizes:
+        yield msgspec.msgpack.decode(spool.file.read(size), type=Spool)
 
 
 def _lost() -> ConnectionFailed:

@@ -28,6 +28,10 @@ TABLES_DELAY = 0.2  # seconds from a change to the start of the transaction that
 _LARGEST_LOGGED_BYTES = 2**18  # a larger commit goes straight to the tables, so that bulk data is written once
 
 
+class RoomMade(StorageFailed):
+    """An exclusive section ran out of memory or disk and changed nothing. With more now, it may be tried again."""
+
+
 class Committer:
     """Makes the changes to the live state durable in the order in which they were made.
 
@@ -240,11 +244,11 @@ class Committer:
             except BaseException as error:
                 self._exclusive = False
                 in_doubt = self._database.broken
-                self._database.relieve(error)
+                made_room = self._database.relieve(error) and not in_doubt
                 self._read_again(restore)
                 if isinstance(error, duckdb.Error):
                     outcome = "The change is whole or absent" if in_doubt else "Nothing was changed"
-                    raise StorageFailed(f"{outcome}: {self._cause(error)}") from error
+                    raise (RoomMade if made_room else StorageFailed)(f"{outcome}: {self._cause(error)}") from error
                 raise
             finally:
                 self._exclusive = False

@@ -113,8 +113,7 @@ def spool(call: Call, request: p.Spool) -> None:
 @handles(p.ApplySpool, locked=False)
 def apply_spool(call: Call, request: p.ApplySpool) -> None:
     store = call.store
-    parts = store.spools.take(request.token, request.count)
-    with store.exclusive() as cursor:
+    with store.spools.taken(request.token, request.count) as parts, store.exclusive() as cursor:
         for part in parts:
             match change := part.change:
                 case p.Open() | p.Define():

@@ -11,11 +11,12 @@ from replaydb._core.settings import Kind, Settings
 from replaydb._core.sql_text import distinct_name, fold
 from replaydb._engine.storage import schema, views
 from replaydb._engine.storage.columns import Column
-from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import SEARCHES_TABLE, Entry
 from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL
 from replaydb._errors import InvalidInput
 
+_MOST_COLUMN_VERSIONS = 50_000  # at about 500 bytes each
 _NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)
 
 
@@ -64,9 +65,7 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
         taken.add(column.name)
     entry = replace(old, settings=settings, columns=tuple(columns))
     had, stored = {column.name for column in old.stored_columns}, entry.stored_columns
-    for column in stored:
-        if column.name not in had:
-            cursor.execute(f"ALTER TABLE {old.table_name} ADD COLUMN IF NOT EXISTS {column.name} {column.sql_type}")
+    _add_columns(cursor, entry, [column for column in stored if column.name not in had])
     for before, after in zip(old.columns, columns, strict=False):
         if before.name != after.name and after in stored:
             _widen(cursor, entry, before, after)
@@ -75,6 +74,21 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
     _write_entry(cursor, entry)
     views.create(cursor, entry)
     return entry
+
+
+def _add_columns(cursor: Cursor, entry: Entry, wanted: list[Column]) -> None:
+    """Each ALTER keeps a version of all the table's columns until the commit, so for many the table is copied."""
+    if not wanted:
+        return
+    table = entry.table_name
+    present = set(cursor.duck.sql(f"FROM {table}").columns)  # another search may have added some
+    new = [column for column in wanted if column.name not in present]
+    if len(new) * (len(present) + len(new)) <= _MOST_COLUMN_VERSIONS:
+        for column in new:
+            cursor.execute(f"ALTER TABLE {table} ADD COLUMN {column.name} {column.sql_type}")
+        return
+    blanks = ", ".join(f"NULL::{column.sql_type} AS {column.name}" for column in new)
+    cursor.duck.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT *, {blanks} FROM {table}")
 
 
 def _write_entry(cursor: Cursor, entry: Entry) -> None:
@@ -87,7 +101,8 @@ def _write_entry(cursor: Cursor, entry: Entry) -> None:
         for position, (spec, column) in enumerate(zip(entry.specs, entry.columns, strict=True))
     ]
     if fields:
-        cursor.execute(sa.insert(schema.fields).values(fields))
+        columns = map(list, zip(*fields, strict=True))
+        cursor.insert(name_of(schema.fields), dict(zip(schema.fields.columns.keys(), columns, strict=True)))
 
 
 def _json(value: object) -> str:

@@ -27,6 +27,7 @@ class Checkpoints:
         self._garbage = 0  # deleted since a checkpoint that no old reader hindered
         self._reclaimable = 0
         self._unexamined = self._used  # written or deleted since the file was last found to hold little waste
+        self._has_repacked = False  # at the last checkpoint, so the file is short of room
         self._not_before = 0.0
 
     def note(self, written: int, freed: int) -> None:
@@ -52,13 +53,7 @@ class Checkpoints:
         pressed = max(self._garbage, self._grown() // 2) > _EVERY_BYTES + self._used // 6
         if time.monotonic() < self._not_before and not (pressed and not database.broken):
             return
-        unhindered = database.await_old_readers(_GRACE_SECONDS)
-        if pressed and not unhindered:
-            database.cancel(
-                lambda reader: reader.yields and reader.snapshot < database.commits,
-                gave_way("space in the file", "raise the budget"),
-            )
-            unhindered = database.await_old_readers(_GRACE_SECONDS)
+        unhindered = self._outlast_readers(cancel=pressed or self._has_repacked)
         try:
             self.run(2 + 2 * self._garbage // GROUP_BYTES if unhindered else 0)
         except (duckdb.Error, Error) as error:
@@ -72,6 +67,16 @@ class Checkpoints:
         if unhindered:
             self._garbage = 0
 
+    def _outlast_readers(self, *, cancel: bool) -> bool:
+        """Whether no reader is left whose snapshot keeps deleted rows in the file."""
+        database = self._database
+        if cancel and not database.await_old_readers(_GRACE_SECONDS):
+            database.cancel(
+                lambda reader: reader.yields and reader.snapshot < database.commits,
+                gave_way("space in the file", "raise the budget"),
+            )
+        return database.await_old_readers(_GRACE_SECONDS)
+
     def run(self, repacks: int) -> None:
         """`repacks` is how many groups' worth of rows may be moved out of wasteful groups."""
         database, row_groups = self._database, self._row_groups
@@ -81,11 +86,13 @@ class Checkpoints:
             row_groups.gather()
         _platform.return_free_memory()
         database.checkpoint(merge=not wide)
+        self._has_repacked = False
         for _ in range(repacks if self._unexamined > max(GROUP_BYTES // 2, self._used // 8) else 0):
             if not row_groups.repack():
                 self._unexamined = 0
                 break
-            unhindered = database.await_old_readers(_GRACE_SECONDS)
+            self._has_repacked = True
+            unhindered = self._outlast_readers(cancel=True)
             database.checkpoint()
             if not unhindered:
                 break

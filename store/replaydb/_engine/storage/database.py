@@ -28,6 +28,7 @@ _ADJUSTED = ["memory_limit", "operator_memory_limit", "max_vacuum_tasks"]
 _REOPEN_SECONDS = 120.0
 _MOST_BORROWED = 2**31  # beyond DuckDB's share; enough for rows of the largest size
 _BORROW_SECONDS = 3.0
+_OUT_OF_MEMORY = re.compile(r"out of memory|(failed to|could not) (allocate|pin)|bad_alloc|allocation failure", re.I)
 _AT_OWN_LIMIT = re.compile(r"\(.+/.+ used\)")  # as opposed to the operating system's
 
 
@@ -304,8 +305,7 @@ class Database:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Inside a commit, DuckDB reports it as a failed transaction."""
-    signs = ("out of memory", "failed to allocate", "failed to pin")
-    return isinstance(error, duckdb.OutOfMemoryException) or any(sign in str(error).lower() for sign in signs)
+    return isinstance(error, duckdb.OutOfMemoryException) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def gave_way(resource: str, remedy: str) -> Error:
