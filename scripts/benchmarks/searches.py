@@ -88,16 +88,26 @@ def run(folder: Path, scale: Scale) -> None:
     with replaydb.open(folder / "a.duckdb", in_process=True) as local, replaydb.open(folder / "b.duckdb") as served:
         searches = {"in process": local.search("new"), "through the owner": served.search("new")}
         works = {name: lambda s=search: s.evaluate(new_action(), score) for name, search in searches.items()}
-        works |= {"Optuna": optuna_step(folder / "journal.log"), "SQLite": lambda: sqlite.insert(new_action())}
-        median = results.add("`evaluate` of a new action", race(works, scale(50)))
-        results.target("`evaluate` rate, owner / Optuna", median["Optuna"] / median["through the owner"], at_least=4)
-        results.target("`evaluate` time, owner / SQLite", median["through the owner"] / median["SQLite"], at_most=15)
+        works |= {"SQLite": lambda: sqlite.insert(new_action())}
+        median = results.add("`evaluate` of a new action", race(works, scale(200)))
+        median |= results.add("", race({"Optuna's journal": optuna_step(folder / "journal.log")}, scale(10)))
+        ratio = median["Optuna's journal"] / median["through the owner"]
+        results.target("`evaluate` rate, owner / Optuna", ratio, at_least=4)
+        results.target("`evaluate` time, owner / SQLite", median["through the owner"] / median["SQLite"], at_most=3)
 
-        rates = {n: [] for n in (1, 2, 4, 8)}
+        ranked = with_records(served, "ranked", scale(10_000))[0]
+        works = {"through the owner": partial(record_then_top_k, ranked), "SQLite's insert": works["SQLite"]}
+        median = results.add("`record` then `top_k(10)`", race(works, scale(200)))
+        ratio = median["through the owner"] / median["SQLite's insert"]
+        results.target("`record` then `top_k(10)`, owner / SQLite's insert", ratio, at_most=4)
+
+        rates, sqlite_rates = {n: [] for n in (1, 2, 4, 8)}, []
         for round_ in range(5):
+            sqlite_rates.append(scale(2000) / timed(lambda: [sqlite.insert(new_action()) for _ in range(scale(2000))]))
             for processes, found in rates.items():
-                found.append(rate_of(served.search(f"{processes} {round_}"), processes, scale(200)))
-        results.target("`evaluate` rate, 8 processes / 1", np.median(rates[8]) / np.median(rates[1]), at_least=2)
+                found.append(rate_of(served.search(f"{processes} {round_}"), processes, scale(500)))
+        ratio = np.median(rates[8]) / np.median(sqlite_rates)
+        results.target("`evaluate` rate, 8 processes / one SQLite writer", ratio, at_least=0.5)
 
         search, actions = with_records(local, "known", scale(100_000))
         sqlite.connection.execute("BEGIN")

@@ -11,7 +11,7 @@ from typing import IO
 import msgspec
 
 from replaydb._engine.commit.committer import RoomMade
-from replaydb._errors import Busy, ConnectionFailed, StorageFailed
+from replaydb._errors import Busy, ConnectionFailed, Error, StorageFailed
 from replaydb._protocol import Spool
 
 
@@ -39,6 +39,8 @@ class BulkTransactions:
             if part.number == len(spool.sizes):
                 spool.sizes.append(spool.file.write(msgspec.msgpack.encode(part)))
                 spool.file.flush()
+        except Error:  # some of ours are OSErrors too
+            raise
         except OSError as error:
             self.cancel(part.token)
             raise StorageFailed(f"Nothing was changed: {error.strerror} in {self._scratch.parent}.") from None
