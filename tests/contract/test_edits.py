@@ -1,4 +1,4 @@
-"""Updating and deleting rows."""
+"""Updating and deleting rows, and giving them priorities as they arrive."""
 
 import math
 
@@ -127,6 +127,20 @@ def test_a_readonly_handle_cannot_edit(site):
         with pytest.raises(replaydb.AccessDenied):
             edit()
     assert buf.to_dict()["x"].tolist() == [1, 2]
+
+
+def test_rows_arrive_with_their_priorities(site):
+    buf = site.db.buffer("b")
+    buf.add({"x": 0}, priority=0)
+    buf.add({"x": 1}, priority=0.5)
+    buf.extend({"x": [2, 3, 4, 5]}, priorities=[0, 9, 9, 9])  # so each of three shards has seen a 9
+    buf.add({"x": 6})
+    buf.extend({"x": [7, 8]}, priorities=2)
+    for wrong in (-1, math.nan, "high", [1, 2, 3]):
+        with pytest.raises(replaydb.InvalidInput, match="priorit"):
+            buf.extend({"x": [9, 9]}, priorities=wrong)
+    assert set(buf.sample(2000, prioritized=True)["x"]) == {1, 3, 4, 5, 6, 7, 8}
+    assert column(site.reopen(), "SELECT _priority FROM b ORDER BY x") == [0, 0.5, 0, 9, 9, 9, 9, 2, 2]
 
 
 # Episodes

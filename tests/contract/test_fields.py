@@ -108,7 +108,7 @@ def test_absent_values_are_null_in_sql_and_flagged_in_numpy(db):
         ("u", 300), ("u", -1), ("u", 1.5), ("u", np.int8(-1)), ("u", float("nan")), ("u", "3"), ("f", 1e39),
         ("f", 2**24 + 1), ("f", 1j), ("f", [1.0]), ("v", np.zeros(4)), ("v", [[1], [2, 3]]), ("v", 0.0),
         ("t", 5), ("t", b"x"), ("t", "\ud800"), ("v", {"x": 1}), ("d", 2**53 + 1), ("d", 2**70), ("on", 2),
-        ("fresh", object()), ("fresh", ["a", "b"]), ("fresh", np.datetime64("2020")), ("_id", 1),
+        ("fresh", object()), ("fresh", ["a", object()]), ("fresh", np.datetime64("2020")), ("_id", 1),
     ],
 )  # fmt: skip
 def test_a_value_that_does_not_fit_is_refused_by_name_and_writes_nothing(db, name, value):

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import replaydb
+from replaydb._engine.rows.cache import CacheFiles
 
 
 @pytest.mark.slow
-def test_updates_beyond_the_cache_are_never_stale(path):
+@pytest.mark.parametrize("disk_has_room", [True, False], ids=["mapped", "fetched"])
+def test_updates_beyond_the_memory_limit_are_never_stale(path, monkeypatch, disk_has_room):
+    monkeypatch.setattr(CacheFiles, "has_room", lambda files, nbytes: disk_has_room)
     rng, count = np.random.default_rng(0), 3000
     model = {"a": np.zeros(count), "v": np.zeros((count, 2000), "float32"), "t": np.full(count, "", object)}
     with replaydb.open(path, in_process=True, memory_limit="16MiB") as db:

@@ -46,9 +46,9 @@ class Connection(Protocol):
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None,
+        stream: str | None = None, priorities: bytes | None = None,
     ) -> None:  # fmt: skip
-        """Submit packed rows, which may be joined with their neighbours into one write. `stream` is Append's."""
+        """Submit packed rows, which may be joined with their neighbours into one write. The rest is Append's."""
 
     def take_ids(self, count: int) -> int:
         """The first of `count` consecutive ids. It raises if an earlier write has failed."""

@@ -18,6 +18,7 @@ class Staged(NamedTuple):
     records: bytes
     blobs: Sequence[list[bytes]]
     stream: str | None
+    priorities: bytes | None
 
 
 class _Numbered(NamedTuple):
@@ -87,7 +88,12 @@ def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:
         if not isinstance(item, Staged):
             runs.pop(item.name, None)
             ordered.append(item)
-        elif (run := runs.get(item.name)) and run[0].layout == item.layout and run[0].stream == item.stream:
+        elif (
+            (run := runs.get(item.name))
+            and run[0].layout == item.layout
+            and run[0].stream == item.stream
+            and (run[0].priorities is None) == (item.priorities is None)
+        ):
             run.append(item)
         else:
             runs[item.name] = [item]
@@ -96,7 +102,9 @@ def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:
 
 
 def _append(run: list[Staged]) -> Append:
-    names, layouts, ids, records, blobs, streams = zip(*run, strict=True)
+    names, layouts, ids, records, blobs, streams, priorities = zip(*run, strict=True)
     columns = [list(chain.from_iterable(column)) for column in zip(*blobs, strict=True)] if blobs[0] else []
     rows = Packed(layouts[0], b"".join(ids), b"".join(records), columns)
-    return Append(names[0], rows, [len(i) >> 3 for i in ids], stream=streams[0])
+    return Append(
+        names[0], rows, [len(i) >> 3 for i in ids], stream=streams[0], priorities=priorities[0] and b"".join(priorities)
+    )

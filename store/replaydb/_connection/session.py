@@ -154,14 +154,14 @@ class Session:
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None,
+        stream: str | None = None, priorities: bytes | None = None,
     ) -> None:  # fmt: skip
         outbox, size = self._outbox, len(records) + 200
         for column in blobs:
             size += sum(map(len, column))
         if outbox.staged_bytes + size > _STAGED_BYTES and outbox.staged:
             self.push()  # first, so that if the owner cannot take more, these rows are not accepted
-        outbox.staged.append(Staged(name, layout, ids, records, blobs, stream))
+        outbox.staged.append(Staged(name, layout, ids, records, blobs, stream, priorities))
         outbox.staged_bytes += size
         if self._sender.asleep:
             self._sender.wake()

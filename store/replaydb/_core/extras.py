@@ -11,12 +11,12 @@ class MissingExtra(Error, ModuleNotFoundError):
 
 
 @contextmanager
-def needs_extra(extra: str, *modules: str) -> Iterator[None]:
+def needs_extra(extra: str, *modules: str, user: str | None = None) -> Iterator[None]:
     """Around the imports of `modules`. Any other module that is missing is reported as it is."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (missing := (error.name or "").partition(".")[0]) not in modules:
             raise
-        message = f"replaydb.{extra} needs {missing}. Install it with: pip install 'replaydb[{extra}]'"
+        message = f"{user or 'replaydb.' + extra} needs {missing}. Install it with: pip install 'replaydb[{extra}]'"
         raise MissingExtra(message, name=missing) from None

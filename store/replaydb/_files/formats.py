@@ -14,7 +14,7 @@ import numpy as np
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._files.arrow import flat_batch, flat_names, nested_batch
-from replaydb._files.chunk import Chunk
+from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.csv.reader import CsvSource
 from replaydb._files.formatting import csv_header, csv_lines, json_lines
 from replaydb._files.json.reader import JsonSource
@@ -134,16 +134,21 @@ def write_chunks(
         elif format == "npz":
             write_npz(file, columns, counted(), target.parent, about)
         else:
-            _write_text(file, columns, counted(), format)
+            _write_text(file, columns, counted(), format, origin.json if origin else ())
     return rows
 
 
-def _write_text(file: BinaryIO, columns: Sequence[Spec], chunks: Iterable[Chunk], format: str) -> None:
+def _write_text(
+    file: BinaryIO, columns: Sequence[Spec], chunks: Iterable[Chunk], format: str, json_paths: Sequence[FieldPath]
+) -> None:
     if format == "csv":
         file.write(f"{csv_header(flat_names(columns, '.'))}\n".encode())
     for chunk in chunks:
         for part in chunk.split(TEXT_BATCH_BYTES // 4):
-            lines = csv_lines(flat_batch(columns, part)) if format == "csv" else json_lines(nested_batch(columns, part))
+            if format == "csv":
+                lines = csv_lines(flat_batch(columns, part))
+            else:
+                lines = json_lines(nested_batch(columns, part), json_paths)
             file.writelines(f"{line}\n".encode() for line in lines)
 
 

@@ -1,16 +1,18 @@
 """Turns Arrow record batches into CSV and JSON text."""
 
 import base64
+import functools
 import math
+import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from replaydb._files.chunk import distinct
+from replaydb._files.chunk import FieldPath, distinct
 
 # Spreadsheets skip leading white space, and some take the full-width signs for the plain ones. Apostrophes
 # are allowed for so that the reader can always remove exactly the one that was added.
@@ -33,11 +35,18 @@ def csv_lines(batch: Any) -> Iterator[str]:
         yield ",".join(map(csv_cell, row)) or '""'
 
 
-def json_lines(batch: Any) -> Iterator[str]:
-    """A JSON object for each row, without line ends. Repeated column names get a number."""
+def json_lines(batch: Any, json_paths: Sequence[FieldPath] = ()) -> Iterator[str]:
+    """A JSON object for each row, without line ends. Repeated column names get a number.
+
+    The text at `json_paths` is JSON already, and is written as the value that it spells.
+    """
     names = distinct(batch.schema.names)
     for row in plain_rows(batch):
-        yield json_text(dict(zip(names, row, strict=True)))
+        values = dict(zip(names, row, strict=True))
+        for *outer, name in json_paths:
+            holder = functools.reduce(operator.getitem, outer, values)
+            holder[name] = holder[name] and msgspec.Raw(holder[name])
+        yield json_text(values)
 
 
 def plain_rows(batch: Any) -> Iterator[tuple[Any, ...]]:

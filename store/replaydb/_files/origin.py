@@ -14,6 +14,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):
     goal: Literal["max", "min"] = "max"
     reference: float | None = None
     compressed: tuple[FieldPath, ...] = ()
+    json: tuple[FieldPath, ...] = ()  # columns of text that are JSON fields
 
     def encoded(self) -> bytes:
         return msgspec.json.encode(self)

@@ -1,21 +1,28 @@
 """What reads return."""
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Path, flatten, nest
-from replaydb._core.rows.layout import Packed
-from replaydb._errors import NotFound
+from replaydb._core.rows.layout import Layout, Packed
+from replaydb._errors import InvalidType, NotFound
 from replaydb._protocol import Drawn
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+    from replaydb._handles.frames import Column
 
 
 class Batch:
     """Rows as numpy columns by field name, which belong to the caller.
 
-    It reads like a dict, except that `len` counts rows. Nested fields are nested dicts, and text, bytes and
+    It reads like a dict, except that `len` counts rows. Nested fields are nested dicts, and text, bytes, JSON and
     variable-length arrays are object arrays.
     """
 
@@ -97,19 +104,52 @@ class Batch:
         for row in range(len(self)):
             yield nest((path, values[row]) for path, values, absent in columns if not absent[row].all())
 
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The rows as a data frame, in which absent values are null. It needs pandas.
+
+        Nested fields have dotted names. A cell holds an array, a JSON value or a whole sequence as it is.
+
+            search.top_k(10).to_pandas().plot(y="score")
+        """
+        from replaydb._handles import frames
+
+        return frames.data_frame(self._frame_columns())
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """The rows as an Arrow table, in which absent values are null.
+
+        Nested fields are structs, arrays and sequences are lists, and JSON values and actions are JSON text.
+        """
+        from replaydb._handles import frames
+
+        return frames.arrow_table(self._frame_columns())
+
+    def _frame_columns(self) -> list["Column"]:
+        from replaydb._handles.frames import Column
+
+        specs = {spec.path: spec for spec in Layout.named(self._drawn.rows.layout).specs} if self._drawn else {}
+        specs = {("next_obs", *path[1:]): spec for path, spec in specs.items() if path[0] == "obs"} | specs
+        return [Column(path, values, self._absent(path), specs.get(path)) for path, values in flatten(self._columns)]
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        """pandas and numpy try this first, and would otherwise take the fields' names for the rows."""
+        raise InvalidType(
+            "A batch is not one array. For a data frame call batch.to_pandas(), and for a column use batch[name]."
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         columns = dict(flatten(self._columns))
         absent = {path: self._absent(path) for path in columns}
-        drawn = self._drawn and Drawn(_NO_ROWS, self.population, self._drawn.probabilities, self._drawn.weights)
+        drawn = self._drawn and replace(self._drawn, rows=Packed(self._drawn.rows.layout, b"", b"", []))
         extras = {"similarities": self.similarities, "compressed": self.compressed, "step_ids": self.step_ids}
         return Batch, (columns, self.ids, absent.__getitem__, drawn), (None, extras)
 
     def __repr__(self) -> str:
         columns = (f"{'.'.join(path)}: {v.dtype}{list(v.shape[1:]) or ''}" for path, v in flatten(self._columns))
         return f"<Batch of {len(self):,} rows: {', '.join(columns)}>"
-
-
-_NO_ROWS = Packed(b"", b"", b"", [])
 
 
 def with_gaps(columns: Mapping[str, Any] | Batch) -> Mapping[str, Any]:

@@ -48,7 +48,7 @@ class Editable(Collection):
         self._check_writable()
         flat, shape = _flat_ids(ids)
         encoder = self._encoder.current()
-        given = encoder.chosen(packing.values_of("columns", with_gaps(columns), keep_absent=True))
+        given = encoder.chosen(packing.values_of("columns", with_gaps(columns), encoder.json_paths, keep_absent=True))
         if not given:
             raise InvalidInput(f"columns has no field that {self.name!r} keeps, so there is nothing to update.")
         check_updatable(encoder.description.kind, encoder.settings, given)

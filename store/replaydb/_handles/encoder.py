@@ -10,7 +10,7 @@ from replaydb._connection.interface import Connection
 from replaydb._core import embedding
 from replaydb._core.rows import packing
 from replaydb._core.rows.cells import Outgrown
-from replaydb._core.rows.fields import MAX_ROW_BYTES, Spec, merge
+from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Packer, Values
 from replaydb._errors import InvalidInput
@@ -47,6 +47,14 @@ class Encoder:
     def _define(self, specs: tuple[Spec, ...]) -> None:
         self._adopt(self._connection.call(p.Define(self._name, specs)))
 
+    @property
+    def json_paths(self) -> frozenset[Path]:
+        return self.packer.layout.json_paths
+
+    def _telling(self, values: Values) -> Values:
+        """The values to learn from. A JSON field takes some that no field could be learned from."""
+        return {path: value for path, value in values.items() if path not in self.json_paths}
+
     def chosen(self, values: Values) -> Values:
         only = self.settings.only
         return values if only is None else {path: value for path, value in values.items() if path[0] in only}
@@ -54,11 +62,12 @@ class Encoder:
     def row(
         self, values: Values, learn: Callable[[Values], Iterable[Spec]] = packing.learn_row
     ) -> tuple[Layout, bytes, list[list[bytes]]]:
-        return self._packed(lambda packer: self._pack_row(packer, values), lambda: learn(values))
+        return self._packed(lambda packer: self._pack_row(packer, values), lambda: learn(self._telling(values)))
 
     def check_row(self, values: Values) -> None:
         """Raise what `row` would, without making any field."""
-        self._pack_row(Packer.of(Layout.of(merge(self.packer.layout.specs, packing.learn_row(values)))), values)
+        offered = packing.learn_row(self._telling(values))
+        self._pack_row(Packer.of(Layout.of(merge(self.packer.layout.specs, offered))), values)
 
     def _pack_row(self, packer: Packer, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
         record, blobs = packer.pack_row(values)
@@ -84,7 +93,7 @@ class Encoder:
             _check_batch(count * fixed + int(variable.sum()))
             return rows
 
-        return self._packed(pack, lambda: learn(columns))
+        return self._packed(pack, lambda: learn(self._telling(columns)))
 
     def _packed(self, pack: Callable[[Packer], T], learn: Callable[[], Iterable[Spec]]) -> T:
         try:

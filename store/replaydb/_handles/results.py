@@ -56,8 +56,8 @@ def new_token() -> str:
     return os.urandom(10).hex()
 
 
-def search_fields(fields: Fields) -> Values:
-    values = {} if fields is None else packing.values_of("fields", fields)
+def search_fields(fields: Fields, encoder: Encoder) -> Values:
+    values = {} if fields is None else packing.values_of("fields", fields, encoder.json_paths)
     if clash := _OWN_NAMES.intersection(path[0] for path in values):
         raise reserved_name(min(clash))
     return values
@@ -75,7 +75,7 @@ def record_of(
 ) -> p.Record:  # fmt: skip
     """`on_policy=None` leaves a held sample's flag as it is."""
     result = score if isinstance(score, Result) else Result(score)
-    values = search_fields(fields) | search_fields(result.fields)
+    values = search_fields(fields, encoder) | search_fields(result.fields, encoder)
     values["action_str",] = action.decode()
     values["score",] = score_of(result.score)
     if on_policy is not None:

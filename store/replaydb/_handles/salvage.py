@@ -38,11 +38,11 @@ def _fields_that_fit(fields: Fields, encoder: Encoder) -> tuple[Fields, list[str
     kept: Values = {}
     refused = []
     encoder.refresh()
-    for path, given in packing.values_of("fields", fields if fields is not None else {}).items():
+    for path, given in packing.values_of("fields", fields if fields is not None else {}, encoder.json_paths).items():
         # A program's output, decoded with surrogateescape, holds lone surrogates.
         value = given.encode(errors="backslashreplace").decode() if isinstance(given, str) else given
         try:
-            encoder.check_row(search_fields(nest([(path, value)])))
+            encoder.check_row(search_fields(nest([(path, value)]), encoder))
         except InvalidInput:
             refused.append(f"the field {'.'.join(map(str, path))!r}")
         else:

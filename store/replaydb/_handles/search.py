@@ -47,7 +47,7 @@ class Search(Table):
         action may be tried again. A NaN score is final. The other options are those of `record`.
         """
         encoded = canonical(action)
-        values = search_fields(fields)  # a mistake in the options should not cost an evaluation
+        values = search_fields(fields, self._encoder)  # a mistake in the options should not cost an evaluation
         encoded_state(state)
         if (mine := (threading.get_ident(), self._connection.client, self.name, encoded)) in _evaluating:
             raise InvalidInput("fn evaluates the action that it was called for, so it would wait for itself.")
@@ -121,7 +121,7 @@ class Search(Table):
         self._connection.call(p.Record(self.name, new_token(), rows.pack(), replay=bool(replay), state=entries))
 
     def _result_rows(self, many: Sequence[Any], scores: Any, fields: Fields, on_policy: bool) -> Rows:
-        values = search_fields(fields)
+        values = search_fields(fields, self._encoder)
         values["action_str",] = [canonical(action).decode() for action in _many("actions", many)]
         values["score",] = np.array([score_of(score) for score in _many("scores", scores)])
         values["on_policy",] = np.full(len(values["score",]), bool(on_policy))

@@ -43,6 +43,7 @@ class Append(Write):
     calls: list[Count]  # how many of the rows each add or extend gave
     pool: str | None = None
     stream: str | None = None  # episodes: the rows begin episodes of this stream, and leave none open
+    priorities: bytes | None = None
 
 
 class SetPriorities(Write):

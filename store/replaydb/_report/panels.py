@@ -43,7 +43,7 @@ def _stored_size(subject: Subject, spec: Spec) -> str:
     if spec.compress or spec.dtype == "bytes":
         size = f"octet_length({column})"
     else:
-        size = f"strlen({column})" if spec.dtype == "text" else f"len({column}) * {np.dtype(spec.dtype).itemsize}"
+        size = f"len({column}) * {np.dtype(spec.dtype).itemsize}" if spec.numeric else f"strlen({column})"
     return f"coalesce(sum({size}), 0)::BIGINT"
 
 
@@ -116,9 +116,7 @@ def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
 
 def _preview(subject: Subject, spec: Spec) -> str:
     column = subject.column(spec.path)
-    return (
-        f"left({column}, 61)" if spec.dtype == "text" else f"{column}[:{_SHOWN_VALUES + 1}]" if spec.shape else column
-    )
+    return f"left({column}, 61)" if not spec.numeric else f"{column}[:{_SHOWN_VALUES + 1}]" if spec.shape else column
 
 
 def _cell(value: object) -> object:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from replaydb import _protocol as p
 from replaydb._core.actions import digest
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.settings import OWN_FIELDS
 
@@ -94,6 +94,12 @@ class Placer:
         """Every shard, starting with one that differs from call to call."""
         start = self.of_action(token.encode())
         return [(start + step) % self._count for step in range(self._count)]
+
+
+def priorities_of(part: Packed, whole: Packed, priorities: bytes) -> bytes:
+    """Those of one shard's part of a call's rows."""
+    mine = np.isin(from_bytes(whole.ids, "int64"), from_bytes(part.ids, "int64"))
+    return from_bytes(priorities, "float64")[mine].tobytes()
 
 
 def _split(packed: Packed, shards: Array) -> dict[int, Packed]:

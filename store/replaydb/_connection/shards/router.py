@@ -13,7 +13,7 @@ from replaydb import _protocol as p
 from replaydb._connection.session import Session
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
-from replaydb._connection.shards.placing import Placer
+from replaydb._connection.shards.placing import Placer, priorities_of
 from replaydb._connection.shards.reading import ShardReader, check_filter
 from replaydb._connection.shards.sampling import POLL_SECONDS, ShardSampler
 from replaydb._core.rows.layout import Packed
@@ -86,11 +86,12 @@ class Router:
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None,
+        stream: str | None = None, priorities: bytes | None = None,
     ) -> None:  # fmt: skip
         self._catalog.check_size(name, rows := Packed(layout, ids, records, list(blobs)))
         for shard, part in self._placer.rows(name, rows, stream).items():
-            self._group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs, stream)
+            share = priorities and priorities_of(part, rows, priorities)
+            self._group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs, stream, share)
         self._placer.forget_ended(name, rows)
 
     def _parts(self, write: p.AnyWrite) -> Mapping[int, p.AnyWrite]:

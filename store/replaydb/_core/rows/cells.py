@@ -9,6 +9,7 @@ import numpy as np
 
 from replaydb._core.arguments import brief, utf8
 from replaydb._core.arrays import Array
+from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import MAX_ROW_BYTES, NUMERIC, Path, Spec
 from replaydb._errors import InvalidInput, InvalidType
 
@@ -29,7 +30,7 @@ def as_numbers(name: str, value: Any) -> Array:
     if array.dtype.name not in NUMERIC:
         raise InvalidType(
             f"Field {name!r} needs bools, integers or floats of up to 64 bits; got {brief(value)}. "
-            "Other values can be stored as one text or bytes value a row."
+            "Other values can be stored as one text, bytes or JSON value a row."
         )
     return array
 
@@ -39,7 +40,14 @@ def learn(path: Path, value: Any) -> Spec:
         return Spec(path, "text")
     if isinstance(value, bytes | bytearray | memoryview):
         return Spec(path, "bytes")
-    array = as_numbers(".".join(path), value)
+    if json_values.is_empty_list(value):  # as the first of some tool calls often is
+        return Spec(path, "json")
+    try:
+        array = as_numbers(".".join(path), value)
+    except InvalidInput:
+        if json_values.is_json(value):
+            return Spec(path, "json")
+        raise
     from_python_int = array.dtype.kind == "i" and not hasattr(value, "dtype")
     return Spec(path, array.dtype.name, array.shape, widens=from_python_int)
 
@@ -111,6 +119,8 @@ def _number_encoder(spec: Spec) -> Callable[[Any], bytes]:
 
 
 def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
+    if spec.dtype == "json":
+        return functools.partial(json_values.encode, spec.name)
     subject = f"Field {spec.name!r}"
 
     def encode(value: Any) -> bytes:
@@ -124,9 +134,11 @@ def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
 
 
 def decode(spec: Spec, data: bytes) -> Any:
-    """A variable field's value. Absent values are held as no bytes, and come back empty or zero."""
+    """A variable field's value. Absent values are held as no bytes, and come back empty, zero or None."""
     if spec.compress and data:
         data = _zstd().decompress(data[_SIZE_PREFIX:], _plain_size(data), asbytes=True)
+    if spec.dtype == "json":
+        return json_values.decode(data)
     if not spec.numeric:
         return data.decode() if spec.dtype == "text" else data
     if not data and not spec.ragged:
@@ -140,6 +152,8 @@ def check_encoded(spec: Spec, values: list[bytes]) -> None:
         sound = all(_plain_size(value) <= MAX_ROW_BYTES for value in values)
     elif spec.numeric:
         sound = not any(len(value) % spec.nbytes for value in values)
+    elif spec.dtype == "json":
+        sound = all(map(json_values.is_valid, filter(None, values)))
     else:
         sound = spec.dtype == "bytes" or all(
             value.isascii() or value.decode(errors="replace").encode() == value for value in values

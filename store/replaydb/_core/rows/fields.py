@@ -1,7 +1,7 @@
 """What a field is, how users declare one, and how two sets of fields combine."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ MAX_ROW_BYTES = 256 * 2**20
 class Field:
     """A declared field.
 
-    `dtype` is a numpy dtype, `str` or `bytes`. A first dimension of None may differ from row to row.
+    `dtype` is a numpy dtype, `str`, `bytes` or "json". A first dimension of None may differ from row to row.
     `compress=True` stores each value as a zstd frame, which suits images.
     """
 
@@ -39,7 +39,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     """A field of a collection, or a column of a file."""
 
     path: Path
-    dtype: str  # a name in NUMERIC, "text" or "bytes"
+    dtype: str  # a name in NUMERIC, "text", "bytes" or "json"
     shape: tuple[int | None, ...] = ()
     compress: bool = False
     widens: bool = False  # learned from a Python int, so a later float may turn it into float64
@@ -85,12 +85,13 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         return self.dtype + (f"[{sizes}]" if sizes else "") + ", compressed" * self.compress
 
 
-def flatten(values: Mapping[Any, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+def flatten(values: Mapping[Any, Any], prefix: Path = (), whole: Container[Path] = ()) -> Iterator[tuple[Path, Any]]:
+    """The values in nested dicts, by path. A dict at one of the `whole` paths is a value itself."""
     if len(prefix) >= MAX_DEPTH:
         raise InvalidInput(f"Field {prefix[0]!r} nests dicts more than {MAX_DEPTH} deep.")
     for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, (*prefix, key))
+        if isinstance(value, Mapping) and (*prefix, key) not in whole:
+            yield from flatten(value, (*prefix, key), whole)
         else:
             yield (*prefix, key), value
 
@@ -126,6 +127,8 @@ def _declare_one(path: Path, declared: Any) -> Spec:
 
 
 def _dtype_name(name: str, dtype: Any) -> str:
+    if isinstance(dtype, str) and dtype == "json":
+        return dtype
     if dtype is str or dtype is bytes or (isinstance(dtype, str) and dtype in ("str", "text", "bytes")):
         return "bytes" if dtype in (bytes, "bytes") else "text"
     try:
@@ -135,7 +138,7 @@ def _dtype_name(name: str, dtype: Any) -> str:
         pass
     raise InvalidType(
         f"Field {name!r} is declared as {brief(dtype)}. Give a bool, integer or float dtype of up to 64 bits, "
-        "str, bytes, or a pair such as ('float32', (17,))."
+        "str, bytes, 'json', or a pair such as ('float32', (17,))."
     )
 
 
@@ -149,7 +152,7 @@ def check_specs(specs: tuple[Spec, ...]) -> None:
         checked_path(spec.path)
         if spec.path in groups:
             raise InvalidInput(f"Field {spec.name!r} cannot be both a dict of fields and a value.")
-        if not 0 < len(spec.path) <= MAX_DEPTH or not (spec.numeric or spec.dtype in ("text", "bytes")):
+        if not 0 < len(spec.path) <= MAX_DEPTH or not (spec.numeric or spec.dtype in ("text", "bytes", "json")):
             raise InvalidInput(f"Field {spec.name!r} has an unusable name or dtype ({brief(spec.dtype)}).")
         _check_shape(spec)
     if sum(spec.nbytes for spec in specs) > MAX_ROW_BYTES:

@@ -33,6 +33,7 @@ class Layout:
         self.key = key
         self.number = {spec.path: number for number, spec in enumerate(self.specs)}
         self.variable = [number for number, spec in enumerate(self.specs) if spec.variable]
+        self.json_paths = frozenset(spec.path for spec in self.specs if spec.dtype == "json")
         self.blob_number = {number: blob for blob, number in enumerate(self.variable)}
         fixed = [(f"f{n}", spec.dtype, spec.shape) for n, spec in enumerate(self.specs) if not spec.variable]
         self.dtype = np.dtype([*fixed, ("absent", "?", (len(self.specs),))])

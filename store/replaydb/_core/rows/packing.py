@@ -1,14 +1,14 @@
 """Users' rows and columns, checked against a layout and packed."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from replaydb._core.arguments import brief
 from replaydb._core.arrays import Array, objects
-from replaydb._core.rows import cells
+from replaydb._core.rows import cells, json_values
 from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import Path, Spec, checked_path, flatten, merge
 from replaydb._core.rows.layout import Layout, Rows
@@ -17,14 +17,14 @@ from replaydb._errors import InvalidInput, InvalidType
 Values = dict[Path, Any]
 
 
-def values_of(argument: str, given: Any, *, keep_absent: bool = False) -> Values:
-    """A row or a set of columns by field path, as a rule without the absent ones."""
+def values_of(argument: str, given: Any, json_paths: Container[Path] = (), *, keep_absent: bool = False) -> Values:
+    """A row or a set of columns by field path, as a rule without the absent ones. A JSON field's dict is one value."""
     if not isinstance(given, Mapping):
         if not (hasattr(given, "items") and hasattr(given, "__array__")):  # a pandas DataFrame or Series
             advice = " For a list of rows, call add() on each." * (argument == "columns" and isinstance(given, list))
             raise InvalidType(f"{argument} must be a dict from field names to values; got {brief(given)}.{advice}")
         given = dict(given.items())
-    return {path: value for path, value in flatten(given) if value is not None or keep_absent}
+    return {path: value for path, value in flatten(given, (), json_paths) if value is not None or keep_absent}
 
 
 def columns_of(given: Values) -> tuple[Values, int]:
@@ -68,7 +68,9 @@ def learn_columns(columns: Values) -> Iterator[Spec]:
             yield Spec(checked_path(path), values.dtype.name, values.shape[1:])
         else:
             path = checked_path(path)
-            yield from merge((), (cells.learn(path, value) for value in values if value is not None))
+            given = [value for value in values if value is not None]
+            telling = [value for value in given if not json_values.is_empty_list(value)] or given
+            yield from merge((), (cells.learn(path, value) for value in telling))
 
 
 class Packer:

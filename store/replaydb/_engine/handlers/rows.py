@@ -45,6 +45,8 @@ def append(call: Call, write: p.Append) -> None:
             call.store.registry.episodes(write.name).append_whole(accepted, write.stream, call.client.holder)
     elif write.pool is None:
         collection.append(accepted, calls)
+        if write.priorities is not None:  # under the same hold of the lock, so no draw comes between
+            collection.set_priorities(rows.ids, from_bytes(write.priorities, "float64"))
     elif len(accepted) or refusal is None:
         collection.stage(write.pool, accepted)
     if refusal:

@@ -8,6 +8,7 @@ import numpy as np
 from replaydb._core import score_keys
 from replaydb._core.arrays import Array
 from replaydb._core.embedding import CODE
+from replaydb._core.priorities import checked_priorities
 from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import check_updatable
@@ -180,13 +181,7 @@ class LiveBuffer:
         self.evictions.evict(positions)
 
     def set_priorities(self, ids: Array, priorities: Array) -> int:
-        if len(ids) != len(priorities):
-            raise InvalidInput(f"There must be one priority for each id; got {len(priorities)} for {len(ids)}.")
-        if len(ids) and not 0 <= priorities.min() <= priorities.max() <= 1e30:
-            wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
-            raise InvalidInput(
-                f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td)."
-            )
+        priorities = checked_priorities(priorities, len(ids))
         positions = self.index.find_ids(ids)
         if positions.min(initial=0) < 0:
             positions, priorities = positions[positions >= 0], priorities[positions >= 0]

@@ -67,6 +67,8 @@ class Column:
     def readable(self, table: str) -> str:
         """The expression that users' SQL sees."""
         column = f"{table}.{self.name}"
+        if self.spec.dtype == "json" and self.form == "text":
+            return f"{column}::JSON"
         if self.spec.dtype != "float16" or self.form == "blob":
             return column
         if self.form == "scalar":

@@ -1,12 +1,12 @@
 """Rules for the fields of a step, however it is written."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
 
 from replaydb._core.rows import packing
-from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import OWN_FIELDS, reserved_name
 
@@ -14,8 +14,8 @@ _TAKEN_NAMES = {"obs", "action", "reward"} | {spec.path[0] for spec in OWN_FIELD
 _SMALLEST_IMAGE = 1024  # bytes; below it, a zstd frame saves too little
 
 
-def extra_fields(fields: Mapping[str, Any]) -> Values:
-    extras = packing.values_of("fields", fields)
+def extra_fields(fields: Mapping[str, Any], json_paths: Container[Path]) -> Values:
+    extras = packing.values_of("fields", fields, json_paths)
     if clash := _TAKEN_NAMES.intersection(path[0] for path in extras):
         raise reserved_name(min(clash))
     return extras

@@ -35,7 +35,7 @@ def pack_episode(
     of_steps = _columns("actions", "action", actions, steps, steps)
     of_steps["reward",] = rewards
     if fields is not None:
-        of_steps |= _of_length("fields", extra_fields(fields), steps, steps)
+        of_steps |= _of_length("fields", extra_fields(fields, encoder.json_paths), steps, steps)
     for path, values in of_steps.items():
         columns[path] = _after_gap(values, depth)
     rows = encoder.columns(columns, depth + steps, _learn)

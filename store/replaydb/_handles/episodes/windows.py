@@ -84,8 +84,8 @@ class Windows:
         step_ids = _at(self._rows.ids.reshape(self._shape), places + self._stacking.depth)
         if padding.any():
             step_ids[padding] = -1
-            for values in columns.values():
-                _blank(values, padding)
+            for path, values in columns.items():
+                _blank(values, padding, sources[path][0] in self._rows.layout.json_paths)
         ids = step_ids[:, 0].copy()
         batch = Batch(columns, ids, lambda path: self._absent(*sources[path]) | padding, self._drawn)
         batch.step_ids = step_ids
@@ -135,9 +135,9 @@ def _at(windows: Array, place: Place) -> Array:
     return picked
 
 
-def _blank(values: Array, where: Array) -> None:
-    if values.dtype != object:
-        values[where] = 0
+def _blank(values: Array, where: Array, is_json: bool) -> None:
+    if values.dtype != object or is_json:
+        values[where] = None if is_json else 0
     else:
         for place in zip(*np.nonzero(where), strict=True):
             values[place] = values[place][:0]  # empty text, bytes or array, as for any absent value

@@ -88,7 +88,7 @@ class EpisodeWriter:
             ("reward",): _reward(reward),
         }
         if fields is not None:
-            values |= extra_fields(fields)
+            values |= extra_fields(fields, self._encoder.json_paths)
         row = self._pack(values)
         row_id = self._connection.take_ids(1)
         if limited := self._encoder.settings.samples_per_insert:

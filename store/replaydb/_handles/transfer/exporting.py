@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaydb import _protocol as p
 from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import Spec, flatten
 from replaydb._errors import InvalidInput
 from replaydb._files import Chunk, Origin, write_chunks
@@ -30,14 +32,17 @@ def export(
     if not columns:
         raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
     settings = description.settings
+    json_paths = tuple(column.path for column in columns if column.dtype == "json")
+    columns = [replace(column, dtype="text") if column.path in json_paths else column for column in columns]
     compressed = tuple(column.path for column in columns if column.compress)
     goal: Any = settings.goal
-    origin = Origin(description.kind, settings.score, goal, settings.reference, compressed)
+    origin = Origin(description.kind, settings.score, goal, settings.reference, compressed, json_paths)
 
     def chunks() -> Iterator[Chunk]:
         for span in spans(_sizes(collection, ids, columns), _FETCH_BYTES):
             batch = _fetch(collection, ids[span])
             chunk, values = Chunk({}), dict(flatten(dict(batch.items())))
+            values |= {path: json_values.texts(values[path]) for path in json_paths}
             for column in columns:
                 chunk.put(column.path, values[column.path], ~batch._absent(column.path))
             if len(batch):

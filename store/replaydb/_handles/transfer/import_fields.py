@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings
 from replaydb._errors import InvalidInput
 from replaydb._files import Chunk, Source
-from replaydb._files.chunk import distinct, listed, loose
+from replaydb._files.chunk import distinct, listed, loose, shown
 
 
 def reserved_names(kind: Kind) -> set[str]:
@@ -62,7 +63,8 @@ class FieldPlan:
         origin = self._source.origin
         # Text does not tell 1 from 1.0, so the next file may bring fractions.
         widens = column.dtype == "int64" and not column.ragged and self._source.format not in ("parquet", "npz")
-        return Spec(path, column.dtype, shape, bool(origin and column.path in origin.compressed), widens)
+        dtype = "json" if origin and column.path in origin.json and column.dtype == "text" else column.dtype
+        return Spec(path, dtype, shape, bool(origin and column.path in origin.compressed), widens)
 
     def pack(self, chunk: Chunk, count: int, own: dict[Path, Any]) -> Rows:
         """The chunk as rows whose ids are still zero. `own` holds the columns that the store fills."""
@@ -71,7 +73,11 @@ class FieldPlan:
             values, present = chunk.columns[source_path], chunk.has(source_path)
             if not present.any():
                 continue
-            if values.dtype == object or layout.specs[layout.number[spec.path]].variable:
+            if spec.path in layout.json_paths and spec.dtype in ("text", "json") and self._spells_json(source_path):
+                columns[spec.path] = [
+                    self._parsed(spec, v) if has else None for v, has in zip(values, present, strict=True)
+                ]
+            elif values.dtype == object or layout.specs[layout.number[spec.path]].variable:
                 columns[spec.path] = [value if has else None for value, has in zip(values, present, strict=True)]
             else:
                 columns[spec.path] = values if spec.shape else values.reshape(count)
@@ -91,6 +97,17 @@ class FieldPlan:
                 f"{self._budget:,} bytes. Raise the budget."
             )
         return rows
+
+    def _spells_json(self, path: Path) -> bool:
+        """A JSON file's own strings are values, and all other text that goes to a JSON field spells one."""
+        return path in self._source.json_paths or self._source.format not in ("json", "jsonl")
+
+    def _parsed(self, spec: Spec, text: str) -> Any:
+        try:
+            return json_values.decode(text.encode())
+        except (ValueError, RecursionError):
+            name = self._source.path.name
+            raise InvalidInput(f"Field {spec.name!r} holds JSON, but {name} has {shown(text)} for it.") from None
 
 
 def _usable(path: Path) -> Path:

@@ -1,0 +1,23 @@
+"""What a priority may be."""
+
+from typing import Any
+
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._errors import InvalidInput, InvalidType
+
+
+def checked_priorities(given: Any, count: int) -> Array:
+    """One float64 for each of `count` rows, from as many numbers or from one for all."""
+    try:
+        priorities = np.asarray(given, np.float64)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InvalidType(f"priorities must be numbers: {error}") from None
+    priorities = priorities.reshape(-1) if priorities.ndim else priorities.repeat(count)
+    if len(priorities) != count:
+        raise InvalidInput(f"There must be one priority for each id; got {len(priorities)} for {count}.")
+    if count and not 0 <= priorities.min() <= priorities.max() <= 1e30:
+        wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
+        raise InvalidInput(f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td).")
+    return priorities
