@@ -193,3 +193,12 @@ def test_a_large_alpha_neither_underflows_nor_overflows(db, scale, where):
     assert follows(batch["x"], [0.9**8, 1, 0, 0])
     assert np.allclose(batch.weights, (1e-5 / relative[batch["x"]]) ** 0.8, rtol=1e-4, atol=0)
     assert sorted(buf.sample(4, rng=1, prioritized=True, replace=False, where=where)["x"]) == [0, 1, 3]
+
+
+@pytest.mark.parametrize("where", ["COLUMNS('prior') > 2", '"_PRIORITY" > 2', "to_json(b) ->> '_priority' != '1.0'"])
+def test_a_filter_sees_new_priorities_however_it_names_them(db, where):
+    buf = db.buffer("b")
+    buf.set_priorities(ids := buf.extend({"x": [0, 1, 2]}), [5, 6, 7])
+    assert sorted(buf.ids(where=where)) == sorted(ids)
+    buf.set_priorities(ids, 1)
+    assert len(buf.ids(where=where)) == 0
