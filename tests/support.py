@@ -35,6 +35,14 @@ def run_python(code, *args, timeout=120):
     return done.stdout
 
 
+def peak_memory(code, *args):
+    """The most that a script had resident, in bytes."""
+    if sys.platform != "linux":
+        pytest.skip("reads the peak from /proc")
+    status = run_python(textwrap.dedent(code) + "\nprint(open('/proc/self/status').read())", *args)
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def start_python(code, *args):
     return subprocess.Popen(python_command(code, *args), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 

@@ -3,7 +3,10 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+
+from episode_data import assert_same, ends_of, steps_of
 
 
 @pytest.mark.parametrize("again", [False, True])
@@ -23,3 +26,15 @@ def test_of_imports_at_the_same_moment_one_goes_in(db, tmp_path, again):
     with ThreadPoolExecutor(3) as pool:
         assert sum(pool.map(load, range(3))) == (0 if again else 2)
     assert db.sql("SELECT sum(x) AS total FROM b")["total"][0].as_py() == (30 if again else 10)
+
+
+def test_an_episode_set_is_imported_as_one(db, tmp_path, monkeypatch):
+    monkeypatch.setattr("replaydb._handles.transfer.import_episodes.PART_ROWS", 7)  # so that episodes span parts
+    episodes = db.episodes("e", frame_stack=2)
+    for n in range(30):
+        episodes.add_episode(100 * n + np.arange(5)[:, None] + [0, 1], range(4), np.ones(4), terminated=n % 2 == 0)
+    db.export("e", path := tmp_path / "steps.parquet")
+    assert db.import_file(path, "copy", episodes=True, capacity=300).kept == 120  # on shards, no one could hold them
+    assert_same(steps_of(episodes), steps_of(db["copy"]))
+    assert ends_of(db, "copy") == ends_of(db, "e")
+    assert (np.diff(db["copy"].sequences(20, 4)["obs"], axis=1) == 1).all()

@@ -23,6 +23,7 @@ MODULES = {
     "replaydb.torch": "torch",
     "replaydb.torchrl": "torchrl",
     "replaydb.ray": "ray",
+    "replaydb.minari": "minari",
     "replaydb.optuna": "optuna",
 }
 _PUBLIC_DUNDERS = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__"}

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = ("gymnasium", "stable_baselines3", "torch", "torchrl", "ray", "pandas", "polars", "optuna")
+OPTIONAL = ("gymnasium", "stable_baselines3", "torch", "torchrl", "ray", "pandas", "polars", "optuna", "minari", "h5py")
 
 
 def python_in(page):

@@ -26,8 +26,10 @@ _READING = "Reading the file (worked out from it unless given)"
 @app.command("import")
 def import_file(
     store: StoreArgument,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet or npz.")],
-    into: Annotated[str, typer.Option(metavar="NAME", help="The buffer or search to fill; it is created if need be.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, or a Minari folder.")
+    ],
+    into: Annotated[str, typer.Option(metavar="NAME", help="The collection to fill; it is created if need be.")],
     score: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that ranks the rows.")] = None,
     action: Annotated[
         str | None,
@@ -38,8 +40,12 @@ def import_file(
     capacity: CapacityOption = None,
     evict: EvictOption = None,
     again: Annotated[bool, typer.Option("--again", help="Import the file even if it has been imported.")] = False,
+    episodes: Annotated[
+        bool | None,
+        typer.Option(help="Fill an episode set from transitions; the default for D4RL and Minari.", show_default=False),
+    ] = None,
     format: Annotated[
-        str | None, typer.Option(help="csv, tsv, json, jsonl, parquet or npz.", rich_help_panel=_READING)
+        str | None, typer.Option(help="csv, tsv, json, jsonl, parquet, npz, hdf5 or minari.", rich_help_panel=_READING)
     ] = None,
     separator: Annotated[str | None, typer.Option(help="One character, or 'tab'.", rich_help_panel=_READING)] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, '.' or ','.", rich_help_panel=_READING)] = None,
@@ -53,18 +59,20 @@ def import_file(
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
     json: JsonOption = False,
 ) -> None:
-    """Load a file into a buffer or a search, all of it or nothing."""
+    """Load a file into a buffer, a search or an episode set, all of it or nothing."""
     with _removed_on_failure(store), replaydb.open(store, memory_limit=memory_limit) as db:
         with progress_bar("Surveying") as show:
             done = db.import_file(
                 file, into, score=score, action=action, again=again, format=format, separator=separator,
                 decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals,
+                episodes=episodes,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip
         settings = db[into]._encoder.settings
     if json:
-        return print_json(dataclasses.asdict(done) | {"goal": settings.goal if settings.score else None})
+        report = {key: value for key, value in dataclasses.asdict(done).items() if key != "episodes" or value}
+        return print_json(report | {"goal": settings.goal if settings.score else None})
     for note in done.notes:
         warn(f"Note: {note}")
     say(_summary(file, done))
@@ -77,8 +85,11 @@ def _summary(file: Path, done: Imported) -> str:
     if done.already:
         return f"{file.name} is already in {done.name!r}, so nothing was changed. --again imports it once more."
     others = "".join(f", {count:,} {what}" for what in ("failed", "skipped") if (count := getattr(done, what)))
+    kind, read = done.kind, counted(done.read, "row")
+    if kind == "episodes":
+        kind, read = "episode set", f"{counted(done.read, 'step')} of {counted(done.episodes, 'episode')}"
     return (
-        f"Imported {file.name} into the {done.kind} {done.name!r}: {counted(done.read, 'row')} read, "
+        f"Imported {file.name} into the {kind} {done.name!r}: {read} read, "
         f"{done.kept:,} kept, {done.evicted:,} evicted{others}."
     )
 
@@ -103,9 +114,13 @@ def _removed_on_failure(store: str) -> Iterator[None]:
 def export(
     store: StoreArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search or episode set.")],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv, .jsonl or .npz.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv, .jsonl or .npz; or a Minari id or folder.")
+    ],
     where: WhereOption = None,
-    format: Annotated[str | None, typer.Option(help="parquet, csv, jsonl or npz, whatever FILE ends in.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="parquet, csv, jsonl, npz or minari, whatever FILE ends in.")
+    ] = None,
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
     json: JsonOption = False,
 ) -> None:

@@ -67,7 +67,7 @@ OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
     ),
     "study": (),
 }
-_DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
+DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "buffer": (),
     "search": ("action",),
     "episodes": ("next_obs", "discount"),
@@ -156,7 +156,7 @@ def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> 
 
 def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
     """Refuse fields that clash with the store's own columns or cannot play the part a setting gives them."""
-    reserved = SYSTEM_COLUMNS + _DERIVED_COLUMNS[kind]
+    reserved = SYSTEM_COLUMNS + DERIVED_COLUMNS[kind]
     own = OWN_FIELDS[kind]
     for spec in specs[len(own) :]:
         name = spec.path[0]
@@ -177,7 +177,7 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
 def check_updatable(kind: Kind, settings: Settings, paths: Iterable[Path]) -> None:
     """Refuse new values for the fields that tie a row to others."""
     for name in (path[0] for path in paths):
-        if kind == "episodes" and name in ("obs", *_DERIVED_COLUMNS[kind], *(s.name for s in OWN_FIELDS[kind])):
+        if kind == "episodes" and name in ("obs", *DERIVED_COLUMNS[kind], *(s.name for s in OWN_FIELDS[kind])):
             raise InvalidInput(
                 f"Field {name!r} cannot be updated: in an episode set only the reward, the action and extra "
                 "fields can. Delete the episode and add it again."

@@ -78,6 +78,17 @@ class Chunk:
             yield self.take(rows)
 
 
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """The rows of chunks that have the same columns, one after another."""
+    if len(chunks) == 1:
+        return chunks[0]
+    whole = Chunk({})
+    for path in chunks[0].columns:
+        values, present = zip(*((chunk.columns[path], chunk.has(path)) for chunk in chunks), strict=True)
+        whole.put(path, np.concatenate(values), np.concatenate(present))
+    return whole
+
+
 def _object_bytes(value: Any) -> int:
     return _OBJECT_OVERHEAD + (value.nbytes if isinstance(value, np.ndarray) else len(value or ""))
 

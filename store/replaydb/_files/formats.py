@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
+from replaydb._errors import InvalidInput
 from replaydb._files.arrow import flat_batch, flat_names, nested_batch
 from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.csv.reader import CsvSource
@@ -23,18 +23,17 @@ from replaydb._files.npz.reader import NpzSource
 from replaydb._files.npz.writer import write_npz
 from replaydb._files.origin import Origin
 from replaydb._files.parquet import ParquetSource, write_parquet
-from replaydb._files.source import Source, file_errors
+from replaydb._files.source import Source, file_errors, write_errors
 
-READ_FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "npz")
+READ_FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "npz", "hdf5", "minari")
 WRITE_FORMATS = ("parquet", "csv", "jsonl", "npz")
-_ALIASES = {"ndjson": "jsonl", "jsonlines": "jsonl", "pq": "parquet", "tab": "tsv"}
+_ALIASES = {"ndjson": "jsonl", "jsonlines": "jsonl", "pq": "parquet", "tab": "tsv", "h5": "hdf5"}
 _UNREADABLE = {
     b"\x1f\x8b": "compressed with gzip; decompress it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; decompress it first",
     b"\xfd7zXZ": "compressed with xz; decompress it first",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
     b"\x93NUMPY": "a single numpy array; save it with numpy.savez, which gives it a name",
-    b"\x89HDF": "an HDF5 file; save its arrays with numpy.savez",
     b"\x80\x04\x95": "a pickle, which is never loaded; save the data as Parquet or npz",
     b"\x80\x05\x95": "a pickle, which is never loaded; save the data as Parquet or npz",
     b"SQLite format": "an SQLite database; export the table as CSV",
@@ -52,6 +51,12 @@ def open_source(
     keep_totals: bool = False,
 ) -> Source:
     """Survey a whole file and return its reader. Every option is worked out from the file unless given."""
+    format = _checked_format(format, READ_FORMATS) if format else None
+    if format == "minari" or (format is None and _is_minari_folder(Path(path))):
+        from replaydb._files.minari.places import data_folder
+        from replaydb._files.minari.reader import MinariSource
+
+        return MinariSource(data_folder(os.fspath(path)))
     path = Path(path)
     with file_errors(path):
         if not stat.S_ISREG(path.stat().st_mode):
@@ -60,7 +65,6 @@ def open_source(
             raise InvalidInput(f"{path.name} is a DuckDB database; export it to Parquet first")
         with path.open("rb") as file:
             head = file.read(256)
-    format = _checked_format(format, READ_FORMATS) if format else None
     for magic, advice in _UNREADABLE.items():
         if head.startswith(magic):
             raise InvalidInput(f"{path.name} is {advice}")
@@ -73,7 +77,15 @@ def open_source(
             raise InvalidInput(f"{option} is for CSV and TSV, but {path.name} is read as {format}")
     if format in ("json", "jsonl"):
         return JsonSource(path, format, encoding)
+    if format == "hdf5":
+        from replaydb._files.hdf5 import Hdf5Source
+
+        return Hdf5Source(path)
     return ParquetSource(path) if format == "parquet" else NpzSource(path)
+
+
+def _is_minari_folder(path: Path) -> bool:
+    return os.path.isfile(path / "data" / "metadata.json") or os.path.isfile(path / "metadata.json")
 
 
 def _format_name(text: str) -> str:
@@ -91,13 +103,15 @@ def _detect(path: Path, head: bytes) -> str:
     extension = _format_name(path.suffix)
     if head.startswith(b"PAR1\x15"):
         return "parquet"
+    if head.startswith(b"\x89HDF"):
+        return "hdf5"
     if head.startswith(b"PK\x03\x04"):
         if extension in ("xlsx", "xlsm", "ods") or b"[Content_Types].xml" in head:
             raise InvalidInput(f"{path.name} is a spreadsheet; save it as CSV")
         return "npz"
     if head.startswith(b"version https://git-lfs"):
         raise InvalidInput(f"{path.name} is a Git LFS pointer, not the data; run `git lfs pull`")
-    if extension in READ_FORMATS:
+    if extension in READ_FORMATS and extension != "minari":
         return extension
     return "json" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")) else "csv"
 
@@ -173,7 +187,7 @@ def _is_database(path: Path) -> bool:
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
-    try:
+    with write_errors(path):
         if path.exists() and not path.is_file():
             raise InvalidInput(f"{path} exists and is not a regular file; name a file to write")
         if path.exists() and _is_database(path):
@@ -189,11 +203,3 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except Error:
-        raise
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise FileMissing(f"there is no folder {path.parent}") from error
-    except PermissionError as error:
-        raise AccessDenied(f"there is no permission to write {path}") from error
-    except OSError as error:
-        raise StorageFailed(f"{path} could not be written: {error}") from error

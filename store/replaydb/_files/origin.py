@@ -15,6 +15,8 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):
     reference: float | None = None
     compressed: tuple[FieldPath, ...] = ()
     json: tuple[FieldPath, ...] = ()  # columns of text that are JSON fields
+    frame_stack: int = 1
+    stack_axis: int = 0
 
     def encoded(self) -> bytes:
         return msgspec.json.encode(self)

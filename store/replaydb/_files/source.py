@@ -10,7 +10,7 @@ from typing import Self
 
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput
+from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._files.chunk import Chunk, FieldPath, least_bytes
 from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
 from replaydb._files.origin import Origin
@@ -20,6 +20,7 @@ class Source(ABC):
     """A file whose columns and length are known. Its rows can be read any number of times."""
 
     format: str
+    holds_episodes = False  # by its very layout, so that it fills an episode set unless the user says otherwise
     # What the format's library raises on a damaged file.
     _damage: tuple[type[Exception], ...] = ()
 
@@ -29,6 +30,7 @@ class Source(ABC):
         self.rows = 0
         self.notes: list[str] = []
         self.origin: Origin | None = None
+        self.about: bytes | None = None  # what an export to the same format needs beyond the rows
         # Text columns whose values are JSON, because no typed column could hold them.
         self.json_paths: set[FieldPath] = set()
         # For a column that is not plain numbers, the place and value that first showed it.
@@ -69,6 +71,11 @@ class Source(ABC):
         self.notes = [note for note in self.notes if not note.startswith(f"column {column.name!r} is ")]
         self.notes.append(f"column {column.name!r} holds text, which is read as {dtype}")
         return converted
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.path.name
 
     def locate(self, row: int) -> str:
         """Where a user finds the row of that index."""
@@ -116,12 +123,12 @@ class Source(ABC):
                     raise
                 self._check_unchanged()
             except InvalidInput as error:
-                raise InvalidInput(f"{self.path.name}: {error}") from error.__cause__
+                raise InvalidInput(f"{self.label}: {error}") from error.__cause__
             except Error:
                 raise
             except self._damage as error:
                 raise InvalidInput(
-                    f"{self.path.name} is damaged, cut short or not in {self.format} format: {error}"
+                    f"{self.label} is damaged, cut short or not in {self.format} format: {error}"
                 ) from error
 
 
@@ -138,3 +145,18 @@ def file_errors(path: Path) -> Iterator[None]:
         raise AccessDenied(f"there is no permission to read {path}") from error
     except OSError as error:
         raise InvalidInput(f"{path} cannot be read: {error}") from error
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    """Turn the system's errors about writing a file into ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise FileMissing(f"there is no folder {path.parent}") from error
+    except PermissionError as error:
+        raise AccessDenied(f"there is no permission to write {path}") from error
+    except OSError as error:
+        raise StorageFailed(f"{path} could not be written: {error}") from error

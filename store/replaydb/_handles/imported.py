@@ -11,7 +11,7 @@ class Imported:
     """What `Store.import_file` did."""
 
     name: str
-    kind: str  # "buffer" or "search"
+    kind: str  # "buffer", "search" or "episodes"
     read: int  # the rows in the file
     kept: int = 0  # those of them that the collection holds now
     evicted: int = 0  # rows, old or new, that the collection's limits pushed out
@@ -19,3 +19,4 @@ class Imported:
     skipped: int = 0  # unfinished trials, rows without an action, and the worse of a repeated action's rows
     already: bool = False  # the file had been imported before, so nothing was changed
     notes: tuple[str, ...] = ()  # each choice that was made in reading the file
+    episodes: int = 0  # those that the rows make up, in an episode set

@@ -135,16 +135,17 @@ class Store:
         goal: Goal | Omitted = ..., budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
         evict: Policy | Omitted = ..., again: bool = False, format: str | None = None, separator: str | None = None,
         decimal: str | None = None, encoding: str | None = None, header_line: int | None = None,
-        keep_totals: bool = False, progress: Progress | None = None,
+        keep_totals: bool = False, episodes: bool | None = None, progress: Progress | None = None,
     ) -> Imported:  # fmt: skip
-        """Load a CSV, TSV, JSON, JSON Lines, Parquet or npz file, all of it or nothing.
+        """Load a CSV, TSV, JSON, JSON Lines, Parquet, npz or HDF5 file, or a Minari dataset, all of it or nothing.
 
         With `action`, which names columns, it fills a search, and otherwise a buffer. Of rows with the same
         action the best is kept. A file whose rows the collection already holds is skipped unless `again`.
+        With `episodes`, a file of transitions fills an episode set, as D4RL's and Minari's do unless it is False.
         `progress` is called with the rows done and their total. docs/import-export.md has the rules.
         """
         from replaydb._files import open_source
-        from replaydb._handles.transfer.importing import Import
+        from replaydb._handles.transfer.import_episodes import importer_for
 
         name = arguments.label("A collection's name", into)
         changes = settings.checked({"goal": goal, "budget": budget, "capacity": capacity, "evict": evict})
@@ -154,10 +155,11 @@ class Store:
                 arguments.text(option, text)
         line = None if header_line is None else arguments.whole("header_line", header_line, 1)
         with open_source(
-            _file_path(path), format=format, separator=separator, decimal=decimal, encoding=encoding, header_line=line,
+            file_path(path), format=format, separator=separator, decimal=decimal, encoding=encoding, header_line=line,
             keep_totals=arguments.flag("keep_totals", keep_totals),
         ) as source:  # fmt: skip
-            return Import(self._connection, source, name, score, action, changes).run(bool(again), progress)
+            importer = importer_for(self._connection, source, name, episodes)
+            return importer(self._connection, source, name, score, action, changes).run(bool(again), progress)
 
     def export(
         self, name: str, path: str | os.PathLike[str], where: str | None = None, params: Params = None, *,
@@ -166,12 +168,17 @@ class Store:
         """Write a collection's rows to a Parquet, CSV, JSON Lines or npz file, and return how many.
 
         They go in order of arrival, in bounded memory, and it does not count as use. The file appears, or
-        is replaced, only once it is complete.
+        is replaced, only once it is complete. With `format="minari"`, an episode set becomes the Minari
+        dataset that has `path` for its id or folder.
         """
         from replaydb._handles.transfer.exporting import export
 
         format = None if format is None else arguments.text("format", format)
-        return export(self[name], _file_path(path), where, params, format, progress)
+        if format and format.lower() == "minari":
+            from replaydb._handles.transfer.export_minari import MinariExport
+
+            return MinariExport(self[name], dataset_name(path)).run(where, params, progress)
+        return export(self[name], file_path(path), where, params, format, progress)
 
     def check(self) -> list[str]:
         """Recount every total from the file, and list what disagrees. It is empty when the store is sound."""
@@ -210,10 +217,15 @@ class Store:
         return display.html_table(self._connection.address.location, [display.summary(s) for s in self.stats()])
 
 
-def _file_path(path: str | os.PathLike[str]) -> str:
+def file_path(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise InvalidType(f"path must be the path of a file, as text or a Path; got {arguments.brief(path)}.")
     return os.path.expanduser(os.fsdecode(path))
+
+
+def dataset_name(path: str | os.PathLike[str]) -> str:
+    """Text may be the id of a Minari dataset, but a Path is always a folder."""
+    return file_path(path) if isinstance(path, str) else os.path.abspath(file_path(path))
 
 
 def _restore(address: Address) -> Store:

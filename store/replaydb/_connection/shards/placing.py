@@ -79,6 +79,12 @@ class Placer:
         parts = self.rows(write.name, write.rows, write.stream)
         return {shard: replace(write, rows=rows, calls=[len(rows)]) for shard, rows in parts.items()}
 
+    def imported(self, write: p.Append) -> dict[int, p.Append]:
+        """A file's episodes are spread out, since as one stream they would have only one shard's share of a limit."""
+        episodes, which = np.unique(Rows.unpack(write.rows).stored(("episode",)), return_inverse=True)
+        shards = np.array([self.of_action(episode.tobytes()) for episode in episodes])[which]
+        return {n: replace(write, rows=rows, calls=[len(rows)]) for n, rows in _split(write.rows, shards).items()}
+
     def records(self, request: p.Record) -> dict[int, p.Record]:
         """Without the state, which lives on the first shard."""
         shards = np.array([self.of_action(action) for action in Rows.unpack(request.rows).stored(("action_str",))])

@@ -154,7 +154,7 @@ class Router:
             case p.Open():
                 parts = {shard: self._catalog.share(change, shard) for shard in range(self._group.count)}
             case p.Append():
-                parts = self._placer.appends(change)
+                parts = self._placer.appends(change) if change.stream is None else self._placer.imported(change)
             case p.Record():
                 parts = self._placer.records(change)
             case _:

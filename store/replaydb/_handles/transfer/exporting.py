@@ -28,7 +28,7 @@ def export(
     ids = collection.ids(where, params)
     collection._encoder.refresh()
     description = collection._encoder.description
-    columns = list(_columns(collection, description.kind))
+    columns = list(columns_of(collection, description.kind))
     if not columns:
         raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
     settings = description.settings
@@ -36,7 +36,8 @@ def export(
     columns = [replace(column, dtype="text") if column.path in json_paths else column for column in columns]
     compressed = tuple(column.path for column in columns if column.compress)
     goal: Any = settings.goal
-    origin = Origin(description.kind, settings.score, goal, settings.reference, compressed, json_paths)
+    stacking = settings.frame_stack, settings.stack_axis
+    origin = Origin(description.kind, settings.score, goal, settings.reference, compressed, json_paths, *stacking)
 
     def chunks() -> Iterator[Chunk]:
         for span in spans(_sizes(collection, ids, columns), _FETCH_BYTES):
@@ -58,7 +59,7 @@ def _fetch(collection: Collection, ids: Array) -> Batch:
     return collection._batch(collection._connection.call(request))
 
 
-def _columns(collection: Collection, kind: str) -> Iterator[Spec]:
+def columns_of(collection: Collection, kind: str) -> Iterator[Spec]:
     """An empty batch shows the columns that reads give, with next_obs added and frames stacked."""
     specs = {spec.path: spec for spec in collection._encoder.packer.layout.specs}
     for path, values in flatten(dict(_fetch(collection, NO_POSITIONS).items())):

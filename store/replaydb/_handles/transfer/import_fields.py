@@ -9,15 +9,16 @@ from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
-from replaydb._core.settings import OWN_FIELDS, Kind, Settings
+from replaydb._core.settings import DERIVED_COLUMNS, OWN_FIELDS, Kind, Settings
 from replaydb._errors import InvalidInput
 from replaydb._files import Chunk, Source
 from replaydb._files.chunk import distinct, listed, loose, shown
+from replaydb._handles.episodes.step_fields import compressed_if_image
 
 
 def reserved_names(kind: Kind) -> set[str]:
     own = {spec.path[0] for spec in OWN_FIELDS[kind]}
-    return {*SYSTEM_COLUMNS, *own, *["action"] * (kind == "search")}
+    return {*SYSTEM_COLUMNS, *own, *DERIVED_COLUMNS[kind]}
 
 
 class FieldPlan:
@@ -37,11 +38,13 @@ class FieldPlan:
             column.path: self._spec(column, (names[path[0]], *path[1:]), () if column == score else column.shape)
             for column, path in paths.items()
         }
+        if kind == "episodes":
+            self.specs = {path: compressed_if_image(spec) for path, spec in self.specs.items()}
         if settings.only is not None:
             ignored = [path for path, spec in self.specs.items() if spec.path[0] not in settings.only]
             self.specs = {path: spec for path, spec in self.specs.items() if path not in ignored}
             if not self.specs:
-                raise InvalidInput(f"{source.path.name} has none of the fields that are kept: {listed(settings.only)}.")
+                raise InvalidInput(f"{source.label} has none of the fields that are kept: {listed(settings.only)}.")
             if ignored:
                 self.notes.append(f"left out {listed(map('.'.join, ignored))}, as the buffer's only= asks")
         self._packer = Packer.of(Layout.of(merge(held, self.specs.values())))
@@ -62,7 +65,8 @@ class FieldPlan:
     def _spec(self, column: Spec, path: Path, shape: tuple[int | None, ...]) -> Spec:
         origin = self._source.origin
         # Text does not tell 1 from 1.0, so the next file may bring fractions.
-        widens = column.dtype == "int64" and not column.ragged and self._source.format not in ("parquet", "npz")
+        is_text = self._source.format in ("csv", "tsv", "json", "jsonl")
+        widens = column.dtype == "int64" and not column.ragged and is_text
         dtype = "json" if origin and column.path in origin.json and column.dtype == "text" else column.dtype
         return Spec(path, dtype, shape, bool(origin and column.path in origin.compressed), widens)
 
@@ -85,7 +89,7 @@ class FieldPlan:
         try:
             rows = self._packer.pack_columns(columns, count)
         except InvalidInput as error:
-            raise InvalidInput(f"{self._source.path.name} does not fit the fields already stored. {error}") from None
+            raise InvalidInput(f"{self._source.label} does not fit the fields already stored. {error}") from None
         for path, absent in gaps.items():
             values = rows.stored(path)
             values[absent] = 0
@@ -93,7 +97,7 @@ class FieldPlan:
         largest = layout.fixed_bytes + int(np.max(rows.variable_bytes(), initial=0))
         if largest > (self._budget or largest):
             raise InvalidInput(
-                f"{self._source.path.name} has a row of {largest:,} bytes, which is larger than the whole budget, "
+                f"{self._source.label} has a row of {largest:,} bytes, which is larger than the whole budget, "
                 f"{self._budget:,} bytes. Raise the budget."
             )
         return rows
@@ -106,7 +110,7 @@ class FieldPlan:
         try:
             return json_values.decode(text.encode())
         except (ValueError, RecursionError):
-            name = self._source.path.name
+            name = self._source.label
             raise InvalidInput(f"Field {spec.name!r} holds JSON, but {name} has {shown(text)} for it.") from None
 
 

@@ -26,10 +26,12 @@ from replaydb._handles.transfer.import_trials import BestTrials, is_exported_sea
 _SCOPE = "imports"
 _POLL_SECONDS = 0.05
 _MOST_ROWS = 2**30
-_PART_ROWS = 2**16  # the owner holds a few parts at a time, with an index entry for each row
+PART_ROWS = 2**16  # the owner holds a few parts at a time, with an index entry for each row
+
+Change = p.Open | p.Define | p.Append | p.Record | p.SetState
 
 
-class _Receipt(msgspec.Struct):
+class Receipt(msgspec.Struct):
     """The ids that an import's rows got. Ids are never reused, so it lapses once the rows have gone."""
 
     first: int
@@ -38,28 +40,37 @@ class _Receipt(msgspec.Struct):
 
 
 class Import:
+    """It fills a buffer or a search. A subclass for another kind replaces `_prepare` and `_writes`."""
+
     def __init__(
         self, connection: Connection, source: Source, name: str, score: str | None, action: str | None,
         changes: dict[str, Any],
     ) -> None:  # fmt: skip
         self._connection, self._source, self._name, self._changes = connection, source, name, dict(changes)
         self._notes: list[str] = []
-        self._sent = self._failed = 0
+        self._sent = self._failed = self._episodes = 0
+        self._most_ids = source.rows
+        self._trials: Trials | None = None
         if not source.columns:
-            raise InvalidInput(f"{source.path.name} holds no columns and no rows.")
+            raise InvalidInput(f"{source.label} holds no columns and no rows.")
         if source.rows > _MOST_ROWS:
-            raise InvalidInput(f"{source.path.name} has more than the limit of {_MOST_ROWS:,} rows. Split it.")
+            raise InvalidInput(f"{source.label} has more than the limit of {_MOST_ROWS:,} rows. Split it.")
         self._stored = self._describe()
+        self._prepare(score, action)
+        reading = () if self._trials is None else (self._trials.score.name, self._trials.action_names)
+        self._key = msgspec.json.encode([name, source.fingerprint, *reading]).decode()
+
+    def _prepare(self, score: str | None, action: str | None) -> None:
+        """Decide the kind of collection, and which field each column becomes."""
+        source, name = self._source, self._name
         if self._stored and self._stored.kind == "episodes":
-            raise InvalidInput(f"{name!r} is an episode set, and a file fills a buffer or a search. Use another name.")
+            raise InvalidInput(f"{name!r} is an episode set, so the file cannot fill a buffer. Use another name.")
         if self._stored and self._stored.kind == "buffer" and action is not None:
             raise InvalidInput(f"{name!r} is a buffer, and --action fills a search. Use another name.")
         self._exported = is_exported_search(source) and action in (None, "action_str")
         self._trials = self._trials_of(score, action)
         self._kind: Kind = "buffer" if self._trials is None else "search"
         self._plan = self._plan_buffer(score) if self._trials is None else self._plan_search(self._trials)
-        reading = () if self._trials is None else (self._trials.score.name, self._trials.action_names)
-        self._key = msgspec.json.encode([name, source.fingerprint, *reading]).decode()
 
     def _describe(self) -> p.Description | None:
         try:
@@ -121,10 +132,10 @@ class Import:
         call, source = self._connection.call, self._source
         already = Imported(self._name, self._kind, source.rows, already=True)
         earlier = None if again else call(p.GetState(_SCOPE, self._key))
-        if earlier and self._describe() and self._count_held(msgspec.json.decode(earlier, type=_Receipt)):
+        if earlier and self._describe() and self._count_held(msgspec.json.decode(earlier, type=Receipt)):
             return already
-        first = self._connection.take_ids(max(source.rows, 1))
-        receipt, token = _Receipt(first, first + source.rows - 1), new_token()
+        first = self._connection.take_ids(max(self._most_ids, 1))
+        receipt, token = Receipt(first, first + self._most_ids - 1), new_token()
         try:
             count = 0
             for change in self._changes_for(receipt, progress or _ignore):
@@ -158,29 +169,30 @@ class Import:
             with suppress(Error):
                 self._connection.call(p.Cancel(token))
 
-    def _changes_for(
-        self, receipt: _Receipt, progress: Progress
-    ) -> Iterator[p.Open | p.Define | p.Append | p.Record | p.SetState]:
+    def _changes_for(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
         yield p.Open(self._name, self._kind, self._changes)
         yield p.Define(self._name, tuple(self._plan.specs.values()))
         progress(0, self._source.rows)
+        yield from self._writes(receipt, progress)
+        progress(self._source.rows, self._source.rows)
+        yield p.SetState(_SCOPE, {self._key: msgspec.json.encode(receipt)})
+
+    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
         for rows in self._trial_rows(self._trials, receipt, progress) if self._trials else self._plain_rows(progress):
             rows.ids = receipt.first + self._sent + np.arange(len(rows))
             self._sent += len(rows)
-            for start in range(0, len(rows), _PART_ROWS):
-                part = rows.between(start, start + _PART_ROWS).pack()
+            for start in range(0, len(rows), PART_ROWS):
+                part = rows.between(start, start + PART_ROWS).pack()
                 yield (
                     p.Record(self._name, new_token(), part) if self._trials else p.Append(self._name, part, [len(part)])
                 )
-        progress(self._source.rows, self._source.rows)
-        yield p.SetState(_SCOPE, {self._key: msgspec.json.encode(receipt)})
 
     def _plain_rows(self, progress: Progress) -> Iterator[Rows]:
         for chunk in self._source.chunks():
             yield self._plan.pack(chunk, len(chunk), {})
             progress(self._sent, self._source.rows)
 
-    def _trial_rows(self, trials: Trials, receipt: _Receipt, progress: Progress) -> Iterator[Rows]:
+    def _trial_rows(self, trials: Trials, receipt: Receipt, progress: Progress) -> Iterator[Rows]:
         def is_known(digest: bytes) -> bool:
             return self._stored is not None and self._connection.call(p.Lookup(self._name, digest)) is not None
 
@@ -207,14 +219,14 @@ class Import:
         if chosen.known_failures:
             self._notes.append(f"left out {chosen.known_failures:,} of the failures: the search has their results")
 
-    def _apply(self, token: str, count: int, receipt: _Receipt) -> None:
+    def _apply(self, token: str, count: int, receipt: Receipt) -> None:
         try:
             self._connection.call(p.ApplySpool(token, count))
         except NotFound:  # the owner died, and the receipt tells whether it had committed
             if self._connection.call(p.GetState(_SCOPE, self._key)) != msgspec.json.encode(receipt):
                 raise
 
-    def _report(self, receipt: _Receipt, before: p.Stats | None, latest: int | None) -> Imported:
+    def _report(self, receipt: Receipt, before: p.Stats | None, latest: int | None) -> Imported:
         after, scored = self._connection.call(p.GetStats(self._name)), self._sent - self._failed
         evicted = after.evicted - (before.evicted if before else 0)
         replaced = self._sent - (after.evaluated - before.evaluated) if before and self._trials else 0
@@ -227,9 +239,10 @@ class Import:
         else:
             kept = self._count_held(receipt)
         notes, read = (*self._source.notes, *self._plan.notes, *self._notes), self._source.rows
-        return Imported(self._name, self._kind, read, kept, evicted, self._failed, read - self._sent, notes=notes)
+        counts = read, kept, evicted, self._failed, read - self._sent
+        return Imported(self._name, self._kind, *counts, notes=notes, episodes=self._episodes)
 
-    def _count_held(self, receipt: _Receipt) -> int:
+    def _count_held(self, receipt: Receipt) -> int:
         query = "SELECT count(*) FROM {} WHERE _id BETWEEN ? AND ? OR _id = ?"
         return int(self._value(query, receipt.first, receipt.last, receipt.best))
 

@@ -1,0 +1,1 @@
+"""Reading the rows of a file as the steps of episodes."""

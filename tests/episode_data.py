@@ -1,0 +1,27 @@
+"""Episode sets and arrays, compared to the bit."""
+
+import numpy as np
+
+
+def assert_same(left, right, where=""):
+    """The same nesting, dtypes, shapes and values."""
+    if isinstance(left, dict):
+        assert isinstance(right, dict) and left.keys() == right.keys(), where
+        for key in left:
+            assert_same(left[key], right[key], f"{where}.{key}")
+    elif isinstance(left, tuple):
+        assert isinstance(right, tuple), where
+        assert_same(dict(enumerate(left)), dict(enumerate(right)), where)
+    else:
+        assert type(left) is type(right), where
+        np.testing.assert_array_equal(left, right, where, strict=True)
+
+
+def steps_of(episodes):
+    """Every step but for its episode's id, which an import gives anew."""
+    return {name: column for name, column in episodes.get(episodes.ids()).items() if name != "episode"}
+
+
+def ends_of(db, name):
+    query = "SELECT length, status FROM meta.episodes WHERE collection = ? ORDER BY episode"
+    return [tuple(row.values()) for row in db.sql(query, [name]).to_pylist()]
