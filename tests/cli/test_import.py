@@ -179,7 +179,21 @@ def test_a_killed_import_leaves_nothing(db, store, name, file):
         assert importer.stdout.readline() == "spooled\n"
         kill(importer.pid)
     assert name not in db
-    with pytest.raises(replaydb.NotFound, match="Run it again"):
+    with pytest.raises(replaydb.ConnectionFailed, match="Run it again"):
         db.import_file(path, name, progress=lambda done, total: done or kill(owner_pid(store)))
     assert name not in db
     assert db.import_file(path, name).kept == 3
+
+
+@pytest.mark.slow
+def test_an_import_whose_answer_died_with_the_owner_reports_success(db, store, name, file, monkeypatch):
+    call = db._connection.call
+
+    def losing_the_answer(request):
+        if type(request).__name__ == "ApplySpool":
+            call(request)
+            kill(owner_pid(store))
+        return call(request)
+
+    monkeypatch.setattr(db._connection, "call", losing_the_answer)
+    assert db.import_file(file(TRIALS), name).kept == len(db[name]) == 3

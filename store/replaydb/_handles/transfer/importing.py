@@ -14,7 +14,7 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import OWN_FIELDS, Kind
-from replaydb._errors import Busy, Error, InvalidInput, NotFound
+from replaydb._errors import Busy, ConnectionFailed, Error, InvalidInput, NotFound
 from replaydb._files import Source, Trials, optuna_state, score_column
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.results import new_token
@@ -222,7 +222,7 @@ class Import:
     def _apply(self, token: str, count: int, receipt: Receipt) -> None:
         try:
             self._connection.call(p.ApplySpool(token, count))
-        except NotFound:  # the owner died, and the receipt tells whether it had committed
+        except ConnectionFailed:  # the owner died, and the receipt tells whether it had committed
             if self._connection.call(p.GetState(_SCOPE, self._key)) != msgspec.json.encode(receipt):
                 raise
 
