@@ -17,6 +17,8 @@ from typing import IO, Any
 from replaydb._errors import AccessDenied
 
 HAS_UNIX_SOCKETS = sys.platform != "win32"
+# Readers of a shared map rely on seeing another process's stores in order, which x86 promises and Arm does not.
+CAN_SHARE_MAPS = sys.platform == "linux" and os.uname().machine == "x86_64"
 BINARY: int = getattr(os, "O_BINARY", 0)
 
 _NETWORK_FILE_SYSTEMS = frozenset(
@@ -215,6 +217,20 @@ def memory_file() -> IO[bytes]:
     import tempfile
 
     return tempfile.TemporaryFile(buffering=0)
+
+
+def open_from_process(pid: int, descriptor: int) -> IO[bytes]:
+    """For reading, a file that another of this user's processes has open. It needs `CAN_SHARE_MAPS`."""
+    return open(
+        f"/proc/{pid}/fd/{descriptor}", "rb", 0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
+    )
+
+
+def has_ended(pipe: int) -> bool:
+    """Whether a pipe to which nothing is ever written has lost its last writer."""
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def reserve(file: IO[bytes], size: int) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,11 +34,14 @@ def disk(monkeypatch):
     return usage
 
 
-def cache_files(path, pid=None):
-    """The sizes of the nameless files that a process has open in the store's scratch folder."""
-    links = (link for link in Path(f"/proc/{pid or 'self'}/fd").iterdir() if link.exists())
-    found = {link.stat().st_ino: link.stat().st_size for link in links if f"{path.name}.scratch" in str(link.resolve())}
-    return sum(found.values())
+def cache_files(path, pid="self"):
+    """The disk space of the nameless files that a process has open in the store's scratch folder."""
+    found = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if f"{path.name}.scratch" in str(link.readlink()):
+                found[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(size for size in found.values() if size > 2**16)  # a freed file may keep a block or two
 
 
 def wide(numbers):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from replaydb import _protocol as p
 from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
-from replaydb._connection.session import Session
+from replaydb._connection.mapping.session import MappingSession
 from replaydb._connection.shield import shielded
 from replaydb._errors import Closed
 
@@ -35,7 +35,7 @@ class InProcessAddress(Address):
         return str(self.path)
 
     def connect(self, *, create: bool) -> Connection:
-        return Session(self, InProcessLink(self, create))
+        return MappingSession(self, InProcessLink(self, create))
 
 
 class InProcessLink:

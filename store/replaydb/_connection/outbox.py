@@ -1,12 +1,13 @@
 """A client's writes, kept from when they are made until they are committed."""
 
 import threading
+from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from replaydb._core.rows.layout import Packed
-from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply
+from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply, Use
 
 
 class Staged(NamedTuple):
@@ -21,7 +22,7 @@ class Staged(NamedTuple):
     priorities: bytes | None
 
 
-class _Numbered(NamedTuple):
+class Numbered(NamedTuple):
     committed: int  # the last write known to be durable
     applied: int  # the last that the engine is known to have
     writes: list[AnyWrite]  # from number `committed + 1` on; never changed in place
@@ -37,47 +38,64 @@ class Outbox:
     def __init__(self) -> None:
         self.staged: list[Staged | AnyWrite] = []  # callers append to it
         self.staged_bytes = 0
-        self._numbered = _Numbered(0, 0, [])
+        self.numbered = Numbered(0, 0, [])
         self._swapping = threading.RLock()
 
     @property
     def unsent(self) -> bool:
         if self.staged:
             return True
-        committed, applied, writes = self._numbered
+        committed, applied, writes = self.numbered
         return applied < committed + len(writes)
 
     @property
     def uncommitted(self) -> bool:
-        return bool(self.staged or self._numbered.writes)
+        return bool(self.staged or self.numbered.writes)
 
     def envelope(self, request: AnyRequest | None, again: bool, *, seal: bool) -> Envelope:
         while seal and self.staged:
             seal = not self._try_seal()
-        committed, applied, writes = self._numbered
+        committed, applied, writes = self.numbered
         return Envelope(committed, applied + 1, writes[applied - committed :], request, again)
 
     def _try_seal(self) -> bool:
         """Give the staged writes their numbers."""
-        old = self._numbered
+        old = self.numbered
         taken = self.staged[:]
-        new, count = _Numbered(old.committed, old.applied, old.writes + _joined(taken)), len(taken)
+        new, count = Numbered(old.committed, old.applied, old.writes + _joined(_with_uses_merged(taken))), len(taken)
         with self._swapping:
-            if self._numbered is old:
-                self._numbered, self.staged[:count], self.staged_bytes = new, (), 0
+            if self.numbered is old:
+                self.numbered, self.staged[:count], self.staged_bytes = new, (), 0
                 return True
         return False
 
     def acknowledge(self, reply: Reply) -> None:
-        old = self._numbered
+        old = self.numbered
         while reply.applied != old.applied or reply.committed > old.committed:
             committed = max(old.committed, reply.committed)
-            new = _Numbered(committed, max(committed, reply.applied), old.writes[committed - old.committed :])
+            new = Numbered(committed, max(committed, reply.applied), old.writes[committed - old.committed :])
             with self._swapping:
-                if self._numbered is old:
-                    self._numbered = new
+                if self.numbered is old:
+                    self.numbered = new
                     return
-            old = self._numbered
+            old = self.numbered
+
+
+def _with_uses_merged(staged: list[Staged | AnyWrite]) -> list[Staged | AnyWrite]:
+    """A collection's uses become one, in the place of the last. Rows added in between take their turns in it."""
+    last = {item.name: item for item in staged if type(item) is Use}
+    if not last:
+        return staged
+    merged, turns = [], {name: list[bytes]() for name in last}
+    for item in staged:
+        if item.name in turns and isinstance(item, Staged | Use):
+            turns[item.name].append(item.ids)
+        if type(item) is not Use:
+            merged.append(item)
+        elif item is last[item.name]:
+            ids = turns.pop(item.name)
+            merged.append(Use(item.name, b"".join(ids), array("q", [len(some) >> 3 for some in ids]).tobytes()))
+    return merged
 
 
 def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:

@@ -15,7 +15,7 @@ from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage.database import TRIES
 from replaydb._errors import AccessDenied, Closed, Error, StorageFailed
-from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
+from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request, Use
 
 _log = logging.getLogger("replaydb")
 
@@ -104,7 +104,8 @@ class Engine:
         store, client = call.store, call.client
         if client.readonly:
             raise _read_only()
-        store.committer.admit_writer()
+        if not all(type(write) is Use for write in envelope.writes):  # sampling goes on while the disk is full
+            store.committer.admit_writer()
         with store.lock:
             for write in envelope.writes[client.applied + 1 - envelope.first :]:
                 client.applied += 1
@@ -114,6 +115,7 @@ class Engine:
                 except Exception as error:
                     reply.result = None
                     reply.refused.append(_failure(error))
+            store.context.files.publish()
 
     def _handle(self, call: Call, request: Request[Any]) -> Any:
         if request.changes and call.client.readonly:

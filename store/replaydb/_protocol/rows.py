@@ -20,6 +20,7 @@ from replaydb._protocol.base import (
     Write,
 )
 from replaydb._protocol.episodes import GoalStrategy
+from replaydb._protocol.mapping import Mapping, Places, Use
 
 
 class Drawn(Message):
@@ -29,6 +30,7 @@ class Drawn(Message):
     weights: bytes = b""
     lengths: bytes = b""  # for windows of episodes, how many steps each really has
     widths: bytes = b""  # how many rows each window takes, if that differs between them
+    places: Places | None = None  # if given, `rows` has only ids, and the client gathers the rest
 
 
 class Weight(Message):
@@ -95,9 +97,15 @@ class Sample(Request[Drawn | Held]):
     goals: GoalStrategy | None = None  # episodes: finished ones only, and each window ends with its goal's frames
     exact: bool = False  # episodes: probabilities count only the steps at which a window can start
     timeout: Seconds = STALL_SECONDS
+    mapping: Mapping | None = None
 
     def patience(self) -> float:
         return self.timeout
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it stands in for a sample that the rate limit has already let through and counted."""
+        return self.mapping is not None and self.mapping.repeats
 
     @property
     def narrows_starts(self) -> bool:
@@ -139,6 +147,6 @@ class Admit(Request[Held | None]):
     wait: Seconds
 
 
-RowWrite = Append | SetPriorities
+RowWrite = Append | SetPriorities | Use
 RowRequest = Refresh | ReserveIds | Get | Prefetch | ListIds | Sample | Weigh | TopK | AwaitRows | Admit
 RowResult = Drawn | Weight

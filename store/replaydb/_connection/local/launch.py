@@ -15,7 +15,7 @@ from replaydb import _platform
 from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
 from replaydb._connection.link import LinkDown
-from replaydb._connection.session import Session
+from replaydb._connection.mapping.session import MappingSession
 from replaydb._connection.shield import shielded
 from replaydb._connection.sockets import OnSilence, SocketLink
 from replaydb._connection.wire import Channel
@@ -49,7 +49,7 @@ class LocalAddress(Address):
         return str(self.path)
 
     def connect(self, *, create: bool) -> Connection:
-        return Session(self, OwnerLink(self, create))
+        return MappingSession(self, OwnerLink(self, create))
 
 
 class OwnerLink(SocketLink):

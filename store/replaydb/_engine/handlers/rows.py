@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
@@ -76,6 +77,16 @@ def mark_episode(call: Call, write: p.MarkEpisode) -> None:
 def set_priorities(call: Call, write: p.SetPriorities) -> int:
     ids, priorities = from_bytes(write.ids, "int64"), from_bytes(write.priorities, "float64")
     return call.store.registry.get(write.name).set_priorities(ids, priorities)
+
+
+@handles(p.Use)
+def use(call: Call, write: p.Use) -> None:
+    ids = from_bytes(write.ids, "int64")
+    turns = from_bytes(write.turns, "int64") if write.turns else np.array([len(ids)])
+    if not 0 <= turns.min() <= turns.max() <= len(ids) == turns.sum():
+        raise InvalidInput("The turns do not add up to the ids.")
+    if (collection := call.store.registry.loaded.get(write.name)) is not None:
+        collection.use(ids, turns)
 
 
 @handles(p.Refresh, locked=False)
@@ -165,9 +176,12 @@ def top_k(call: Call, request: p.TopK) -> p.Drawn:
 
 @handles(p.Sample, locked=False)
 def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
+    if not call.client.holder.process:  # it is not among this host's processes, so it cannot open our files
+        request.mapping = None
+
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
         collection.sampler.prepare(request)
-        if reason := collection.rate_limit.holds_sampler(len(collection)):
+        if not request.repeats and (reason := collection.rate_limit.holds_sampler(len(collection))):
             return p.Held(reason)
         return collection.sample(request, allowed(), not call.client.readonly)
 

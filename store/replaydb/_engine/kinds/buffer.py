@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from replaydb._core import score_keys
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.embedding import CODE
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rate_limit import RateLimit
@@ -21,8 +21,10 @@ from replaydb._engine.rows.eviction_log import EvictionLog
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import Derived, RowSet
 from replaydb._engine.selectors import eviction
+from replaydb._engine.selectors.eviction_order import EvictionOrder
 from replaydb._engine.selectors.priorities import Priorities
 from replaydb._engine.selectors.sampler import Sampler
+from replaydb._engine.selectors.sharing import Sharing
 from replaydb._engine.selectors.top_k import BestRows
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
@@ -44,6 +46,9 @@ class LiveBuffer:
         self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
         self.sampler = Sampler(context, self.rows, self.priorities, lone_rows=entry.kind != "episodes")
         self._tracks_use = self.settings.evict == "lru"
+        self.sharing = Sharing(context, self.rows, self._forecast, tracks_use=self._tracks_use)
+        if entry.kind != "episodes" and not self.settings.samples_per_insert:
+            self.rows.cache.drawn_from = self.settings.min_size
 
     def load(self, cursor: Cursor) -> None:
         settings, sql_order = self.settings, self.context.sql_order
@@ -149,6 +154,7 @@ class LiveBuffer:
 
     def stage(self, pool: str, rows: Rows) -> None:
         self.pools.stage(pool, self.encoded(rows))
+        self.rows.cache.forget_forecast()
         self.enforce_limits()
 
     def enforce_limits(self) -> None:
@@ -174,6 +180,17 @@ class LiveBuffer:
                 self.victims.give_back(victims[needed:])
                 victims = victims[:needed]
             self._evict(victims)
+
+    def _forecast(self, count: int) -> tuple[int, Array]:
+        """How many more rows of a fixed size fit, and up to `count` victims of those after them."""
+        settings, room = self.settings, 2**31
+        if settings.capacity is not None:
+            room = settings.capacity - len(self)
+        if settings.budget is not None:
+            room = min(room, (settings.budget - self.nbytes) // self.rows.layout.fixed_bytes)
+        if room >= count or settings.keep_best or not isinstance(self.victims, EvictionOrder):
+            return max(room, 0), NO_POSITIONS
+        return max(room, 0), self.victims.upcoming(count)
 
     def _evict(self, positions: Array) -> None:
         if self.embeddings:
@@ -254,6 +271,15 @@ class LiveBuffer:
         if use and self._tracks_use and len(positions):
             self.rows.touch(positions)
 
+    def use(self, ids: Array, turns: Array) -> None:
+        """Count reads that a client made by itself."""
+        positions = self.index.find_ids(ids)
+        if len(gone := np.flatnonzero(positions < 0)):
+            positions = np.delete(positions, gone)
+            turns = turns - np.bincount(turns.cumsum().searchsorted(gone, "right"), minlength=len(turns))
+        if self._tracks_use and len(positions):
+            self.rows.touch_in_turns(positions, turns)
+
     def positions_of(self, ids: Array, skip_missing: bool) -> Array:
         positions = self.index.find_ids(ids)
         if len(missing := ids[positions < 0]) and not skip_missing:
@@ -284,8 +310,10 @@ class LiveBuffer:
             allowed = self.candidates(request, allowed)
         draw = self.sampler.draw(request, allowed)
         self.touch(draw.positions, use)
-        self.count_samples(len(draw.positions))
-        return draw.with_rows(self.decoded(self.sampler.read(draw)))
+        self.count_samples(request, len(draw.positions))
+        if not self.embeddings and (located := self.sharing.locate(request, draw.positions)):
+            return draw.with_rows(*located)
+        return draw.with_rows(self.decoded(self.sampler.read(request, draw)).pack())
 
     def candidates(self, request: Sample, allowed: Array | None) -> Array:
         """Every position that the sample could pick."""
@@ -303,8 +331,8 @@ class LiveBuffer:
         weights, log_scale = self.priorities.weights(positions)
         return Weight(len(positions), float(weights.sum()), float(weights[weights > 0].min(initial=np.inf)), log_scale)
 
-    def count_samples(self, count: int) -> None:
-        if self.settings.samples_per_insert:
+    def count_samples(self, request: Sample, count: int) -> None:
+        if self.settings.samples_per_insert and not request.repeats:
             self.rate_limit.sampled(count)
             self.context.announce()
 

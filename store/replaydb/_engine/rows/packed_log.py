@@ -33,6 +33,7 @@ class PackedLog:
         self._unwritten = IndexColumn(np.bool_)
         self._seqs: list[Array] = []
         self._marks: list[Array | int] = []
+        self._repeats: list[int] = []  # how many rows each tick is for
         self._entries = 0  # since the last snapshot
         self._stored_bytes = 0
 
@@ -46,6 +47,18 @@ class PackedLog:
         if not self._overgrown():
             self._seqs.append(self._index.seq.take(positions))
             self._marks.append(marks)
+            if isinstance(marks, int):
+                self._repeats.append(len(positions))
+        self._committer.expect(self)
+
+    def note_turns(self, positions: Array, ticks: Array, repeats: Array) -> None:
+        """Each tick is for so many of the rows."""
+        self._mark_unwritten(positions)
+        self._entries += len(positions) + 2 * len(ticks)
+        if not self._overgrown():
+            self._seqs.append(self._index.seq.take(positions))
+            self._marks += ticks.tolist()
+            self._repeats += repeats.tolist()
         self._committer.expect(self)
 
     def _mark_unwritten(self, positions: Array) -> None:
@@ -59,12 +72,12 @@ class PackedLog:
         return self._entries >= 2**62
 
     def drain(self, pending: Pending) -> None:
-        seqs, marks, self._seqs, self._marks = self._seqs, self._marks, [], []
+        seqs, marks, repeats = self._seqs, self._marks, self._repeats
+        self._seqs, self._marks, self._repeats = [], [], []
         if self._overgrown():
             self._snapshot(pending)
-        elif seqs and isinstance(marks[0], int):
-            repeats = np.array([len(some) for some in seqs], np.int32)
-            self._write(pending, np.concatenate(seqs), np.array(marks), repeats)
+        elif repeats:
+            self._write(pending, np.concatenate(seqs), np.array(marks), np.array(repeats, np.int32))
         elif seqs:
             self._write(pending, np.concatenate(seqs), np.concatenate(marks))
 
@@ -72,7 +85,7 @@ class PackedLog:
         """Replace the log by the values that the rows' own column lacks."""
         pending.add(MarksCleared(self._place, self._mark))
         pending.freed_bytes += self._stored_bytes
-        self._stored_bytes, self._seqs, self._marks = 0, [], []
+        self._stored_bytes, self._seqs, self._marks, self._repeats = 0, [], [], []
         index = self._index
         for start in range(0, index.end if self.is_ahead else 0, _PIECE):
             span = slice(start, min(start + _PIECE, index.end))

@@ -165,6 +165,7 @@ class RowSet:
             one = positions[offset : offset + 1]
             self._store(RowsReplaced, one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
         self.rewrites += 1
+        self.cache.note_rewrite()
         for watcher in self.watchers:
             watcher.replaced(positions)
 
@@ -176,6 +177,7 @@ class RowSet:
         for start in range(0, len(positions), step):
             self._update(positions[start : start + step], patch.between(start, start + step))
         self.rewrites += 1
+        self.cache.note_rewrite()
         for watcher in self.watchers:
             watcher.replaced(positions)
 
@@ -232,6 +234,16 @@ class RowSet:
         tick = self._next_tick()
         self.index.tick[positions] = tick
         self.recency.note(positions, tick)
+        self.cache.forget_forecast()
+
+    def touch_in_turns(self, positions: Array, turns: Array) -> None:
+        """Like a `touch` for each turn, which has so many of the positions."""
+        ticks = np.arange(self._tick + 1, self._tick + 1 + len(turns))
+        self._tick += len(turns)
+        self.index.allow("tick", self._tick)
+        self.index.tick[positions] = ticks.astype(self.index.tick.dtype).repeat(turns)
+        self.recency.note_turns(positions, ticks, turns)
+        self.cache.forget_forecast()
 
     def check_size(self, positions: Array) -> None:
         if len(positions) * self.layout.fixed_bytes > MAX_BATCH_BYTES or (
@@ -242,7 +254,7 @@ class RowSet:
     def read(self, positions: Array, *, unlock: bool = True, admit: bool = True, sample: bool = False) -> Rows:
         """These rows. With `unlock`, others may have changed the positions by the time it returns.
 
-        A `sample` says that more scattered reads will follow, so a cache on the disk is worth mapping.
+        `sample` says that more scattered reads will follow, so a cache on the disk is worth mapping.
         """
         index = self.index
         self.check_size(positions)

@@ -53,6 +53,16 @@ class EvictionOrder(Watcher):
                 assert self._best_rows is not None
                 return self._best_rows.top(self._index.count)[::-1][:count]  # the limit wins over keep_best
 
+    def upcoming(self, count: int) -> Array:
+        """Up to `count` of the rows that `pop` would give next, whatever is added first, if no row is kept back."""
+        if self._reversed or self._late:
+            return NO_POSITIONS
+        span = slice(self._next, self._next + 16 * count)
+        positions = self._queue[span]
+        valid = np.flatnonzero(self._index.alive.take(positions) & (self._keys(positions) == self._queue_keys[span]))
+        self._next += valid.item(0) if len(valid) else len(positions)
+        return positions.take(valid[:count])
+
     def give_back(self, positions: Array) -> None:
         """Put rows in their place if that is before the queue's end. The next query finds the others."""
         if not len(self._queue) or not len(positions):

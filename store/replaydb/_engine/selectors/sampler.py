@@ -63,9 +63,9 @@ class Sampler:
             draw.ahead = self._ahead.substitute(draw.positions)
         return draw
 
-    def read(self, draw: Draw) -> Rows:
+    def read(self, request: Sample, draw: Draw) -> Rows:
         if draw.ahead is None:
-            return self._rowset.read(draw.positions, admit=self._all_cached, sample=True)
+            return self._rowset.read(draw.positions, admit=self._all_cached, sample=request.mapping is None)
         which, ready = draw.ahead
         if len(which) == len(draw.positions):
             return ready

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._core.rows.layout import Rows
-from replaydb._protocol import Drawn, Sample
+from replaydb._core.rows.layout import Packed, Rows
+from replaydb._protocol import Drawn, Places, Sample
 
 
 @dataclass(slots=True)
@@ -18,10 +18,10 @@ class Draw:
     weights: Array | None = None
     ahead: tuple[Array, Rows] | None = None  # which of the draws were made ahead, and their rows
 
-    def with_rows(self, rows: Rows) -> Drawn:
+    def with_rows(self, rows: Packed, places: Places | None = None) -> Drawn:
         if self.probabilities is None or self.weights is None:
-            return Drawn(rows.pack(), self.population)
-        return Drawn(rows.pack(), self.population, self.probabilities.tobytes(), self.weights.tobytes())
+            return Drawn(rows, self.population, places=places)
+        return Drawn(rows, self.population, self.probabilities.tobytes(), self.weights.tobytes(), places=places)
 
 
 class SamplingPolicy(Protocol):

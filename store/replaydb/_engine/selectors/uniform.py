@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._engine.rows.index import Index
 from replaydb._engine.selectors.sampling import Draw
 from replaydb._protocol import Sample
@@ -17,7 +17,11 @@ class Uniform:
     def from_all(self, request: Sample, count: int, rng: np.random.Generator) -> Draw:
         population = self._index.count
         if request.seed is None and request.replace:
-            return Draw(self._index.any_live(count, rng), population)
+            positions = self._index.any_live(count, rng)
+            if request.mapping and request.mapping.proposed:
+                found = self._index.find_ids(from_bytes(request.mapping.proposed, "int64")[:count])
+                np.copyto(positions[: len(found)], found, where=found >= 0)
+            return Draw(positions, population)
         return Draw(self._index.nth(_places(rng, population, count, request.replace)), population)
 
     def among(self, request: Sample, allowed: Array, rng: np.random.Generator) -> Draw:

@@ -187,8 +187,11 @@ class LiveEpisodes(LiveBuffer, Watcher):
             positions, lengths = self._windows(draw.positions, request.steps)
             if request.goals:
                 positions = np.concatenate([positions, self._goal_frames(draw.positions, request)], axis=1)
-        self.count_samples(len(draw.positions))
-        drawn = draw.with_rows(self.rows.read(positions.reshape(-1), sample=True))
+        self.count_samples(request, len(draw.positions))
+        if located := self.sharing.locate(request, positions := positions.reshape(-1)):
+            drawn = draw.with_rows(*located)
+        else:
+            drawn = draw.with_rows(self.rows.read(positions, sample=request.mapping is None).pack())
         drawn.lengths, drawn.widths = lengths.tobytes(), widths.tobytes() if request.across else b""
         return drawn
 

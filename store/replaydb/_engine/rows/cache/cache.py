@@ -170,17 +170,27 @@ class Cache:
 
     # Mapped files
 
-    def share(self) -> MappedShelf | None:
-        """The files that hold every row, if that is possible. Rows of a fixed size move to a file in memory."""
+    def share(self, *, may_move: bool) -> MappedShelf | None:
+        """The files that hold every row, if there are any. Rows of a fixed size may move to a file in memory."""
         if self.count < self._index.count:
             return None
-        if isinstance(self.shelf, PrivateShelf) and not self._layout.variable and self._files.allows_another():
+        movable = may_move and isinstance(self.shelf, PrivateShelf) and not self._layout.variable
+        if movable and self._files.allows_another():
             extra = self.capacity * (mapped_slot_bytes(self._layout) + 1) - self.nbytes
             if self._memory.grant(self, extra) == extra:
                 self._attempt(lambda: self._move(self.capacity, on_disk=False))
-            else:
-                self._grow_on_disk(self.capacity, 0)
+            elif not self._grow_on_disk(self.capacity, 0):
+                self._files.pause()
         return self.shelf if isinstance(self.shelf, MappedShelf) else None
+
+    def note_rewrite(self) -> None:
+        if isinstance(self.shelf, MappedShelf):
+            self.shelf.count_rewrite()
+
+    def forget_forecast(self) -> None:
+        """Something other than the rows has changed what the next adds will evict."""
+        if isinstance(self.shelf, MappedShelf):
+            self.shelf.forget_forecast()
 
     def _move(self, capacity: int, *, on_disk: bool) -> None:
         """Every row keeps its slot."""

@@ -40,6 +40,7 @@ class CacheFiles:
         self.holders: set[Holder] = set()
         self.changing: list[Holder] = []  # those whose readers are waiting for `publish`
         self._folder = folder
+        self._most_bytes = psutil.virtual_memory().total * 3 // 4
         self._paused_until = 0.0
         self._lifeline: tuple[int, int] | None = None
 
@@ -58,7 +59,7 @@ class CacheFiles:
 
     def has_room(self, nbytes: int) -> bool:
         """More than the machine's memory would be read from the disk, where SQL does as well."""
-        if self.disk_bytes + nbytes > psutil.virtual_memory().total * 3 // 4:
+        if self.disk_bytes + nbytes > self._most_bytes:
             return False
         return self._free_bytes() - nbytes > 2 * WRITERS_RESERVE
 

@@ -1,0 +1,51 @@
+"""What a client has written to one collection that the engine does not have yet."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._connection.outbox import Outbox, Staged
+
+_MOST_ADDED = 1024
+_MOST_USE_BYTES = 2**23  # the sender takes them away long before, unless the owner is stuck
+
+
+class _Scan(NamedTuple):
+    numbered: object  # the outbox's, which is replaced whenever staged writes leave it
+    seen: int  # how many staged writes
+    added: list[int] | None
+    use_bytes: int
+
+
+class Unsent:
+    """It remembers how far it has read the outbox, in one value, so threads and signal handlers may share it."""
+
+    def __init__(self, outbox: Outbox, name: str, layout: bytes) -> None:
+        self._outbox, self._name, self._layout = outbox, name, layout
+        self._scan = _Scan(None, 0, None, 0)
+
+    def added(self) -> list[int] | None:
+        """The ids of the rows that wait to be sent. None if anything else is on its way that a sample must see."""
+        outbox, name = self._outbox, self._name
+        numbered, seen, added, use_bytes = self._scan
+        if numbered is not (current := outbox.numbered):
+            under_way = current.writes[current.applied - current.committed :]
+            seen, use_bytes = 0, 0
+            added = None if any(write.name == name and type(write) is not p.Use for write in under_way) else []
+        fresh = outbox.staged[seen:]
+        for item in fresh:
+            if item.name != name or added is None:
+                continue
+            if type(item) is p.Use:
+                use_bytes += len(item.ids)
+            elif (
+                type(item) is Staged and item.layout == self._layout and len(added) + len(item.ids) // 8 <= _MOST_ADDED
+            ):
+                added = added + np.frombuffer(item.ids, np.int64).tolist()
+            else:
+                added = None
+        if outbox.numbered is not current:
+            return None
+        self._scan = _Scan(current, seen + len(fresh), added, use_bytes)
+        return added if use_bytes < _MOST_USE_BYTES else None

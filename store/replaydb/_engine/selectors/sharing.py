@@ -1,0 +1,52 @@
+"""Letting clients on this host read a collection's cache by themselves."""
+
+import math
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._core.rows.layout import Packed
+from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._protocol import Places, Sample, SharedFiles
+
+_SAMPLES_FIRST = 16  # a cache in private memory is moved only for those who keep coming back
+_FEWEST_ROWS = 4096
+_FEWEST_BYTES = 2**20
+
+Forecast = Callable[[int], tuple[int, Array]]  # how many more rows fit, and up to so many of the victims after them
+
+
+class Sharing:
+    """Every method needs the engine's lock."""
+
+    def __init__(self, context: Context, rowset: RowSet, forecast: Forecast, *, tracks_use: bool) -> None:
+        self._context, self._rowset, self._forecast, self._tracks_use = context, rowset, forecast, tracks_use
+        self._samples = 0
+
+    def locate(self, request: Sample, positions: Array) -> tuple[Packed, Places] | None:
+        """The ids of these rows and where the client finds them, or None if they must be sent."""
+        rowset, cache, index, mapping = self._rowset, self._rowset.cache, self._rowset.index, request.mapping
+        if mapping is None or mapping.repeats:
+            return None
+        self._samples += 1
+        worth_moving = self._samples > _SAMPLES_FIRST and (
+            len(rowset) >= _FEWEST_ROWS or rowset.nbytes >= _FEWEST_BYTES
+        )
+        if (shelf := cache.share(may_move=worth_moving)) is None:
+            return None
+        rowset.check_size(positions)
+        if mapping.adding:
+            # The client comes back when it has added this many rows, or has drawn one of as many victims.
+            room, victims = self._forecast(math.isqrt(len(rowset) // max(request.count, 1)) + 1)
+            shelf.foresee(room, index.slot.take(victims))
+        self._context.files.publish()
+        control, records, heap = (file.fileno() for file in shelf.files)
+        files = SharedFiles(
+            shelf.token, os.getpid(), self._context.files.lifeline, control, records, heap, self._tracks_use
+        )
+        ids = index.id.take(positions).astype(np.int64, copy=False).tobytes()
+        places = Places(files, index.slot.take(positions).tobytes(), shelf.version, shelf.rewrites)
+        return Packed(rowset.layout.key, ids, b"", []), places

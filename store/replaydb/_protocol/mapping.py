@@ -1,0 +1,37 @@
+"""Sampling by a client that can map the owner's cache. `_core/rows/mapped.py` describes the files."""
+
+from msgspec import Struct
+
+from replaydb._protocol.base import Write
+
+
+class Mapping(Struct, frozen=True, array_like=True):
+    """Goes with a sample whose rows may be sent as their places in the cache."""
+
+    repeats: bool = False  # the last answer's rows had gone when the client looked, so they are wanted whole
+    adding: bool = False  # it draws between its own adds, and so needs to know what they will evict
+    proposed: bytes = b""  # ids of uniform draws that it made itself, which stand if their rows are still held
+
+
+class SharedFiles(Struct, array_like=True):
+    token: int
+    process: int
+    lifeline: int  # this and the next three are descriptors in that process
+    control: int
+    records: int
+    heap: int
+    tracks_use: bool
+
+
+class Places(Struct, array_like=True):
+    files: SharedFiles
+    slots: bytes  # int32
+    version: int
+    rewrites: int
+
+
+class Use(Write):
+    """Rows that the client read or added by itself, in turns, for LRU. Those that have gone are ignored."""
+
+    ids: bytes
+    turns: bytes = b""  # how many ids each turn has; empty for one turn
