@@ -96,10 +96,32 @@ def _remove_studies() -> None:
     op.execute("DELETE FROM _replaydb.counters WHERE name = 'dropped_study'")
 
 
+def _add_leases() -> None:
+    op.execute(
+        "CREATE TABLE _replaydb.leases (token VARCHAR, collection BIGINT, ids BLOB, room_rows BIGINT, "
+        "room_bytes BIGINT, started BIGINT, client VARCHAR, worker VARCHAR, process VARCHAR)"
+    )
+    columns = [
+        ("collection", "c.name", "Name of the buffer"),
+        ("rows", "octet_length(t.ids) // 8", "How many rows were taken"),
+        ("worker", "t.worker", "Host and process id of the holder"),
+        ("started", "make_timestamp(t.started)", "When they were taken, UTC"),
+    ]
+    select = ", ".join(f'{expression} AS "{name}"' for name, expression, _ in columns)
+    op.execute(
+        f"CREATE VIEW meta.leases AS SELECT {select} FROM _replaydb.leases {_JOIN} "
+        "WHERE octet_length(t.ids) > 0 AND _replaydb.is_live()"
+    )
+    _comment_on("VIEW meta.leases", "Rows that have been taken and are not yet done")
+    for name, _, comment in columns:
+        _comment_on(f'COLUMN meta.leases."{name}"', comment)
+
+
 def upgrade() -> None:
     # A claim's row used to stay for a while after its end.
     op.execute("DELETE FROM _replaydb.claims WHERE token IN (SELECT token FROM _replaydb.attempts)")
     _add_studies()
+    _add_leases()
 
 
 def downgrade() -> None:
@@ -107,3 +129,5 @@ def downgrade() -> None:
         raise RuntimeError("The earlier format cannot hold this store. Export its collections instead.")
     op.execute("DELETE FROM _replaydb.counters WHERE name IN ('last_commit', 'log_id')")
     _remove_studies()
+    op.execute("DROP VIEW meta.leases")
+    op.drop_table("leases", schema="_replaydb")

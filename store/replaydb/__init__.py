@@ -33,6 +33,7 @@ from replaydb._handles.episodes.hindsight import Hindsight
 from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.imported import Imported
 from replaydb._handles.job import Job
+from replaydb._handles.lease import Lease
 from replaydb._handles.opening import open
 from replaydb._handles.results import Result
 from replaydb._handles.search import Search
@@ -62,6 +63,7 @@ __all__ = [
     "InvalidInput",
     "InvalidType",
     "Job",
+    "Lease",
     "NotFound",
     "Quantizer",
     "QueryFailed",

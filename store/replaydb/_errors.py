@@ -29,7 +29,7 @@ class Timeout(Error, TimeoutError):
 
 
 class ClaimLost(Error):
-    """The claim has ended, so its result was not recorded."""
+    """The claim or lease has ended, so its result was not recorded."""
 
 
 class GaveUp(Error):

@@ -160,3 +160,12 @@ def test_a_killed_store_is_merged_with_all_that_it_had_committed(stores, tmp_pat
         assert db.sql("SELECT _priority FROM b ORDER BY x")["_priority"].to_pylist() == [7, 8]
         assert db.sql("SELECT status FROM attempts WHERE collection = 'running'")["status"].to_pylist() == ["lost"]
         assert db.state["same"] == 2 and db.check() == []
+
+
+def test_an_unfinished_group_does_not_take_rows_from_another_stores(tmp_path):
+    for name, rows in (("a", [0, 1, 2]), ("b", [3, 4])):
+        with replaydb.open(tmp_path / name, in_process=True) as db:
+            db.buffer("q", group_by="g", group_size=2).extend({"g": ["same"] * len(rows), "n": rows})
+    replaydb.merge(tmp_path / "both", [tmp_path / "a", tmp_path / "b"])
+    with replaydb.open(tmp_path / "both", in_process=True) as db:
+        assert db["q"].take(2, timeout=0).batch["n"].tolist() == [0, 1, 3, 4]

@@ -30,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     samples_per_insert: float | None = None
     tolerance: float = 1000.0
     pool_capacity: int | None = None
+    group_by: str | None = None
+    group_size: int | None = None
     embedding: str | None = None
     bits: int = 4
     keep_exact: bool = True
@@ -80,6 +82,8 @@ _FIXED_ONCE_SET = (
     "bits",
     "keep_exact",
     "quantize_prod",
+    "group_by",
+    "group_size",
     "frame_stack",
     "stack_axis",
 )
@@ -99,7 +103,7 @@ _at_least_one = partial(arguments.whole, least=1)
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "budget": _optional(parse_size),
     "capacity": _optional(_at_least_one),
-    "evict": partial(arguments.one_of, choices=("lru", "fifo", "worst")),
+    "evict": partial(arguments.one_of, choices=("lru", "fifo", "worst", "none")),
     "score": _optional(arguments.label),
     "goal": partial(arguments.one_of, choices=("max", "min")),
     "keep_best": arguments.whole,
@@ -111,6 +115,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "samples_per_insert": _optional(arguments.positive),
     "tolerance": partial(arguments.number, least=0),
     "pool_capacity": _optional(_at_least_one),
+    "group_by": _optional(arguments.label),
+    "group_size": _optional(partial(arguments.whole, least=1, most=2**20)),
     "embedding": _optional(arguments.label),
     "bits": partial(arguments.whole, least=1, most=8),
     "keep_exact": arguments.flag,
@@ -151,7 +157,27 @@ def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> 
         raise InvalidInput(f"{setting} needs score= to name the field that ranks the rows.")
     if settings.capacity is not None and settings.min_size > settings.capacity:
         raise InvalidInput(f"min_size={settings.min_size} cannot be reached with capacity={settings.capacity}.")
+    _check_groups(kind, settings)
     return settings
+
+
+def _check_groups(kind: Kind, settings: Settings) -> None:
+    if kind in ("search", "episodes") and (settings.evict == "none" or settings.group_by is not None):
+        raise InvalidInput("evict='none' and group_by are only for buffers, whose rows can be taken.")
+    if (settings.group_by is None) != (settings.group_size is None):
+        raise InvalidInput("group_by and group_size go together: the field that names a group, and its rows.")
+    if settings.group_size is None:
+        return
+    if settings.group_size > (settings.capacity or settings.group_size):
+        raise InvalidInput(f"group_size={settings.group_size} cannot be reached with capacity={settings.capacity}.")
+    if settings.keep_best:
+        raise InvalidInput("keep_best keeps single rows, and groups are evicted whole. Omit it, or group_by.")
+    if any(names is not None and settings.group_by not in names for names in (settings.names, settings.only)):
+        raise InvalidInput(f"group_by={settings.group_by!r} is not one of the fields that are kept.")
+
+
+def missing_key(settings: Settings) -> InvalidInput:
+    return InvalidInput(f"Field {settings.group_by!r} names each row's group, so every row needs one value for it.")
 
 
 def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
@@ -166,10 +192,14 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
             raise InvalidInput(f"Field {name!r} is not one of the declared names {list(settings.names)}.")
         if name == settings.score and (spec.path[1:] or spec.shape or spec.variable):
             raise InvalidInput(f"Field {name!r} is the score, so it must be one number, not {spec.describe()}.")
+        if name == settings.group_by and spec.path[1:]:
+            raise missing_key(settings)
+    if settings.embedding is not None and settings.embedding == settings.group_by:
+        raise InvalidInput(f"Field {settings.group_by!r} cannot be both the embedding and group_by.")
     if settings.embedding in (*reserved, settings.score or "", *(spec.name for spec in own)):
         raise InvalidInput(f"embedding={settings.embedding!r} names the score or a column that the store fills.")
     vector_spec(settings.embedding, specs)
-    for role in ("score", "embedding") if settings.declared else ():
+    for role in ("score", "embedding", "group_by") if settings.declared else ():
         if (name := getattr(settings, role)) is not None and not any(s.path == (name,) for s in specs):
             raise InvalidInput(f"{role}={name!r} is not one of the declared fields.")
 
@@ -177,6 +207,8 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
 def check_updatable(kind: Kind, settings: Settings, paths: Iterable[Path]) -> None:
     """Refuse new values for the fields that tie a row to others."""
     for name in (path[0] for path in paths):
+        if name == settings.group_by:
+            raise InvalidInput(f"Field {name!r} cannot be updated, since it names the row's group.")
         if kind == "episodes" and name in ("obs", *DERIVED_COLUMNS[kind], *(s.name for s in OWN_FIELDS[kind])):
             raise InvalidInput(
                 f"Field {name!r} cannot be updated: in an episode set only the reward, the action and extra "

@@ -56,6 +56,7 @@ class OpenStore:
             self.queries = Queries(self.database, lambda: [entry.sql_name for entry in list(entries.values())])
             self.spools = BulkTransactions(self.database.scratch)
             self.filters: OrderedDict[bytes, Any] = OrderedDict()
+            self.state_set_in = 0  # the last commit that changed the state
             self.roll_call()
             on_failure.pop_all()
         self._closing = threading.Event()
@@ -93,7 +94,7 @@ class OpenStore:
         """Free whatever is held by those who have died."""
         registry = self.registry
         holders = {client.holder for client in list(self.clients.present.values())}
-        holders.update(claim.holder for claim in list(registry.claims.by_token.values()))
+        holders.update(registry.claims.holders(), registry.leases.holders())
         holders.update(map(holder_of, list(registry.episode_log.open.values())))
         holders.update(registry.studies.holders())
         for holder in holders:
@@ -104,18 +105,20 @@ class OpenStore:
                     self.clients.lose(holder)
 
     def release(self, holder: Holder, status: str, reason: str | None = None) -> bool:
-        """Returns whether any claim, episode or trial was held. It needs the lock."""
+        """Returns whether any claim, lease, episode or trial was held. It needs the lock."""
         registry = self.registry
-        claims = [claim for claim in registry.claims.by_token.values() if claim.holder.client == holder.client]
+        claims, leases = registry.claims.held_by(holder.client), registry.leases.held_by(holder.client)
         episodes = [e.episode for e in registry.episode_log.open.values() if e.client == holder.client]
         for claim in claims:
             registry.search(registry.name_of(claim.collection)).abandon(claim, status, reason)
+        for lease in leases:
+            registry.leases.end(lease.token)
         for episode in episodes:
             registry.episode_log.interrupt(episode)
         trials = registry.studies.release(holder, reason or "The worker closed the store while the trial was running.")
         self.queries.forget(holder.client)
         self.spools.forget(holder.client)
-        return bool(claims or episodes or trials)
+        return bool(claims or leases or episodes or trials)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""

@@ -1,6 +1,6 @@
 """Buffer: rows of named fields under a budget."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,20 @@ from numpy.typing import ArrayLike
 
 from replaydb import _protocol as p
 from replaydb._core import arguments
+from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rows import packing
-from replaydb._core.rows.layout import Rows
-from replaydb._errors import InvalidInput
+from replaydb._core.rows.layout import Packed, Rows
+from replaydb._core.settings import missing_key
+from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch, with_gaps
 from replaydb._handles.editing import Editable
+from replaydb._handles.lease import Lease, end_lease
+from replaydb._handles.params import Params, filter_of
+from replaydb._handles.results import new_token
 from replaydb._handles.table import Table
-from replaydb._handles.waiting import DEFAULT_TIMEOUT
+from replaydb._handles.waiting import DEFAULT_TIMEOUT, wait_for
 
 Columns = Mapping[str, Any] | Batch
 
@@ -30,7 +35,7 @@ class Buffer(Table, Editable):
         """Add one row and return its id. The values are copied, and None means absent.
 
         It commits within a second. The row arrives with its `priority`, by default the highest so far.
-        `timeout` bounds the wait for a rate limit.
+        `timeout` bounds the wait for a rate limit, or for room under evict="none".
         """
         priorities = None if priority is None else checked_priorities(priority, 1).tobytes()
         connection, encoder = self._connection, self._encoder.current()
@@ -41,12 +46,14 @@ class Buffer(Table, Editable):
         if not plain or (record := packer.pack_plain(row)) is None:
             if not (values := encoder.chosen(packing.values_of("row", row, layout.json_paths))):
                 raise InvalidInput(f"The row has no value for any field that {self.name!r} keeps.")
+            if settings.group_by is not None and (settings.group_by,) not in values:
+                raise missing_key(settings)
             layout, record, blobs = encoder.row(values)
         row_id = connection.take_ids(1)
-        self._admit(1, timeout)
-        connection.stage(self.name, layout.key, row_id.to_bytes(8, "little"), record, blobs, None, priorities)
-        if settings.samples_per_insert:
-            connection.push()
+        if settings.samples_per_insert or settings.evict == "none":
+            self._write(Packed(layout.key, row_id.to_bytes(8, "little"), record, blobs), priorities, timeout)
+        else:
+            connection.stage(self.name, layout.key, row_id.to_bytes(8, "little"), record, blobs, None, priorities)
         return row_id
 
     def extend(
@@ -60,12 +67,75 @@ class Buffer(Table, Editable):
         rows = self._rows(columns)
         given = None if priorities is None else checked_priorities(priorities, len(rows)).tobytes()
         if len(rows):
-            self._admit(len(rows), timeout)
-            packed = rows.pack()
-            self._connection.stage(self.name, packed.layout, packed.ids, packed.records, packed.blobs, None, given)
-            if self._encoder.settings.samples_per_insert:
-                self._connection.push()
+            self._write(rows.pack(), given, timeout)
         return rows.ids
+
+    def _write(self, rows: Packed, priorities: bytes | None, timeout: float | None) -> None:
+        """Wait for room and for the rate limit, where they apply. Others wait for these rows, so they go at once."""
+        connection, settings = self._connection, self._encoder.settings
+        token = new_token() if settings.evict == "none" and (settings.budget or settings.capacity) else None
+        try:
+            if token:
+                room = (len(rows), sum(sum(map(len, column)) for column in rows.blobs))
+                wait_for(self.name, timeout, lambda left: connection.call(p.LeaseRoom(self.name, token, *room, left)))
+            self._admit(len(rows), timeout)
+            connection.stage(self.name, rows.layout, rows.ids, rows.records, rows.blobs, None, priorities)
+            if token:
+                end_lease(connection, self.name, token)
+        except BaseException:  # not `finally`, which Ctrl-C could cut short
+            if token:
+                end_lease(connection, self.name, token)
+            raise
+        if token or settings.samples_per_insert:
+            connection.push()
+
+    def sample(
+        self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
+        where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT, groups: bool = False,
+    ) -> Batch:  # fmt: skip
+        """Draw `n` rows, uniformly or in proportion to priority ** alpha.
+
+        With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
+        condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
+        With `groups`, it draws `n` complete groups whose rows all meet `where`, each one's rows together.
+        """
+        request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
+        if groups is not False and arguments.flag("groups", groups):
+            return self._batch(self._draw(p.SampleGroups(request), timeout))
+        return self._batch(self._draw(request, timeout))
+
+    def take(
+        self, n: int = 1, *, require: Iterable[str] = (), where: str | None = None, params: Params = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Lease:  # fmt: skip
+        """Lease the `n` oldest complete groups that nobody else holds, waiting until there are that many.
+
+        Without `group_by`, each row is a group. If this process dies, the groups are served again.
+
+            with queue.take(16, require=["reward"], where="version >= ?", params=[3]) as lease:
+                train(lease.batch)
+                lease.done(state={"step": step})
+
+        Args:
+            require: Fields that every row of a group must have, such as a reward that `update` gives later.
+            where, params: A SQL condition that every row of a group must meet.
+
+        Raises:
+            Timeout: If there are fewer than `n` such groups after `timeout` seconds. None is taken.
+        """
+        count, filter = arguments.whole("n", n, 1, p.MAX_DRAWS), filter_of(where, params)
+        if isinstance(require, str) or not isinstance(require, Iterable):
+            raise InvalidType(f"require must be a list of field names; got {arguments.brief(require)}.")
+        names, token = [arguments.label("A field's name", name) for name in require], new_token()
+        call = self._connection.call
+        try:
+            drawn = wait_for(
+                self.name, timeout, lambda left: call(p.LeaseRows(self.name, token, count, names, filter, left))
+            )
+            return Lease(self._connection, self.name, token, self._batch(drawn))
+        except BaseException:
+            end_lease(self._connection, self.name, token)
+            raise
 
     def __call__(self, columns: Columns | None = None, /, **named: Any) -> Array:
         """`extend`, for use as an after-step callback that is given a dict of columns or keywords."""
@@ -91,6 +161,8 @@ class Buffer(Table, Editable):
         values, count = packing.columns_of(encoder.chosen(given))
         if not count:
             return Rows.blank(encoder.packer.layout, np.zeros(0, np.int64))
+        if (key := encoder.settings.group_by) is not None and packing.has_gaps(values.get((key,))):
+            raise missing_key(encoder.settings)
         rows = encoder.columns(values, count)
         first = self._connection.take_ids(count)
         rows.ids = np.arange(first, first + count)

@@ -135,7 +135,7 @@ class Collection:
         size = arguments.whole("min_size", wanted)
         wait_for(self.name, timeout, lambda left: self._connection.call(p.AwaitRows(self.name, left, size)))
 
-    def _draw(self, request: p.Sample, timeout: float | None) -> p.Drawn:
+    def _draw(self, request: p.Sample | p.SampleGroups, timeout: float | None) -> p.Drawn:
         call = self._connection.call
         if timeout is not DEFAULT_TIMEOUT:
             request.timeout = arguments.seconds("timeout", timeout)

@@ -50,14 +50,15 @@ class Store:
 
     def buffer(
         self, name: str, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
-        evict: Policy | Omitted = ..., score: str | Omitted | None = ..., goal: Goal | Omitted = ...,
-        keep_best: int | Omitted = ..., fields: Mapping[str, Any] | Sequence[str] | None = None,
+        evict: Policy | Literal["none"] | Omitted = ..., score: str | Omitted | None = ...,
+        goal: Goal | Omitted = ..., keep_best: int | Omitted = ...,
+        fields: Mapping[str, Any] | Sequence[str] | None = None,
         alpha: float | Omitted = ..., embedding: str | Omitted | None = ..., bits: int | Omitted = ...,
         keep_exact: bool | Omitted = ..., keep_codes: float | Omitted = ..., *,
         max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
         only: Sequence[str] | Omitted | None = ..., min_size: int | Omitted = ...,
         samples_per_insert: float | Omitted | None = ..., tolerance: float | Omitted = ...,
-        pool_capacity: int | Omitted | None = ...,
+        pool_capacity: int | Omitted | None = ..., group_by: str | Omitted = ..., group_size: int | Omitted = ...,
     ) -> Buffer:  # fmt: skip
         """Open or create a buffer: rows of named fields, held within a budget in bytes or a capacity in rows."""
         return Buffer(self._connection, name, self._open("buffer", locals()))

@@ -11,6 +11,7 @@ from replaydb._protocol.edits import *
 from replaydb._protocol.embeddings import *
 from replaydb._protocol.envelope import *
 from replaydb._protocol.episodes import *
+from replaydb._protocol.leases import *
 from replaydb._protocol.mapping import *
 from replaydb._protocol.rows import *
 from replaydb._protocol.searches import *

@@ -15,14 +15,22 @@ from replaydb._protocol.collections import CollectionRequest, CollectionResult
 from replaydb._protocol.edits import EditRequest, EditWrite
 from replaydb._protocol.embeddings import EmbeddingRequest, EmbeddingResult
 from replaydb._protocol.episodes import EpisodeWrite
+from replaydb._protocol.leases import LeaseRequest, LeaseWrite
 from replaydb._protocol.rows import RowRequest, RowResult, RowWrite
 from replaydb._protocol.searches import SearchRequest, SearchResult, SearchWrite
 from replaydb._protocol.store import StoreRequest, StoreResult
 from replaydb._protocol.studies import StudyRequest, StudyResult, StudyWrite
 
-AnyWrite = RowWrite | EditWrite | EpisodeWrite | SearchWrite | StudyWrite
+AnyWrite = RowWrite | EditWrite | LeaseWrite | EpisodeWrite | SearchWrite | StudyWrite
 AnyRequest = (
-    CollectionRequest | RowRequest | EditRequest | EmbeddingRequest | SearchRequest | StoreRequest | StudyRequest
+    CollectionRequest
+    | RowRequest
+    | EditRequest
+    | LeaseRequest
+    | EmbeddingRequest
+    | SearchRequest
+    | StoreRequest
+    | StudyRequest
 )
 AnyResult = (
     CollectionResult | RowResult | EmbeddingResult | SearchResult | StoreResult | StudyResult

@@ -21,6 +21,8 @@ from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Ti
 
 T = TypeVar("T")
 
+_CALLS: dict[type, str] = {p.LeaseRows: "take()", p.SampleGroups: "sample(groups=True)"}  # as users know them
+
 
 class Router:
     """The first shard also gives out ids, lists the collections and holds `db.state`."""
@@ -68,7 +70,8 @@ class Router:
 
     def call(self, request: p.Request[T]) -> T:
         if (route := self._routes.get(type(request))) is None:
-            raise InvalidInput(f"A sharded store cannot answer {type(request).__name__}. Merge it into one file first.")
+            asked = _CALLS.get(type(request), type(request).__name__)
+            raise InvalidInput(f"A sharded store cannot answer {asked}. Merge it into one file first.")
         if filter := getattr(request, "filter", None):
             check_filter(filter)
         result: T = route(request)

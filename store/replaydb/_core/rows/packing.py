@@ -58,6 +58,13 @@ def as_array(path: Path, values: Any) -> Array:
     return array
 
 
+def has_gaps(column: Any) -> bool:
+    """Whether a column from `columns_of`, or None for one that was not given, leaves some row without a value."""
+    if isinstance(column, np.ndarray):
+        return bool(np.ma.is_masked(column))
+    return column is None or any(value is None for value in column)
+
+
 def learn_row(values: Values) -> Iterator[Spec]:
     return (cells.learn(checked_path(path), value) for path, value in values.items())
 

@@ -141,6 +141,24 @@ class ClaimEnded(Delete):
     token: str
 
 
+class LeaseGranted(Insert):
+    table = schema.leases
+    token: str
+    collection: int
+    ids: bytes  # int64; empty for a lease of room
+    room_rows: int
+    room_bytes: int
+    started: int
+    client: str
+    worker: str
+    process: str
+
+
+class LeaseEnded(Delete):
+    table = schema.leases
+    token: str
+
+
 class ActionQueued(Insert):
     table = schema.queue
     number: int
@@ -324,7 +342,7 @@ AnyChange = (
     | AttemptEnded | ClaimGranted | ClaimEnded | ActionQueued | ActionDequeued | EpisodeSaved | MarksLogged
     | EvictionsLogged | ArraySaved | StateSet | StateDeleted | ReceiptSet | ReceiptDropped | CounterSet | CounterDropped
     | StudyCreated | StudyAttrSet | ParameterSaved | TrialSaved | StepReported | StepReplaced
-    | RowsUpdated | EpisodeDeleted
+    | RowsUpdated | EpisodeDeleted | LeaseGranted | LeaseEnded
 )  # fmt: skip
 
 

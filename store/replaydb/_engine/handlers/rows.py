@@ -96,6 +96,7 @@ def refresh(call: Call, request: p.Refresh) -> int:
     with call.store.exclusive():
         collection = call.store.registry.get(request.name)
         count = collection.pools.publish(collection.append)
+        collection.check_room()
         collection.rate_limit.inserted(count)
         return count
 

@@ -120,6 +120,7 @@ def apply_spool(call: Call, request: p.ApplySpool) -> None:
                     store.registry.change(cursor, change)
                 case p.Append():
                     append(call, change)
+                    store.registry.get(change.name).check_room()
                 case p.Record():
                     apply_record(call, change)
                 case p.SetState():

@@ -149,16 +149,38 @@ class LiveBuffer:
 
     def evict_oversized(self, positions: Array) -> None:
         """Rows that were accepted before the budget shrank must not push all the others out."""
+        if self.settings.evict == "none":
+            return
         if self.settings.budget and len(large := positions[self.rows.sizes(positions) > self.settings.budget]):
             self._evict(large)
 
     def stage(self, pool: str, rows: Rows) -> None:
-        self.pools.stage(pool, self.encoded(rows))
+        rows = self.encoded(rows)
+        self.check_room(0, len(rows) * rows.layout.fixed_bytes + int(rows.variable_bytes().sum()))
+        self.pools.stage(pool, rows)
         self.rows.cache.forget_forecast()
         self.enforce_limits()
 
+    def limit_passed(self, rows: int, nbytes: int) -> str | None:
+        """The limit, in words, that so many more rows and bytes would exceed."""
+        if len(self) + rows > (self.settings.capacity or np.inf):
+            return f"capacity={self.settings.capacity:,}"
+        if self.nbytes + nbytes > (self.settings.budget or np.inf):
+            return f"a budget of {self.settings.budget:,} bytes"
+        return None
+
+    def check_room(self, rows: int = 0, nbytes: int = 0) -> None:
+        """Under evict="none", refuse a change that cannot wait for room as `add` does."""
+        if self.settings.evict == "none" and (limit := self.limit_passed(rows, nbytes)):
+            raise InvalidInput(
+                f"With this change {self.entry.name!r} would exceed {limit}, and it never evicts. Nothing was changed. "
+                "Raise the limit, or take or delete some rows first."
+            )
+
     def enforce_limits(self) -> None:
         """The one eviction path. It frees exactly as much as the limits require."""
+        if self.settings.evict == "none":
+            return
         budget, capacity, rows = self.settings.budget, self.settings.capacity, self.rows
         if self.embeddings:
             self.embeddings.compressed.trim()
@@ -229,6 +251,8 @@ class LiveBuffer:
     def _apply(self, edits: list[Edit]) -> None:
         for edit in edits:
             edit.check_size(self.settings.budget)
+        if self.settings.evict == "none" and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
+            self.check_room(0, growth)
         for edit in edits:
             edit.rowset.update(edit.positions, edit.patch)
         self.enforce_limits()

@@ -14,6 +14,8 @@ from replaydb._engine.commit.changes import Mark
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import LiveEpisodes
+from replaydb._engine.kinds.groups.collection import LiveGroups
+from replaydb._engine.kinds.groups.leases import Leases
 from replaydb._engine.kinds.search.claims import Claims
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.kinds.study.studies import Studies
@@ -54,6 +56,7 @@ class Registry:
         self.entries.clear()
         self.entries.update(stored)
         self.claims = committer.read(lambda cursor: Claims(committer, cursor))
+        self.leases = committer.read(lambda cursor: Leases(self._context, cursor))
         self.episode_log = committer.read(lambda cursor: EpisodeLog(committer, cursor))
         self.studies = Studies(committer, self.entries)
 
@@ -68,6 +71,7 @@ class Registry:
             if (entry := self.entry(name)).kind == "study":
                 raise _other_kind(entry, "buffer")
             collection = self.loaded[name] = self._context.committer.read(lambda cursor: self._load(cursor, entry))
+            self.leases.loaded(collection)
         return collection
 
     def search(self, name: str) -> LiveSearch:
@@ -98,6 +102,8 @@ class Registry:
             collection = LiveSearch(self._context, entry, self.claims)
         elif entry.kind == "episodes":
             collection = LiveEpisodes(self._context, entry, self.episode_log)
+        elif entry.settings.group_by is not None:
+            collection = LiveGroups(self._context, entry)
         else:
             collection = LiveBuffer(self._context, entry)
         try:
@@ -109,6 +115,7 @@ class Registry:
 
     def _unload(self, name: str) -> None:
         if (collection := self.loaded.pop(name, None)) is not None:
+            self.leases.unloaded(collection)
             collection.close()
         self._context.announce()
 
@@ -148,6 +155,7 @@ class Registry:
         if old:
             self.settings_version += old.settings != settings
             if settings.budget or old.settings != settings:
+                self.get(request.name).check_room()
                 self.get(request.name).enforce_limits()
 
     def check_study_name(self, name: str) -> None:
@@ -169,8 +177,10 @@ class Registry:
 
     def drop(self, cursor: Cursor, name: str) -> None:
         number = self.entry(name).id
-        for claim in [claim for claim in self.claims.by_token.values() if claim.collection == number]:
+        for claim in self.claims.within(number):
             self.claims.end(claim.token)
+        for lease in self.leases.within(number):
+            self.leases.end(lease.token)
         for episode in [episode for episode in self.episode_log.open.values() if episode.collection == number]:
             del self.episode_log.open[episode.episode]
         if self.entry(name).kind == "study":

@@ -103,7 +103,8 @@ class Recount:
         for total in Stats.__struct_fields__ if live else ():
             if getattr(live, total) != getattr(stored, total):
                 yield f"{total} is {getattr(live, total)} in memory but {getattr(stored, total)} in the file."
-        for total, limit in (("bytes", "budget"), ("rows", "capacity")):
+        # A buffer that never evicts keeps rows that were on their way when its limit was set or their room was lost.
+        for total, limit in () if entry.settings.evict == "none" else (("bytes", "budget"), ("rows", "capacity")):
             if getattr(stored, total) > (getattr(stored, limit) or float("inf")):
                 yield f"{getattr(stored, total):,} {total} exceed the {limit} of {getattr(stored, limit):,}."
         if entry.kind == "study":

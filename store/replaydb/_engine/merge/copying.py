@@ -126,15 +126,22 @@ class Copier:
             episode = part.entry.columns[0].name
             values[target.columns[0].name] = f"{episode} + {part.source.id_offset}"
             place = f"max({place}) OVER (PARTITION BY {episode} ORDER BY seq)"
+        unfinished = "false"
+        if target.settings.group_by is not None and (key := theirs.get((target.settings.group_by,))):
+            # Groups follow from the order of the rows, so an unfinished one must not come before another store's.
+            same, size = f"PARTITION BY part, {key}", target.settings.group_size
+            unfinished = f"row_number() OVER ({same} ORDER BY seq) > count(*) OVER ({same}) // {size} * {size}"
         fields = "".join(f", {value} AS {name}" for name, value in values.items())
-        return f"part, seq, id, time, priority, variable_bytes, {place} AS place{fields} FROM {part.rows}"
+        order = f"{place} AS place, {unfinished} AS unfinished"
+        return f"part, seq, id, time, priority, variable_bytes, {order}{fields} FROM {part.rows}"
 
     def _rows(self) -> None:
         entry, recent = self._entry, "t.part IS NOT DISTINCT FROM 'recent'"
+        order = f"if({recent}, t.time, 0), unfinished, store, place, t.seq"
         values = {
             "collection": str(entry.id),
             "part": "t.part",
-            "seq": f"row_number() OVER (PARTITION BY t.part ORDER BY if({recent}, t.time, 0), store, place, t.seq) - 1",
+            "seq": f"row_number() OVER (PARTITION BY t.part ORDER BY {order}) - 1",
             "id": "t.id + id_offset",
             "tick": "0",  # the sources' ticks cannot be compared, so recency starts again from arrival
             "time": "t.time",

@@ -18,7 +18,9 @@ from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput
 
 # The settings that give rows their meaning.
-_MUST_AGREE = "score goal reference embedding bits keep_exact quantize_prod frame_stack stack_axis".split()
+_MUST_AGREE = (
+    "score goal reference embedding bits keep_exact quantize_prod group_by group_size frame_stack stack_axis".split()
+)
 
 
 class Part(NamedTuple):

@@ -31,5 +31,6 @@ class EvictionPolicy(Protocol):
 POLICIES: dict[str, Callable[[RowSet, SqlOrder, BestRows | None, int], EvictionPolicy]] = {
     "lru": partial(EvictionOrder, Order(lambda index: index.tick)),
     "fifo": partial(EvictionOrder, Order(lambda index: index.seq)),
+    "none": partial(EvictionOrder, Order(lambda index: index.seq)),  # never asked, since writers wait for room
     "worst": partial(EvictionOrder, Order(lambda index: index[MERIT], reversed=True)),
 }

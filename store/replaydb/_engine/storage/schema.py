@@ -51,6 +51,10 @@ claims = _table(
     "claims", token=_TEXT, collection=_INT, digest=_BLOB, action=_TEXT, started=_INT, client=_TEXT, worker=_TEXT,
     process=_TEXT,
 )  # fmt: skip
+leases = _table(
+    "leases", token=_TEXT, collection=_INT, ids=_BLOB, room_rows=_INT, room_bytes=_INT, started=_INT, client=_TEXT,
+    worker=_TEXT, process=_TEXT,
+)  # fmt: skip
 queue = _table("queue", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, time=_INT)
 episodes = _table(
     "episodes", episode=_INT, collection=_INT, stream=_TEXT, status=_TEXT, length=_INT, total_reward=_REAL,

@@ -1,6 +1,6 @@
 """The evaluations that are running now, in every search."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -8,11 +8,10 @@ import sqlalchemy as sa
 from replaydb._engine.commit.changes import ClaimEnded, ClaimGranted, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
+from replaydb._engine.kinds.holds import Holds
 from replaydb._engine.kinds.search.ledger import Attempt, short
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
-
-_REMEMBERED = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +27,19 @@ class Running:
         return Attempt(self.holder.worker, self.token, "claim", self.started, error)
 
 
-class Claims:
+class Claims(Holds[Running]):
     """Every method needs the engine's lock. A claim that ends before the tables catch up never reaches them."""
 
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
-        self.by_token: dict[str, Running] = {}
+        super().__init__()
         self.counts: Counter[int] = Counter()
         self._committer = committer
         self._by_action: dict[tuple[int, bytes], Running] = {}
-        self._ended: OrderedDict[str, None] = OrderedDict()
         for token, collection, digest, action, started, *holder in cursor.all(sa.select(schema.claims)):
             self._hold(Running(token, collection, digest, action, started, Holder(*holder)))
 
     def on(self, collection: int, digest: bytes) -> Running | None:
         return self._by_action.get((collection, digest))
-
-    def has_ended(self, token: str) -> bool:
-        return token in self._ended
 
     def grant(self, token: str, collection: int, digest: bytes, action: bytes, holder: Holder) -> None:
         self._hold(claim := Running(token, collection, digest, short(action), now(), holder))
@@ -54,12 +49,7 @@ class Claims:
         self.by_token[claim.token] = self._by_action[claim.collection, claim.digest] = claim
         self.counts[claim.collection] += 1
 
-    def end(self, token: str) -> None:
-        """The token is remembered even if it holds nothing: an interrupted request for it may yet arrive."""
-        self._ended[token] = None
-        if len(self._ended) > _REMEMBERED:
-            self._ended.popitem(last=False)
-        if claim := self.by_token.pop(token, None):
-            del self._by_action[claim.collection, claim.digest]
-            self.counts[claim.collection] -= 1
-            self._committer.record(ClaimEnded(token))
+    def _let_go(self, hold: Running) -> None:
+        del self._by_action[hold.collection, hold.digest]
+        self.counts[hold.collection] -= 1
+        self._committer.record(ClaimEnded(hold.token))

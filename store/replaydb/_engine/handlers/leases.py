@@ -1,0 +1,179 @@
+"""Sampling groups, leasing them to consumers, and leasing room to writers."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.embedding import CODE
+from replaydb._core.rows.fields import Path
+from replaydb._core.state_codec import encode_value
+from replaydb._engine.dispatch import Call, handles
+from replaydb._engine.handlers.rows import filtered, wait_until
+from replaydb._engine.handlers.state import write_state
+from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.kinds.groups.collection import LiveGroups
+from replaydb._engine.kinds.groups.leases import Lease
+from replaydb._engine.kinds.groups.offer import Offer
+from replaydb._engine.rows.context import Stale
+from replaydb._errors import ClaimLost, InvalidInput
+
+_FILTER_PAUSE = 0.01  # between the queries of a consumer that waits while others write
+
+
+@handles(p.SampleGroups, locked=False)
+def sample_groups(call: Call, request: p.SampleGroups) -> p.Drawn | p.Held:
+    sample = request.sample
+
+    def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
+        if not isinstance(collection, LiveGroups):
+            raise InvalidInput(f"{sample.name!r} has no groups. Create a buffer with group_by= and group_size=.")
+        if reason := collection.rate_limit.holds_sampler(len(collection)):
+            return p.Held(reason)
+        return collection.sample_groups(sample, allowed(), not call.client.readonly)
+
+    return filtered(call, sample.name, sample.filter, draw)
+
+
+@handles(p.LeaseRows, locked=False)
+def lease_rows(call: Call, request: p.LeaseRows) -> p.Drawn | p.Held:
+    deadline = time.monotonic() + min(request.wait, p.LONGEST_WAIT)
+    while isinstance(result := _try_lease(call, request, deadline), p.Held) and time.monotonic() < deadline:
+        pass
+    if isinstance(result, p.Drawn):
+        _keep(call)
+    return result
+
+
+def _keep(call: Call) -> None:
+    """As with a claim, the next owner must know of it. A power cut ends a local holder too."""
+    call.store.committer.commit(sync=not call.client.holder.process)
+
+
+def _try_lease(call: Call, request: p.LeaseRows, deadline: float) -> p.Drawn | p.Held:
+    """If it is held, it first waits for something to change."""
+    store = call.store
+    with store.lock:
+        before = _buffer(call, request.name)
+        rewrites, version = before.rows.rewrites, store.committer.version
+
+    def attempt(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
+        if collection is not before:
+            raise Stale
+        offer = store.registry.leases.offer(collection)
+        if lease := _standing(call, request.token):
+            positions = offer.held(lease.ids)
+        elif isinstance(chosen := _choose(offer, request, allowed(), rewrites), p.Held):
+            unchanged = request.filter is None or version == store.committer.version
+            store.context.wait(min(max(0, deadline - time.monotonic()), np.inf if unchanged else _FILTER_PAUSE))
+            return chosen
+        else:
+            collection.rows.check_size(positions := chosen)
+            offer.withhold(positions)
+            ids = collection.index.id[positions].astype(np.int64)
+            store.registry.leases.grant(Lease(request.token, collection.entry.id, ids, 0, 0, call.client.holder))
+            collection.rate_limit.sampled(len(positions))
+            store.context.announce()
+        return p.Drawn(collection.deliver(positions, use=False).pack())
+
+    return filtered(call, request.name, request.filter, attempt)
+
+
+def _buffer(call: Call, name: str) -> LiveBuffer:
+    if (collection := call.store.registry.get(name)).entry.kind != "buffer":
+        raise InvalidInput(f"{name!r} is not a buffer, so it has no leases.")
+    return collection
+
+
+def _standing(call: Call, token: str) -> Lease | None:
+    """The lease that an earlier try of this request was granted."""
+    leases = call.store.registry.leases
+    if leases.has_ended(token):
+        raise ClaimLost("The lease ended before its holder heard of it. Ask again.")
+    return leases.by_token.get(token)
+
+
+def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None, as_of: int) -> Array | p.Held:
+    collection, size = offer.collection, offer.members.size
+    if request.count * size > (collection.settings.capacity or np.inf):
+        raise InvalidInput(
+            f"{request.name!r} has capacity={collection.settings.capacity:,}, so it can never hold the "
+            f"{request.count * size:,} rows that were asked for. Take fewer."
+        )
+    required = [_paths_of(collection, name) for name in request.require]
+    if not all(required):
+        return p.Held(f"a first row with the field {request.require[required.index(())]!r}")
+    if len(groups := offer.oldest(request.count, required, allowed, as_of)) == request.count:
+        return groups.reshape(-1)
+    (complete, leased), unfinished = offer.census(), offer.members.unfinished_rows()
+    unit = "complete groups" if collection.settings.group_by else "rows"
+    return p.Held(
+        f"{request.count:,} {unit} to take; of the {complete:,} that it holds, {leased:,} are leased and "
+        f"{len(groups):,} qualify" + f", and {unfinished:,} more rows are in unfinished groups" * bool(unfinished)
+    )
+
+
+def _paths_of(collection: LiveBuffer, name: str) -> tuple[Path, ...]:
+    """The stored fields of which a row needs one to have this field, or this dict of fields."""
+    settings = collection.settings
+    paths = tuple(s.path for s in collection.layout.specs if name in (s.name, s.path[0]))
+    names = settings.only if settings.names is None else settings.names
+    if not paths and (settings.declared or (names is not None and name.partition(".")[0] not in names)):
+        raise InvalidInput(f"require names {name!r}, which is not a field of {collection.entry.name!r}.")
+    return (CODE,) if paths and name == settings.embedding else paths
+
+
+@handles(p.LeaseRoom, locked=False)
+def lease_room(call: Call, request: p.LeaseRoom) -> p.Held | None:
+    def attempt() -> p.Held | None:
+        collection, leases = _buffer(call, request.name), call.store.registry.leases
+        settings = collection.settings
+        if _standing(call, request.token) or settings.evict != "none":
+            return None
+        nbytes = request.count * collection.rows.layout.fixed_bytes + request.variable_bytes
+        if request.count > (settings.capacity or np.inf) or nbytes > (settings.budget or np.inf):
+            raise InvalidInput(
+                f"{request.count:,} rows of {nbytes:,} bytes would not fit even an empty {request.name!r}, which "
+                "never evicts. Add fewer at a time, or raise its limit."
+            )
+        promised_rows, promised_bytes = leases.room_promised(collection.entry.id)
+        if limit := collection.limit_passed(promised_rows + request.count, promised_bytes + nbytes):
+            unfinished = collection.members.unfinished_rows() if isinstance(collection, LiveGroups) else 0
+            stuck = f", {unfinished:,} of them in unfinished groups" * bool(unfinished)
+            return p.Held(f"room: it never evicts, has {limit} and holds {len(collection):,} rows{stuck}")
+        leases.grant(Lease(request.token, collection.entry.id, NO_POSITIONS, request.count, nbytes, call.client.holder))
+        return None
+
+    with call.store.lock:
+        held = wait_until(call, request.wait, attempt)
+    if not held:
+        _keep(call)
+    return held
+
+
+def _own(call: Call, token: str) -> Lease | None:
+    lease = call.store.registry.leases.by_token.get(token)
+    return lease if lease and lease.holder.client == call.client.holder.client else None
+
+
+@handles(p.EndLease)
+def end_lease(call: Call, write: p.EndLease) -> None:
+    leases = call.store.registry.leases
+    if _own(call, write.token) or write.token not in leases.by_token:
+        leases.end(write.token)
+
+
+@handles(p.FinishLease)
+def finish_lease(call: Call, write: p.FinishLease) -> bool:
+    registry = call.store.registry
+    if (lease := _own(call, write.token)) is None:
+        write_state(call, p.SetState(p.LOST_LEASES, {write.token: encode_value(None)}))
+        return False
+    collection = registry.get(registry.name_of(lease.collection))
+    if len(positions := registry.leases.offer(collection).held(lease.ids)):
+        collection.rows.remove(positions)
+    registry.leases.end(write.token)
+    write_state(call, p.SetState(p.USER_STATE, write.state))
+    return True

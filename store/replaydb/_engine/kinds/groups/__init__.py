@@ -1,0 +1,1 @@
+"""Rows that belong together, and the leases under which they are consumed exactly once."""

@@ -1,0 +1,84 @@
+"""Lease: rows that one consumer has taken, until it is done with them."""
+
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from replaydb import _protocol as p
+from replaydb._connection.interface import Connection
+from replaydb._errors import ClaimLost, Error, InvalidType
+from replaydb._handles.batch import Batch
+from replaydb._handles.results import Fields, encoded_state
+
+
+class Lease:
+    """Get one from `Buffer.take`. Nobody else can take its rows, `batch`, until it ends or its process does.
+
+    As a context manager, it gives the rows back on the way out unless `done` was called.
+    """
+
+    def __init__(self, connection: Connection, name: str, token: str, batch: Batch) -> None:
+        self.batch = batch
+        self._connection, self._name, self._token = connection, name, token
+        self._client = connection.client
+        self._ended = False
+
+    def done(self, state: Fields = None) -> None:
+        """Remove the rows and set these entries of `db.state`, in one commit that it waits for.
+
+        So after any crash, either the rows are gone and the state says so, or they are served again and it does not.
+
+            lease.done(state={"step": step, "weights": weights})
+
+        Raises:
+            ClaimLost: If the lease had ended, so that others may have taken the rows. Nothing is changed.
+            InvalidInput: If the state cannot be stored. The lease is still held.
+        """
+        connection, write = self._connection, p.FinishLease(self._name, self._token, encoded_state(state))
+        if self._ended or self._client != connection.client:
+            raise ClaimLost("This lease has already ended, or belongs to another process. Take the rows again.")
+        reconnections = connection.settings_version
+        try:
+            self._ended = True
+            finished = connection.apply(write)
+        except BaseException:
+            self._end()  # it follows the write, and so does nothing if that was sent
+            raise
+        connection.flush()
+        if finished is None or connection.settings_version != reconnections:  # the answer was lost, or may be outdated
+            finished = connection.call(p.GetState(p.LOST_LEASES, self._token)) is None
+        if not finished:
+            connection.call(p.SetState(p.LOST_LEASES, {self._token: None}))
+            raise ClaimLost(
+                f"The lease on {self._name!r} had ended: its holder was silent for too long, or the buffer was "
+                "dropped or restored. No row was removed, and the state was not saved."
+            )
+
+    def release(self) -> None:
+        """Give the rows back, to be taken again in their turn. It does nothing if the lease has ended."""
+        if not self._ended and self._client == self._connection.client:
+            self._end()
+            self._connection.push()
+
+    def _end(self) -> None:
+        end_lease(self._connection, self._name, self._token)
+        self._ended = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        with suppress(*[Error] * (error is not None)):  # the caller's own exception matters more
+            self.release()
+
+    def __reduce__(self) -> Any:
+        raise InvalidType("A lease belongs to the process that took it. Send lease.batch, and finish the lease here.")
+
+    def __repr__(self) -> str:
+        return f"<Lease of {len(self.batch):,} rows of {self._name!r}>"
+
+
+def end_lease(connection: Connection, name: str, token: str) -> None:
+    """Whether or not it was ever granted. Wherever Ctrl-C strikes this must follow, for nobody else would end it."""
+    with suppress(Error):
+        connection.submit(p.EndLease(name, token))
