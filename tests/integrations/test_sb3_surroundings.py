@@ -42,6 +42,14 @@ def test_a_small_buffer_size_deletes_nothing_that_others_wrote(db, offline):
     assert len(offline) == 20
 
 
+def test_nor_does_a_small_budget(db, offline):
+    with pytest.warns(UserWarning, match="others wrote, so the budget of 2,000 bytes is not applied"):
+        sac(db, 1000, scale_actions=True, budget=2000).learn(1)
+    assert len(offline) == 201
+    sac(db, 1000, scale_actions=True, budget="2KB", evict_others=True).learn(1)
+    assert 0 < offline.stats().bytes <= 2000
+
+
 def test_others_steps_that_fit_are_evicted_later_and_that_is_said_at_the_start(db, offline):
     with pytest.warns(UserWarning, match="They go first once buffer_size=205 is reached"):
         sac(db, 205, scale_actions=True).learn(10)
