@@ -58,6 +58,14 @@ def test_no_slice_reaches_into_evicted_steps(db):
     assert set(starts(buffer, 4)) == {7, 8, 106, 107, 108}
 
 
+def test_the_one_slice_that_eviction_has_spared_is_found(db):
+    buffer = ReplayBuffer(db, slice_len=3, capacity=1001)
+    for step in range(5):
+        x = 100 * torch.arange(500) + step
+        buffer.extend(TensorDict({"x": x, "episode": x // 100}, [500]))
+    assert starts(buffer, 3, 4).tolist() == [49902] * 4
+
+
 def test_a_rare_slice_is_found_and_the_lack_of_one_is_said(db):
     buffer = ReplayBuffer(db, 'the "replay"', slice_len=5, batch_size=10, capacity=3006)
     buffer.extend(steps(0, 0, 6))

@@ -80,8 +80,8 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             self._rows = self._store.buffer(name, budget, capacity, evict, alpha=alpha)
             super().__init__(
                 storage=Rows(self._rows, self._device), writer=Appender(self._rows, row_dims, traj_key, timeout),
-                sampler=StoreSampler(self._rows, slicing, prioritized, beta, eps, timeout), collate_fn=_unchanged,
-                batch_size=batch_size, **options,
+                sampler=StoreSampler(self._store, self._rows, slicing, prioritized, beta, eps, timeout),
+                collate_fn=_unchanged, batch_size=batch_size, **options,
             )  # fmt: skip
         except BaseException:
             if self._owns_store:

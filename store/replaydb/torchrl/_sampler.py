@@ -14,24 +14,35 @@ from replaydb._core import arguments
 from replaydb._errors import InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
+from replaydb._handles.store import Store
 from replaydb.torchrl._slices import Slicing, boundary_flags, draw_slices, has_slice
 from replaydb.torchrl._tensordicts import tensordict_of
+
+_PCG64: dict[str, Any] = {"bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0}
 
 
 class StoreSampler(RandomSampler):  # type: ignore[misc]
     """`beta` is an attribute, so that TorchRL's schedulers can anneal it."""
 
     def __init__(
-        self, rows: Buffer, slicing: Slicing, prioritized: bool, beta: float, eps: float, timeout: float | None
+        self,
+        store: Store,
+        rows: Buffer,
+        slicing: Slicing,
+        prioritized: bool,
+        beta: float,
+        eps: float,
+        timeout: float | None,
     ) -> None:
         super().__init__()
-        self._rows, self._slicing, self._timeout = rows, slicing, timeout
+        self._store, self._rows, self._slicing, self._timeout = store, rows, slicing, timeout
         self.prioritized, self.beta, self._eps = prioritized, beta, eps
+        self._generator = np.random.Generator(np.random.PCG64())
 
     def draw(self, batch_size: int, device: torch.device) -> tuple[TensorDictBase, dict[Any, Any]]:
         """The rows themselves and TorchRL's `info` on them. Without slices, it takes one request."""
         if length := self._slicing.length(batch_size):
-            batch, slice_weights = draw_slices(self._rows, self._draw_rows, batch_size // length, length)
+            batch, slice_weights = draw_slices(self._store, self._rows, self._draw_rows, batch_size // length, length)
         else:
             batch = self._draw_rows(batch_size, None)
         data = tensordict_of(batch, device)
@@ -43,8 +54,13 @@ class StoreSampler(RandomSampler):  # type: ignore[misc]
         return data, info
 
     def _draw_rows(self, count: int, where: str | None) -> Batch:
+        return self._rows.sample(count, self._seeded(), self.prioritized, self.beta, where=where, timeout=self._timeout)
+
+    def _seeded(self) -> np.random.Generator:
+        """Follows torch's generator. Its state is set, since making a new one would cost a tenth of a sample."""
         seed = int(torch.randint(2**62, (), generator=self._rng, device=self._rng and self._rng.device))
-        return self._rows.sample(count, seed, self.prioritized, self.beta, where=where, timeout=self._timeout)
+        self._generator.bit_generator.state = _PCG64 | {"state": {"state": seed, "inc": 1}}
+        return self._generator
 
     def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[Any, Any]]:
         """For a `ReplayBufferEnsemble`, which then asks the storage for the rows."""
@@ -54,7 +70,7 @@ class StoreSampler(RandomSampler):  # type: ignore[misc]
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         """Whether a draw would return at once. With slices, it reads every row's link."""
         length = self._slicing.length(batch_size)
-        return self._rows.ready and (length is None or has_slice(self._rows, length))
+        return self._rows.ready and (length is None or has_slice(self._store, self._rows, length))
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """The largest priority given for a row holds, and evicted rows are skipped."""

@@ -12,13 +12,17 @@ from replaydb._core.arrays import Array
 from replaydb._errors import Empty, InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
+from replaydb._handles.store import Store
 from replaydb.torchrl._links import OFFSET, RUN, STEP, id_before_stretch
 from replaydb.torchrl._tensordicts import LINK
 
 Draw = Callable[[int, str | None], Batch]  # of so many rows, under a SQL condition
 
-_BLIND_ROUNDS = 4  # before SQL is asked which rows end a slice, which takes time in proportion to all rows
-_ROUNDS = 12
+# Rounds draw from all rows, then from those late enough in their run, then from those whose slice is known to be held.
+_BLIND_ROUNDS = 4
+_GUESSING_ROUNDS = 8
+_ROUNDS = 14
+_RUN, _STEP = f"{LINK}[{RUN + 1}]", f"{LINK}[{STEP + 1}]"  # in SQL
 
 
 class Slicing:
@@ -40,15 +44,18 @@ class Slicing:
         return self._slice_len or batch_size // given
 
 
-def draw_slices(rows: Buffer, draw: Draw, count: int, length: int) -> tuple[Batch, Array]:
+def draw_slices(store: Store, rows: Buffer, draw: Draw, count: int, length: int) -> tuple[Batch, Array]:
     """The rows of `count` slices, one slice after another, and each slice's importance weight."""
     ids, weights = np.empty((0, length), np.int64), np.empty(0)
     for attempt in range(_ROUNDS):
         missing = count - len(ids)
         if attempt < _BLIND_ROUNDS:
             lasts = draw((missing + 2) * 2 ** (attempt + 1), None)
+        elif attempt < _GUESSING_ROUNDS:
+            lasts = _draw_among(rows, draw, missing, f"{_STEP} >= {length - 1}", length)
         else:
-            lasts = _draw_whole(rows, draw, missing, length)
+            ends = ", ".join(map(str, _last_ids(store, rows, length))) or "NULL"
+            lasts = _draw_among(rows, draw, missing, f"_id IN ({ends})", length)
         if LINK not in lasts:
             break
         chosen = np.flatnonzero(lasts[LINK][:, STEP] >= length - 1)[:missing]
@@ -72,13 +79,13 @@ def _are_whole(ids: Array, found: Batch) -> Array:
     return whole
 
 
-def has_slice(rows: Buffer, length: int) -> bool:
-    return LINK in rows.fields and len(rows.ids(_ends_a_slice(rows, length))) > 0
+def has_slice(store: Store, rows: Buffer, length: int) -> bool:
+    return LINK in rows.fields and bool(_last_ids(store, rows, length, "LIMIT 1"))
 
 
-def _draw_whole(rows: Buffer, draw: Draw, count: int, length: int) -> Batch:
+def _draw_among(rows: Buffer, draw: Draw, count: int, where: str, length: int) -> Batch:
     try:
-        return draw(count, _ends_a_slice(rows, length))
+        return draw(count, where)
     except Empty:
         raise _no_slice(rows, length) from None
 
@@ -90,11 +97,12 @@ def _no_slice(rows: Buffer, length: int) -> Empty:
     )
 
 
-def _ends_a_slice(rows: Buffer, length: int) -> str:
+def _last_ids(store: Store, rows: Buffer, length: int, limit: str = "") -> list[int]:
+    """The rows that end a slice which is held whole. It reads every row's link."""
     table = '"' + rows.sql_name.replace('"', '""') + '"'
-    run, step = f"{LINK}[{RUN + 1}]", f"{LINK}[{STEP + 1}]"
-    first_step = f"lag({step}, {length - 1}) OVER (PARTITION BY {run} ORDER BY {step})"
-    return f"_id IN (SELECT _id FROM {table} QUALIFY {step} - {first_step} = {length - 1})"
+    first_step = f"lag({_STEP}, {length - 1}) OVER (PARTITION BY {_RUN} ORDER BY {_STEP})"
+    found = store.sql(f"SELECT _id FROM {table} QUALIFY {_STEP} - {first_step} = {length - 1} {limit}")
+    return list(found["_id"].to_pylist())
 
 
 def _walk_back(rows: Buffer, last_ids: Array, links: Array, length: int) -> Array:
