@@ -26,6 +26,7 @@ SECTIONS = [
     "episodes",
     "searches",
     "many_searches",
+    "studies",
     "training",
     "torchrl_buffer",
     "growth",

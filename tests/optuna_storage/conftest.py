@@ -1,14 +1,21 @@
+from importlib.util import find_spec
+
 import pytest
 
 import replaydb
 from support import check_and_empty
 
-optuna = pytest.importorskip("optuna")
+collect_ignore_glob = [] if find_spec("optuna") else ["test_*.py"]
 
 
 @pytest.fixture(scope="module")
-def shared_db(tmp_path_factory):
-    with replaydb.open(tmp_path_factory.mktemp("studies") / "run.duckdb") as db:
+def shared_path(tmp_path_factory):
+    return tmp_path_factory.mktemp("studies") / "run.duckdb"
+
+
+@pytest.fixture(scope="module")
+def shared_db(shared_path):
+    with replaydb.open(shared_path) as db:
         yield db
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from replaydb._cli.tables import Quantity, print_table
 from replaydb._cli.text import counted, printable
 from replaydb._core.sizes import format_size
-from replaydb._report.monitor import Progress, Reading
+from replaydb._report.monitor import EVALUATED_KINDS, Progress, Reading
 
 _PIPED_ROWS = 40
 _LONGEST_ACTION = 200
@@ -82,8 +82,8 @@ def _row(progress: Progress, gauge: str) -> dict[str, str]:
         "kind": stats.kind,
         "new/s": _rate(progress.per_second),
         "best": "" if progress.best is None else f"{progress.best:.7g}",
-        "evaluated": f"{stats.evaluated:,}" * (stats.kind == "search"),
-        "running": f"{stats.running:,}" * (stats.kind == "search"),
+        "evaluated": f"{stats.evaluated:,}" * (stats.kind in EVALUATED_KINDS),
+        "running": f"{stats.running:,}" * (stats.kind in EVALUATED_KINDS),
         "queued": f"{stats.queued:,}" * bool(stats.queued),
         "rows": f"{stats.rows:,}",
         "size": format_size(stats.bytes),

@@ -10,6 +10,7 @@ import numpy as np
 import typer
 
 import replaydb
+from replaydb._cli import studies
 from replaydb._cli.app import FAILED, JsonOption, MemoryOption, StoreArgument, app, say, warn
 from replaydb._cli.tables import (
     CsvOption,
@@ -25,6 +26,7 @@ from replaydb._cli.text import counted
 from replaydb._core.sizes import format_size
 from replaydb._handles import display
 from replaydb._handles.store import SQL_TIMEOUT
+from replaydb._handles.studies.stored import StoredStudy
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
 
 WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition.")]
@@ -45,6 +47,10 @@ def info(
 ) -> None:
     """Show what a store holds: rows, bytes, limits and best scores."""
     with replaydb.open(store, readonly=True) as db:
+        if name is not None and (study := StoredStudy.find(db._connection, name)):
+            if not json:
+                _print_totals([study.stats()])
+            return studies.describe(study, json)
         if name is not None:
             return _describe(db[name], json)
         collections, size = db.stats(), file_bytes(store)
@@ -102,7 +108,7 @@ def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes,
 def top(
     store: StoreArgument,
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A search, or a buffer with a score, if there are several.")
+        str | None, typer.Argument(metavar="[NAME]", help="A search, study or scored buffer, if there are several.")
     ] = None,
     k: Annotated[int, typer.Option("-k", "-n", min=0, help="How many rows.")] = 10,
     where: WhereOption = None,
@@ -110,10 +116,13 @@ def top(
     json: JsonOption = False,
     csv: CsvOption = False,
 ) -> None:
-    """Show the best rows of a search or a scored buffer, best first."""
+    """Show the best rows of a search, a study or a scored buffer, best first."""
     format = chosen_format(format, json, csv)
     with replaydb.open(store, readonly=True) as db:
-        collection = db[_only_scored(db) if name is None else name]
+        name = _only_scored(db) if name is None else name
+        if study := StoredStudy.find(db._connection, name):
+            return studies.print_best(study, k, where, format)
+        collection = db[name]
         if isinstance(collection, replaydb.Episodes) or not (score := collection._encoder.current().settings.score):
             raise replaydb.InvalidInput(
                 f"{collection.name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY."
@@ -132,7 +141,7 @@ def top(
 
 
 def _only_scored(db: replaydb.Store) -> str:
-    query = "SELECT collection FROM meta.collections WHERE score IS NOT NULL ORDER BY ALL"
+    query = "SELECT collection FROM meta.collections WHERE score IS NOT NULL OR kind = 'study' ORDER BY ALL"
     names: list[str] = db.sql(query).column(0).to_pylist()
     if not names:
         raise replaydb.NotFound("The store holds no search, and no buffer with a score. See `replaydb info`.")

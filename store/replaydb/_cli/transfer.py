@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import replaydb
+from replaydb._cli import studies
 from replaydb._cli.app import JsonOption, MemoryOption, StoreArgument, app, say, warn
 from replaydb._cli.inspect import WhereOption
 from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, given
@@ -18,6 +19,7 @@ from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
 from replaydb._connection.election import Seat
 from replaydb._handles.imported import Imported
+from replaydb._handles.studies.stored import StoredStudy
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
 
 _READING = "Reading the file (worked out from it unless given)"
@@ -27,9 +29,19 @@ _READING = "Reading the file (worked out from it unless given)"
 def import_file(
     store: StoreArgument,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, or a Minari folder.")
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, a Minari folder, or Optuna's own files.",
+        ),
     ],
-    into: Annotated[str, typer.Option(metavar="NAME", help="The collection to fill; it is created if need be.")],
+    into: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The collection to fill, created if need be; or a study's new name."),
+    ] = None,
+    study: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The Optuna study to copy, if the file has several.")
+    ] = None,
     score: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that ranks the rows.")] = None,
     action: Annotated[
         str | None,
@@ -59,17 +71,19 @@ def import_file(
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
     json: JsonOption = False,
 ) -> None:
-    """Load a file into a buffer, a search or an episode set, all of it or nothing."""
+    """Load a file into a buffer, a search, an episode set or a study, all of it or nothing."""
     with _removed_on_failure(store), replaydb.open(store, memory_limit=memory_limit) as db:
         with progress_bar("Surveying") as show:
             done = db.import_file(
                 file, into, score=score, action=action, again=again, format=format, separator=separator,
                 decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals,
-                episodes=episodes,
+                episodes=episodes, study=study,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip
-        settings = db[into]._encoder.settings
+        if copied := StoredStudy.find(db._connection, done.name):
+            return studies.print_imported(file, done, copied, json)
+        settings = db[done.name]._encoder.settings
     if json:
         report = {key: value for key, value in dataclasses.asdict(done).items() if key != "episodes" or value}
         return print_json(report | {"goal": settings.goal if settings.score else None})
@@ -113,7 +127,7 @@ def _removed_on_failure(store: str) -> Iterator[None]:
 @app.command()
 def export(
     store: StoreArgument,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search or episode set.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search, episode set or study.")],
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv, .jsonl or .npz; or a Minari id or folder.")
     ],

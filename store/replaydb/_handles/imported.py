@@ -11,7 +11,7 @@ class Imported:
     """What `Store.import_file` did."""
 
     name: str
-    kind: str  # "buffer", "search" or "episodes"
+    kind: str  # "buffer", "search", "episodes" or "study"
     read: int  # the rows in the file
     kept: int = 0  # those of them that the collection holds now
     evicted: int = 0  # rows, old or new, that the collection's limits pushed out

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import traceback
 from contextlib import suppress
 from types import TracebackType
@@ -122,10 +123,16 @@ class Job:
             self.release()
         elif not self._ended:
             with suppress(Error):  # the caller's own exception matters more
-                self.fail(error, retry=True) if isinstance(error, Exception) else self.release()
+                self.fail(error, retry=True) if _is_failure(error) else self.release()
 
     def __reduce__(self) -> Any:
         raise InvalidType("A job belongs to the process that claimed it. Send job.action, and finish the job here.")
 
     def __repr__(self) -> str:
         return f"<Job {self._action[:60].decode(errors='ignore')} of {self._name!r}>"
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Optuna's TrialPruned is a decision to stop, as Ctrl-C is."""
+    pruned = getattr(sys.modules.get("optuna.exceptions"), "TrialPruned", ())
+    return isinstance(error, Exception) and not isinstance(error, pruned)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from types import EllipsisType as Omitted
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -13,9 +14,10 @@ from replaydb._connection import process_hooks
 from replaydb._connection.address import resolved
 from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments, settings
+from replaydb._core.extras import needs_extra
 from replaydb._core.rows.fields import declare
 from replaydb._core.sizes import Size
-from replaydb._errors import InvalidType
+from replaydb._errors import FileMissing, InvalidInput, InvalidType
 from replaydb._handles import display
 from replaydb._handles.buffer import Buffer
 from replaydb._handles.episodes.episode_set import Episodes
@@ -24,6 +26,7 @@ from replaydb._handles.params import Params
 from replaydb._handles.search import Search
 from replaydb._handles.sql import run_query
 from replaydb._handles.state import State
+from replaydb._handles.studies.stored import StoredStudy
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -95,6 +98,11 @@ class Store:
     def __getitem__(self, name: str) -> Buffer | Search | Episodes:
         """The existing collection of that name, whatever its kind."""
         description = self._connection.call(p.Open(arguments.label("A collection's name", name)))
+        if description.kind == "study":
+            raise InvalidInput(
+                f"{name!r} is an Optuna study, which has no handle. Read it with db.sql, or with "
+                f"optuna.load_study(study_name={name!r}, storage=replaydb.optuna.Storage(db))."
+            )
         return _HANDLES[description.kind](self._connection, name, description)
 
     def __iter__(self) -> Iterator[str]:
@@ -110,7 +118,7 @@ class Store:
 
     def drop(self, name: str) -> None:
         """Delete a collection with all that is recorded of it, a search's ledger included."""
-        self._connection.call(p.Drop(arguments.label("A collection's name", name)))
+        self._connection.call(p.Drop(name if name == "" else arguments.label("A collection's name", name)))
 
     def sql(
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
@@ -132,11 +140,12 @@ class Store:
         return run_query(self._connection, query, params, tables, timeout, spill_limit)
 
     def import_file(
-        self, path: str | os.PathLike[str], into: str, *, score: str | None = None, action: str | None = None,
-        goal: Goal | Omitted = ..., budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
-        evict: Policy | Omitted = ..., again: bool = False, format: str | None = None, separator: str | None = None,
-        decimal: str | None = None, encoding: str | None = None, header_line: int | None = None,
-        keep_totals: bool = False, episodes: bool | None = None, progress: Progress | None = None,
+        self, path: str | os.PathLike[str], into: str | None = None, *, score: str | None = None,
+        action: str | None = None, goal: Goal | Omitted = ..., budget: Size | Omitted | None = ...,
+        capacity: int | Omitted | None = ..., evict: Policy | Omitted = ..., again: bool = False,
+        format: str | None = None, separator: str | None = None, decimal: str | None = None,
+        encoding: str | None = None, header_line: int | None = None, keep_totals: bool = False,
+        episodes: bool | None = None, progress: Progress | None = None, study: str | None = None,
     ) -> Imported:  # fmt: skip
         """Load a CSV, TSV, JSON, JSON Lines, Parquet, npz or HDF5 file, or a Minari dataset, all of it or nothing.
 
@@ -144,10 +153,27 @@ class Store:
         action the best is kept. A file whose rows the collection already holds is skipped unless `again`.
         With `episodes`, a file of transitions fills an episode set, as D4RL's and Minari's do unless it is False.
         `progress` is called with the rows done and their total. docs/import-export.md has the rules.
+
+        From Optuna's SQLite or journal file it copies a study, which `study` names if there are several. Only
+        then may `into` be omitted, to keep the study's name.
         """
         from replaydb._files import open_source
+        from replaydb._files.trials.study_files import study_format
         from replaydb._handles.transfer.import_episodes import importer_for
 
+        file = Path(file_path(path))
+        if format is None and (of_optuna := study_format(file)):
+            with needs_extra("optuna", "optuna"):
+                from replaydb._handles.studies.importing import import_study
+            for_tables = {"score": score, "action": action, "goal": goal, "budget": budget, "capacity": capacity}
+            for_tables |= {"evict": evict, "again": again or None, "episodes": episodes or None}
+            return import_study(self._connection, file, of_optuna, study, into, for_tables, progress)
+        if (study is not None or into is None) and not file.exists():
+            raise FileMissing(f"There is no file {file}.")
+        if study is not None:
+            raise InvalidInput(f"--study is for Optuna's SQLite and journal files, and {file.name} is neither.")
+        if into is None:
+            raise InvalidInput("Name the collection to fill, with --into.")
         name = arguments.label("A collection's name", into)
         changes = settings.checked({"goal": goal, "budget": budget, "capacity": capacity, "evict": evict})
         texts = {"score": score, "action": action, "format": format, "separator": separator, "encoding": encoding}
@@ -172,6 +198,7 @@ class Store:
         is replaced, only once it is complete. With `format="minari"`, an episode set becomes the Minari
         dataset that has `path` for its id or folder.
         """
+        from replaydb._handles.studies.exporting import export_study
         from replaydb._handles.transfer.exporting import export
 
         format = None if format is None else arguments.text("format", format)
@@ -179,6 +206,8 @@ class Store:
             from replaydb._handles.transfer.export_minari import MinariExport
 
             return MinariExport(self[name], dataset_name(path)).run(where, params, progress)
+        if study := StoredStudy.find(self._connection, name):
+            return export_study(study, file_path(path), where, params, format, progress)
         return export(self[name], file_path(path), where, params, format, progress)
 
     def check(self) -> list[str]:

@@ -4,6 +4,7 @@ Parameters, distributions and attributes travel as JSON text, in which NaN and I
 random, and lets the engine recognise a request that is made again. Times are microseconds since 1970, UTC.
 """
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -103,6 +104,7 @@ class SetStudyAttr(Change[None]):
 class CreateTrial(Change[int]):
     """Returns the trial's number. The one in `trial` is ignored."""
 
+    holds = True
     study: Count
     token: Int64
     trial: Trial
@@ -117,12 +119,16 @@ class AddTrials(Message):
 
 
 class SetTrialState(Change[Verdict]):
+    holds = True
     trial: Count
     token: Int64
     state: TrialState
     values: list[float] | None
     time: Moment
     hold: Hold | None = None
+
+    def patience(self) -> float:
+        return math.inf if self.state in FINISHED_STATES else super().patience()  # its result has been paid for
 
 
 class GetTrial(Request[Trial]):

@@ -10,6 +10,8 @@ import replaydb
 from replaydb import Stats, Store
 from replaydb._report.subject import Querier, Subject
 
+EVALUATED_KINDS = ("search", "study")  # their totals count evaluations, and include the best score
+
 _MOST_JOBS = 8
 _MOST_BUFFERS = 20
 _RATE_SECONDS = 10.0
@@ -40,7 +42,7 @@ class Reading:
 
 
 def _added(stats: Stats) -> int:
-    return stats.evaluated if stats.kind == "search" else stats.rows + stats.evicted + stats.staged
+    return stats.evaluated if stats.kind in EVALUATED_KINDS else stats.rows + stats.evicted + stats.staged
 
 
 class Monitor:
@@ -78,18 +80,21 @@ class Monitor:
         then, totals = self._history[0]
         added, evicted = totals.get(stats.name, (0, 0))
         rates = [max(0, n) / (now - then or 1) for n in (_added(stats) - added, stats.evicted - evicted)]
-        best = stats.best if stats.kind == "search" else self._best.get(stats.name, (stats, None))[1]
+        best = stats.best if stats.kind in EVALUATED_KINDS else self._best.get(stats.name, (stats, None))[1]
         return Progress(stats, rates[0], rates[1], best)
 
     def _query(self, everything: list[Stats], running: bool) -> None:
         self._jobs, self._jobs_read = [], monotonic()
         if running:
             rows = Querier(self._db).rows(
-                f"""SELECT collection, worker, epoch(now()) - epoch(started), action_str FROM meta.attempts
-                WHERE status = 'running' ORDER BY started LIMIT {_MOST_JOBS}"""
+                f"""SELECT collection, worker, epoch(now()) - epoch(started), action_str FROM (
+                    SELECT collection, worker, started, action_str FROM meta.attempts WHERE status = 'running'
+                    UNION ALL SELECT collection, coalesce(worker, ''), coalesce(started, now()), left(params, 1024)
+                    FROM meta.trials WHERE state = 'RUNNING'
+                ) ORDER BY started LIMIT {_MOST_JOBS}"""
             )
             self._jobs = [RunningJob(*row) for row in rows]
-        changed = [s for s in everything if s.kind != "search" and self._best.get(s.name, (None,))[0] != s]
+        changed = [s for s in everything if s.kind not in EVALUATED_KINDS and self._best.get(s.name, (None,))[0] != s]
         for stats in sorted(changed, key=lambda stats: stats.name in self._best)[:_MOST_BUFFERS]:
             self._best[stats.name] = stats, _best_of(Subject(self._db, stats.name))
 

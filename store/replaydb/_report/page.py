@@ -10,7 +10,8 @@ from markupsafe import Markup
 import replaydb
 from replaydb import Stats, Store
 from replaydb._core.sizes import format_size
-from replaydb._report import panels
+from replaydb._handles.studies.stored import StoredStudy
+from replaydb._report import panels, studies
 from replaydb._report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._report.scores import Scores
 from replaydb._report.subject import Querier, Subject
@@ -38,7 +39,7 @@ class Report:
         self.problems: list[str] = []
         everything = db.stats()
         if only:
-            everything = [db[name].stats() for name in dict.fromkeys(only)]
+            everything = [(StoredStudy.find(db._connection, name) or db[name]).stats() for name in dict.fromkeys(only)]
         elif len(everything) > MOST_SECTIONS:
             everything.sort(key=lambda stats: -(stats.evaluated or stats.rows + stats.evicted))
         detailed = everything if only else everything[:MOST_SECTIONS]
@@ -90,6 +91,9 @@ class Report:
             yield partial(scores.histogram, f"{noun.capitalize()} of each search", f"{len(searches):,} searches.")
 
     def _section(self, stats: Stats) -> Section:
+        if study := StoredStudy.find(self._db._connection, stats.name):
+            drawn = [self._drawn(stats.name, draw) for draw in studies.study_panels(self._db, study, self._k)]
+            return Section(studies.totals(stats), drawn, stats.name, studies.subtitle(study))
         subject = Subject(self._db, stats.name)
         goal = {"max": ", higher is better", "min": ", lower is better"}[subject.settings.goal] * bool(subject.score)
         drawn = [self._drawn(stats.name, draw) for draw in _panels(subject, stats, self._k)]

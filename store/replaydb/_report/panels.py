@@ -11,7 +11,7 @@ from replaydb._core.rows.fields import Spec
 from replaydb._core.sizes import format_size
 from replaydb._report import charts
 from replaydb._report.markup import Figure, figure, nothing, panel, parts, table
-from replaydb._report.subject import Subject
+from replaydb._report.subject import Querier, Subject
 
 _MOST_FIELDS = 8
 _MOST_LANES = 12
@@ -70,7 +70,11 @@ def evictions(subject: Subject) -> Markup:
 
 def workers(subject: Subject) -> Markup:
     view, ended = ("attempts", "finished") if subject.kind == "search" else ("episodes", "ended")
-    source = f"FROM meta.{view} WHERE collection = $name"
+    return activity(subject, f"FROM meta.{view} WHERE collection = $name", ended, view)
+
+
+def activity(subject: Querier, source: str, ended: str, noun: str) -> Markup:
+    """`source` is a FROM clause with the columns worker, status, started and the one that `ended` names."""
     cells = subject.rows(
         f"""WITH a AS MATERIALIZED (SELECT worker, epoch(coalesce({ended}, started)) AS t {source}),
             busiest AS (SELECT worker FROM a GROUP BY worker ORDER BY count(*) DESC, worker LIMIT {_MOST_LANES}),
@@ -88,7 +92,7 @@ def workers(subject: Subject) -> Markup:
     seconds, everyone = cells[0][3:]
     outcomes = subject.rows(f"SELECT status, count(*) {source} GROUP BY status ORDER BY 2 DESC, 1")
     listed = ", ".join(f"{count:,} {status}" for status, count in outcomes)
-    note = f"{view.capitalize()} by {everyone:,} worker{'s' * (everyone != 1)}, stronger where more ended: {listed}."
+    note = f"{noun.capitalize()} by {everyone:,} worker{'s' * (everyone != 1)}, stronger where more ended: {listed}."
     return panel("Worker activity", charts.lanes(list(lanes.items()), _TIME_SPANS, seconds, "Worker activity"), note)
 
 

@@ -23,7 +23,7 @@ _CHOICES = re.compile(r"CategoricalDistribution\(choices=(\(.{0,65536}\))\)", re
 _PANDAS_TIME = re.compile(r"[-\d]{10} [:\d]{8}\.\d{6}")
 _LONGEST_CHOICE = 8  # characters; a longer number was drawn from a range, and not typed
 _TRIALS_STUDIED = 2000
-_ADVICE = "if lookup misses, import the study's own SQLite or journal file, which is exact"
+_ADVICE = "if lookup misses, import the study's own SQLite or journal file, whose parameters are exact"
 
 Trial = dict[FieldPath, Any]  # the cells of its parameters
 

@@ -88,6 +88,10 @@ def attrs_to_json(scope: p.AttrScope, attrs: dict[str, Any]) -> str:
     return _object({key: attr_to_json(scope, key, value) for key, value in attrs.items()})
 
 
+def study_attrs_to_json(attrs: dict[str, Any]) -> str:
+    return _object({key: to_json("The attribute", key, value) for key, value in attrs.items()})
+
+
 def _object(members: dict[str, str]) -> str:
     return "{" + ",".join(f"{_encode(arguments.text('A name', key))}:{text}" for key, text in members.items()) + "}"
 
@@ -103,9 +107,10 @@ def distribution_to_json(name: str, distribution: BaseDistribution) -> str:
 @functools.lru_cache(maxsize=4096)
 def distribution_of(text: str) -> BaseDistribution:
     """Trials share the result. Optuna never changes a distribution."""
-    distribution = json_to_distribution(text)
-    if isinstance(distribution, CategoricalDistribution):
-        distribution.choices = tuple(map(_unmarked, distribution.choices))
+    if (choices := json.loads(text)["attributes"].get("choices")) is None:
+        return json_to_distribution(text)
+    distribution = CategoricalDistribution([None])  # given tuples, it would warn every reader that they may not last
+    distribution.choices = tuple(map(_unmarked, choices))
     return distribution
 
 

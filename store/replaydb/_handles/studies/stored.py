@@ -1,0 +1,81 @@
+"""A study as the commands see it: through its view in SQL, with no need for Optuna."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._connection.interface import Connection
+from replaydb._core import arguments
+from replaydb._core.sql_text import quote
+from replaydb._handles.params import Params
+from replaydb._handles.sql import run_query
+
+_QUERY_SECONDS = 60.0
+_COLUMNS_AFTER_PARAMETERS = 7
+
+
+class StoredStudy:
+    def __init__(self, connection: Connection, study: p.Study) -> None:
+        self._connection = connection
+        self.name, self.sql_name, self.directions = study.name, study.sql_name, study.directions
+        self.view = f"main.{quote(study.sql_name)}"
+
+    @staticmethod
+    def find(connection: Connection, name: str) -> "StoredStudy | None":
+        """None if the name is not a study's."""
+        if name not in connection.call(p.ListNames("study")).items:
+            return None
+        study = connection.call(p.ListStudies()).by_name.get(name, 0)
+        return StoredStudy(connection, connection.call(p.GetStudy(study)))
+
+    @property
+    def value_columns(self) -> list[str]:
+        count = len(self.directions)
+        return ["value"] if count == 1 else [f"values_{n}" for n in range(count)]
+
+    def stats(self) -> p.Stats:
+        return self._connection.call(p.GetStats(self.name))
+
+    def query(self, sql: str, params: Params = None, timeout: float | None = _QUERY_SECONDS) -> Any:
+        """A pyarrow.RecordBatchReader."""
+        return run_query(self._connection, sql, params, None, timeout)
+
+    def column_types(self) -> dict[str, str]:
+        described = self.query(f"DESCRIBE {self.view}").read_all()
+        return dict(zip(described["column_name"].to_pylist(), described["column_type"].to_pylist(), strict=True))
+
+    def parameter_columns(self) -> list[str]:
+        return list(self.column_types())[2 + len(self.directions) : -_COLUMNS_AFTER_PARAMETERS]
+
+    def selected(self, where: str | None) -> str:
+        """The FROM clause of the trials that meet a user's condition."""
+        return f"FROM {self.view}" + ("" if where is None else f" WHERE (\n{arguments.text('where', where)}\n)")
+
+    def best(self, count: int, where: str | None = None) -> Any:
+        """An Arrow table of the best complete and feasible trials, with their values and parameters.
+
+        With several objectives they are those that no other beats on all, in the order of the first objective.
+        """
+        goals = dict(zip(self.value_columns, self.directions, strict=True))
+        order = ", ".join(f"{column} {'DESC' if goal == 'max' else 'ASC'}" for column, goal in goals.items())
+        shown = ", ".join(map(quote, ["number", *goals, *self.parameter_columns()]))
+        ranked = (
+            f"SELECT {shown} FROM ({self.selected(where)}) WHERE state = 'COMPLETE' AND feasible "
+            f"AND {' AND '.join(f'{column} IS NOT NULL' for column in goals)} ORDER BY {order}, number"
+        )
+        if len(goals) == 1:
+            return self.query(f"{ranked} LIMIT {min(count, 2**62)}").read_all()
+        trials = self.query(ranked).read_all()
+        losses = np.column_stack([trials[c].to_numpy() * (-1 if goal == "max" else 1) for c, goal in goals.items()])
+        return trials.take(np.array([row for _, row in zip(range(count), _unbeaten(losses), strict=False)], np.int64))
+
+
+def _unbeaten(losses: Any) -> Iterator[int]:
+    """The rows are sorted, so the first of those that remain is always on the front."""
+    remaining = np.arange(len(losses))
+    while len(remaining):
+        first, rest = remaining[0], losses[remaining[1:]]
+        yield int(first)
+        remaining = remaining[1:][(rest < losses[first]).any(axis=1) | (rest == losses[first]).all(axis=1)]
