@@ -24,6 +24,7 @@ SECTIONS = [
     "buffers",
     "bulk",
     "episodes",
+    "edits",
     "searches",
     "many_searches",
     "studies",

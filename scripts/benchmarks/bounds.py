@@ -135,6 +135,22 @@ def many_fields(db: replaydb.Store, total: int) -> None:
         db.flush()
 
 
+def updates_case(make_values: Callable[[int], object]) -> Case:
+    """Rows of 2 kB of which one field, of 2 kB more, is written again and again in scattered runs."""
+    count = 12_500
+
+    def work(db: replaydb.Store, total: int) -> None:
+        buffer, rng = db["steps"], np.random.default_rng(0)
+        ids = np.concatenate(
+            [buffer.extend({"obs": rng.random((500, 256)), "value": make_values(500)}) for _ in range(count // 500)]
+        )
+        for _ in range(total // (1024 * 2048)):
+            runs = rng.integers(count - 64, size=(16, 1)) + np.arange(64)
+            buffer.update(ids[runs.ravel()], {"value": make_values(1024)})
+
+    return Case(plain_buffer, work, 500 * MB, count * (4096 + 32))
+
+
 def plain_buffer(db: replaydb.Store) -> None:
     db.buffer("steps")
 
@@ -148,6 +164,8 @@ CASES = {
         lambda db: db.search("steps", budget=19 * MB), two_searches, 500 * MB, 20 * MB
     ),
     "100,000 rows of 1 B, and 300 of 1 MB": Case(plain_buffer, mixed_sizes, 300 * MB, 305 * MB),
+    "Updates of arrays": updates_case(lambda count: np.random.default_rng().random((count, 256))),
+    "Updates of bytes": updates_case(lambda count: [os.urandom(2048) for _ in range(count)]),
     "Rows of 4,096 fields": Case(plain_buffer, many_fields, 2**17, 2**17),
 }
 

@@ -80,3 +80,11 @@ def test_pong_stacks_come_back_exactly_and_small():
     printed = run("bench.py", "pong", "--quick")
     assert "1,100 steps in 2 episodes" in printed and "\n0 of 1,356 transitions" in printed
     assert int(re.search(r"(\d+) bytes a step against the budget", printed)[1]) < 700
+
+
+@pytest.mark.slow
+def test_the_grpo_pipeline_learns_and_finishes_each_group_once_through_kills(tmp_path):
+    printed = run("examples/grpo_pipeline.py", "--path", tmp_path / "grpo.duckdb", "--groups", 100, "--kill-every", 0.3)
+    rewards = [float(reward) for reward in re.findall(r"mean reward (\S+)", printed)]
+    assert rewards[-1] > rewards[0] + 0.3 and int(re.search(r"(\d+) kills", printed)[1]) > 0
+    assert "each of the 100 groups was finished exactly once" in printed
