@@ -161,6 +161,9 @@ def test_mistakes_are_named(db, name, hdf5, tmp_path):
     (rows := tmp_path / "rows.csv").write_text("obs,next_obs,action,reward,terminated\n1,2,0,1,0\n2,3,0,,1\n")
     with pytest.raises(replaydb.InvalidInput, match="line 3 has no reward"):
         db.import_file(rows, name, episodes=True)
+    rows.write_text("obs,next_obs,action,reward,terminated\n1,2,0,1,0\n2,#REF!,0,1,1\n")
+    with pytest.raises(replaydb.InvalidInput, match="text after it; line 3 has '#REF!'"):
+        db.import_file(rows, name, episodes=True)
     db.buffer(name)
     with pytest.raises(replaydb.InvalidInput, match="is a buffer, not an episode set"):
         db.import_file(path := hdf5(**D4RL), name, episodes=True)

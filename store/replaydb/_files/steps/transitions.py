@@ -102,11 +102,11 @@ class Transitions:
                 return after
             if not before.holds_objects and not after.holds_objects:
                 return replace(after, dtype=np.result_type(before.dtype, after.dtype).name)
-        forms = (spec.describe() if spec else "missing" for spec in (before, after))
+        was, becomes = (spec.describe() if spec else "missing" for spec in (before, after))
+        causes = (self._source.non_numbers.get(c.path) for c, spec in self._columns.items() if spec in (before, after))
         raise InvalidInput(
-            f"{self._source.label}: an observation and the next must be alike, but {'.'.join(path)!r} is "
-            + " before a step and ".join(forms)
-            + " after it."
+            f"{self._source.label}: an observation and the next must be alike, but {'.'.join(path)!r} is {was} "
+            f"before a step and {becomes} after it{''.join(f'; {cause}' for cause in causes if cause)}."
         )
 
     def __iter__(self) -> Iterator[Chunk]:
