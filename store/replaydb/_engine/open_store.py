@@ -2,10 +2,8 @@
 
 import logging
 import threading
-from collections import OrderedDict
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import duckdb
 
@@ -17,6 +15,7 @@ from replaydb._engine.commit.clients import Clients, Holder, Ids
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.query.filters.kept import Filters
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.rows.cache import CacheFiles, Memory
@@ -55,7 +54,7 @@ class OpenStore:
                 self.ids = Ids(self.committer, self.database.writer)
             self.queries = Queries(self.database, lambda: [entry.sql_name for entry in list(entries.values())])
             self.spools = BulkTransactions(self.database.scratch)
-            self.filters: OrderedDict[bytes, Any] = OrderedDict()
+            self.filters = Filters(self.context, self.registry, self.database, self.queries, self.write_back)
             self.state_set_in = 0  # the last commit that changed the state
             self.roll_call()
             on_failure.pop_all()
@@ -84,8 +83,9 @@ class OpenStore:
                 logging.getLogger("replaydb").exception("Could not check on the clients; trying again")
 
     def _tidy_caches(self) -> None:
-        if self.context.files.holders and self.lock.acquire(timeout=_WATCH_SECONDS):
+        if (self.context.files.holders or self.filters) and self.lock.acquire(timeout=_WATCH_SECONDS):
             try:
+                self.filters.tidy()
                 self.context.files.tidy(writers_are_stuck=bool(self.committer.fault))
             finally:
                 self.lock.release()

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from replaydb import _protocol as p
@@ -14,12 +13,10 @@ from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.query.queries import filter_query
+from replaydb._engine.query.filters.kept import Selection
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
-
-_FILTERS_KEPT = 8
 
 
 def received(call: Call, packed: Packed) -> Rows:
@@ -131,28 +128,8 @@ def filtered(
     if filter is None:
         with store.lock:
             return read(store.registry.get(name), _everything)
-    key = msgspec.msgpack.encode([name, filter])
-    with store.lock:
-        view = store.registry.entry(name).sql_name
-    query = filter_query(view, filter)
-    store.write_back(store.queries.mentions(query))
-    version = store.committer.version
-    found_at, seqs = store.filters.get(key, (None, NO_POSITIONS))
-    if found_at != version or not store.queries.is_repeatable(query):
-        store.committer.update_tables()
-        seqs = store.queries.matching(call.client.holder.client, view, filter)
-    with store.lock:
-        store.filters[key] = version, seqs
-        if len(store.filters) > _FILTERS_KEPT:
-            store.filters.popitem(last=False)
-        collection = store.registry.get(name)
-
-        def allowed() -> Array:
-            positions = collection.index.find_seqs(seqs)
-            positions = positions[positions >= 0]
-            return positions[collection.drawable()[positions]]
-
-        return read(collection, allowed)
+    with store.filters.applied(call.client.holder.client, name, filter) as selection:
+        return read(selection.collection, selection)
 
 
 def _everything() -> None:
@@ -166,13 +143,11 @@ def list_ids(call: Call, request: p.ListIds) -> bytes:
 
 @handles(p.TopK, locked=False)
 def top_k(call: Call, request: p.TopK) -> p.Drawn:
-    use = request.use and not call.client.readonly
-    return filtered(
-        call,
-        request.name,
-        request.filter,
-        lambda rows, allowed: rows.top_k(request.count, allowed(), request.min_rank, use),
-    )
+    def best(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn:
+        among = allowed.best(request.count) if isinstance(allowed, Selection) else None
+        return collection.top_k(request.count, among, request.min_rank, request.use and not call.client.readonly)
+
+    return filtered(call, request.name, request.filter, best)
 
 
 @handles(p.Sample, locked=False)

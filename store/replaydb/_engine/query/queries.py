@@ -114,14 +114,20 @@ class Queries:
             self._database.spools.discard(result.file)
             result.file.close()
 
-    def matching(self, client: str, view: str, filter: Filter) -> Array:
-        """The arrival numbers of the rows that a filter selects, in order. Its token is the client's name."""
+    def matching(self, client: str, view: str, filter: Filter, first_seq: int = 0) -> Array:
+        """The sorted arrival numbers, from one on, of the rows that a filter selects. Its token is the client's."""
         sql = filter_query(view, filter)
+        if first_seq:
+            sql = f"FROM ({sql}) WHERE _seq >= {first_seq}"
         with self._guarded(client, Query(client, sql, filter.params, {}, FILTER_SECONDS)) as running:
             found = [batch.column(0) for batch in _batches(running.reader.cursor, sql, filter.params)]
         if any(column.type != pa.int64() or column.null_count for column in found):
             raise QueryFailed("where= must be one condition, such as 'reward > ?'.")
-        return np.unique(np.concatenate([NO_POSITIONS, *(column.to_numpy() for column in found)]))
+        seqs: Array = np.concatenate([NO_POSITIONS, *(column.to_numpy() for column in found)])
+        if (seqs[1:] > seqs[:-1]).all():
+            return seqs
+        seqs.sort()
+        return seqs.compress(np.diff(seqs, prepend=seqs[0] - 1) != 0)
 
     def cancel(self, token: str) -> None:
         for query in list(self._running):

@@ -76,6 +76,10 @@ class Index:
         self._on_resize()
         return self._optional[key]
 
+    def drop_column(self, key: IndexColumn) -> None:
+        del self._optional[key]
+        self._on_resize()
+
     def allow(self, name: str, value: int) -> None:
         """Make sure that the counter column can hold this value."""
         if value > _NARROW_MAX and getattr(self, name).dtype != np.int64:

@@ -1,6 +1,6 @@
 """The one write path and the one read path for rows: an index, a cache and a table kept in step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile
@@ -51,6 +51,9 @@ class Watcher:
 
     def removing(self, positions: Array) -> None: ...
 
+    def withdrawn(self, positions: Array) -> None:
+        """These rows stay, but users can no longer see them."""
+
     def replacing(self, positions: Array) -> None: ...
 
     def replaced(self, positions: Array) -> None: ...
@@ -70,6 +73,7 @@ class RowSet:
         self.next_seq = 0
         self.new_priority = 1.0
         self.rewrites = 0  # how often a live row's values were replaced
+        self.last_written: Collection[Path] | None = None  # for `Watcher.replaced`: the fields, or None for all
         self.closed = False
         self._context, self._committer, self._derived = context, context.committer, derived
         self._tick = 0
@@ -114,7 +118,7 @@ class RowSet:
         self._context.memory.need(self, 0)
 
     def _account(self) -> None:
-        self._context.memory.need(self, self.index.nbytes)
+        self._context.memory.need(self, 0 if self.closed else self.index.nbytes)
 
     def _derive(self, where: slice | Array, rows: Rows) -> None:
         for rule in self._derived:
@@ -164,10 +168,7 @@ class RowSet:
         for offset, priority in enumerate(priorities.tolist()):
             one = positions[offset : offset + 1]
             self._store(RowsReplaced, one, index.seq[one].astype(np.int64), rows.between(offset, offset + 1), priority)
-        self.rewrites += 1
-        self.cache.note_rewrite()
-        for watcher in self.watchers:
-            watcher.replaced(positions)
+        self._rewritten(positions, None)
 
     def update(self, positions: Array, patch: Rows) -> None:
         """Give some fields of distinct live rows new values. Their times, recency and priorities stay."""
@@ -176,7 +177,11 @@ class RowSet:
         step = self.chunk_rows()
         for start in range(0, len(positions), step):
             self._update(positions[start : start + step], patch.between(start, start + step))
+        self._rewritten(positions, patch.layout.number.keys())
+
+    def _rewritten(self, positions: Array, fields: Collection[Path] | None) -> None:
         self.rewrites += 1
+        self.last_written = fields
         self.cache.note_rewrite()
         for watcher in self.watchers:
             watcher.replaced(positions)
@@ -270,6 +275,13 @@ class RowSet:
         seqs, places = np.unique(index.seq[positions[misses]].astype(np.int64), return_inverse=True)
         rows.put(misses, self._fetch_uncached(seqs, ids[misses[last_of_each(places)]], unlock, admit).take(places))
         return rows
+
+    def read_cached(self, positions: Array) -> Rows | None:
+        """These rows, unless some would have to be fetched."""
+        slots = self.index.slot.take(positions)
+        if self.cache.count < self.index.count and slots.min(initial=0) == UNCACHED:
+            return None
+        return self.cache.gather(slots, self.index.id.take(positions), False)
 
     def _fetch_uncached(self, seqs: Array, ids: Array, unlock: bool, admit: bool) -> Rows:
         index, rewrites, losses = self.index, self.rewrites, self.cache.losses

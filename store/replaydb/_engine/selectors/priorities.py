@@ -12,13 +12,9 @@ from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import PRIORITY
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.rows.rowset import RowSet, Watcher
+from replaydb._engine.selectors.weighing import Scale, Weighing
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
-
-# A large alpha takes priority ** alpha out of a float's range, so weights are measured from a unit that follows the
-# largest priority. One that still underflows is raised to a floor, which is 0 to any sum but tells it from a true 0.
-_SAFE_TOTALS = 1e-100, 1e100
-_FLOOR = 1e-300
 
 
 class Weights(NamedTuple):
@@ -30,11 +26,10 @@ class Priorities(Watcher):
     def __init__(self, context: Context, rowset: RowSet, alpha: float, drawable: Callable[[], Array]) -> None:
         """`drawable` gives the index column that says which rows may be drawn."""
         self._context, self._rowset, self._index = context, rowset, rowset.index
-        self._alpha, self._drawable = alpha, drawable
+        self._scale, self._drawable = Scale(alpha), drawable
         self.log = PackedLog(context.committer, rowset.place, rowset.index, "priority")
-        self._tree: SumTree | None = None
-        self._tree_unit = 1.0
-        self._stale: list[Array] = []  # positions whose weight in the tree is out of date
+        self._all = Weighing(context, rowset.index, self._scale, drawable)
+        self._weighings = [self._all]
 
     def _values(self) -> Array:
         return self._index[PRIORITY]
@@ -57,7 +52,7 @@ class Priorities(Watcher):
             self._rowset.skip_past(self.log.highest_seq)
 
     def close(self) -> None:
-        self._context.memory.need(self, 0)
+        self.renumbered()
 
     def get(self, positions: Array) -> Array:
         return self._values()[positions] if PRIORITY in self._index else np.ones(len(positions))
@@ -74,59 +69,45 @@ class Priorities(Watcher):
         self.reweigh(np.arange(span.start, span.stop))
 
     def reweigh(self, positions: Array) -> None:
-        if self._tree is not None:
-            self._stale.append(positions)
-            if len(self._stale) > 4096:
-                self.renumbered()
+        for weighing in self._weighings:
+            weighing.reweigh(positions)
 
-    removing = reweigh
+    removing = withdrawn = reweigh
 
     def renumbered(self) -> None:
-        self._tree, self._stale = None, []
+        for weighing in self._weighings:
+            weighing.reset()
 
     def weights(self, positions: Array) -> Weights:
-        unit, values = self._scaled(positions)
-        return Weights(values, self._alpha * math.log(unit))
+        self._activate()
+        unit, values = self._scale.fitted(self._values()[positions] * self._drawable()[positions])
+        return Weights(values, self._scale.alpha * math.log(unit))
 
     def log_weights(self, positions: Array) -> Array:
         """Exact however far apart they are. The rows' priorities must be positive."""
-        logs: Array = self._alpha * np.log(self._values()[positions])
+        logs: Array = self._scale.alpha * np.log(self._values()[positions])
         return logs
 
-    def _scaled(self, where: Array | slice) -> tuple[float, Array]:
-        """A unit that suits these rows, and their weights in it."""
-        with np.errstate(over="ignore"):
-            if _is_safe((weights := self._in_unit(where, 1.0)).sum()):
-                return 1.0, weights
-        unit = float((self._values()[where] * self._drawable()[where]).max())
-        return unit, self._in_unit(where, unit)
-
-    def _in_unit(self, where: Array | slice, unit: float) -> Array:
-        self._activate()
-        priorities: Array = self._values()[where] * self._drawable()[where]
-        if 0 < self._alpha <= 1 and unit == 1:
-            return priorities**self._alpha
-        with np.errstate(over="ignore", under="ignore"):
-            return np.where(priorities > 0, np.clip((priorities / unit) ** self._alpha, _FLOOR, 1 / _FLOOR**0.5), 0)
-
     def tree(self) -> SumTree:
-        index = self._index
-        if self._tree is not None and self._stale and len(self._tree.weights) >= index.end:
-            positions = self._stale[0] if len(self._stale) == 1 else np.concatenate(self._stale)
-            self._stale = []
-            self._tree.update(positions, self._in_unit(positions, self._tree_unit))
-            if (self._alpha > 1 or self._tree_unit != 1) and not _is_safe(self._tree.total()):
-                self._tree = None
-        if self._tree is None or len(self._tree.weights) < index.end:
-            self._tree_unit, weights = self._scaled(slice(0, index.end))
-            self._tree, self._stale = SumTree(weights, index.capacity), []
-            self._context.memory.need(self, self._tree.nbytes)
-        return self._tree
+        self._activate()
+        return self._all.tree()
 
     @property
     def tree_log_scale(self) -> float:
-        return self._alpha * math.log(self._tree_unit)
+        return self._all.log_scale
 
+    # Subsets
 
-def _is_safe(total: float) -> bool:
-    return total == 0 or _SAFE_TOTALS[0] < total < _SAFE_TOTALS[1]
+    def subset(self, member: Callable[[], Array]) -> Weighing:
+        """`member` gives an index column. Whoever changes it, other than for a removed row, calls `reweigh`."""
+        self._weighings.append(weighing := Weighing(self._context, self._index, self._scale, member))
+        return weighing
+
+    def drop_subset(self, weighing: Weighing) -> None:
+        self._weighings.remove(weighing)
+        weighing.reset()
+
+    def tree_over(self, positions: Array) -> SumTree | None:
+        """If they are a subset's own list of its rows, a tree with just those."""
+        self._activate()
+        return next((weighing.tree() for weighing in self._weighings if weighing.positions is positions), None)

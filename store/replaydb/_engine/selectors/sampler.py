@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.layout import Rows
@@ -17,6 +18,7 @@ from replaydb._errors import Empty
 from replaydb._protocol import Sample
 
 _REJECTION_ROUNDS = 4  # each draws four times as many as the last
+_FEW_ALLOWED = 4096  # rows that are all tested, and so counted exactly
 
 
 class Sampler:
@@ -42,7 +44,8 @@ class Sampler:
         """Draw among the `allowed` positions, or all live ones, for which `accept` holds."""
         rng = self._context.rng if request.seed is None else np.random.default_rng(request.seed)
         if accept is not None:
-            if allowed is None and request.replace and (draw := self._by_rejection(request, accept, rng)):
+            many = allowed is None or (len(allowed) > _FEW_ALLOWED and not request.exact)
+            if many and request.replace and (draw := self._by_rejection(request, allowed, accept, rng)):
                 return draw
             allowed = self._index.live() if allowed is None else allowed
             allowed = allowed[accept(allowed)]
@@ -76,10 +79,16 @@ class Sampler:
     def _policy(self, request: Sample) -> SamplingPolicy:
         return self._prioritized if request.prioritized else self._uniform
 
-    def _by_rejection(self, request: Sample, accept: Callable[[Array], Array], rng: np.random.Generator) -> Draw | None:
+    def _by_rejection(
+        self, request: Sample, allowed: Array | None, accept: Callable[[Array], Array], rng: np.random.Generator
+    ) -> Draw | None:
         """None if so few rows qualify that listing them is the better way."""
         for round_ in range(_REJECTION_ROUNDS if self._index.count else 0):
-            draw = self._policy(request).from_all(request, (request.count + request.count // 4 + 8) * 4**round_, rng)
+            policy, count = self._policy(request), (request.count + request.count // 4 + 8) * 4**round_
+            if allowed is None:
+                draw = policy.from_all(request, count, rng)
+            else:
+                draw = policy.among(replace(request, count=count), allowed, rng)
             if len(kept := np.flatnonzero(accept(draw.positions))[: request.count]) == request.count:
                 draw.positions = draw.positions[kept]
                 if draw.probabilities is not None and draw.weights is not None:

@@ -11,6 +11,7 @@ from replaydb._engine.rows.rowset import RowSet, Watcher
 from replaydb._engine.storage.sql_order import SqlOrder
 
 _DEEPEST = 2**16  # larger requests go to SQL each time
+_FEW = 4096  # rows that are sorted sooner than a statement is prepared
 
 
 class BestRows(Watcher):
@@ -23,7 +24,10 @@ class BestRows(Watcher):
         rowset.watchers.append(self)
 
     def top(self, count: int, allowed: Array | None = None) -> Array:
-        """Positions, best first. Ties go to the earlier row, and rows with no score are left out."""
+        """Positions, best first. Ties go to the earlier row, and rows with no score are left out.
+
+        More than a few `allowed` positions must be in order.
+        """
         index = self._index
         count = min(count, index.count)
         if allowed is not None or count > max(_DEEPEST, self._keep_best):
@@ -37,11 +41,17 @@ class BestRows(Watcher):
 
     def _query(self, count: int, allowed: Array | None) -> Array:
         index = self._index
-        merit = index[MERIT][: index.end]
-        eligible = index.alive[: index.end] & (merit != UNRANKED)
-        if allowed is not None:
-            eligible &= np.bincount(allowed, minlength=index.end) > 0
-        return self._sql_order.first(merit, eligible, count)
+        if allowed is None:
+            merit = index[MERIT][: index.end]
+            return self._sql_order.first(merit, index.alive[: index.end] & (merit != UNRANKED), count)
+        merit = index[MERIT].take(allowed)
+        if len(allowed) <= _FEW:
+            order = np.lexsort((allowed, merit))[:count]
+            order = order[merit.take(order) != UNRANKED]
+        else:
+            order = self._sql_order.first(merit, merit != UNRANKED, count)
+        best: Array = allowed.take(order)
+        return best
 
     def _entries(self, where: Array) -> list[tuple[int, int]]:
         return list(zip(self._index[MERIT][where].tolist(), self._index.seq[where].tolist(), strict=True))

@@ -108,7 +108,8 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     def _evict(self, positions: Array) -> None:
         orphans = self._links.unlink(positions)
-        self.priorities.reweigh(orphans)
+        for watcher in self.rows.watchers:
+            watcher.withdrawn(orphans)
         self.evictions.evict(positions, counted=len(orphans))
 
     # Changing what is held
@@ -197,10 +198,11 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     def _draw(self, request: Sample, allowed: Array | None) -> Draw:
         can_start = self._start_test(request, allowed)
+        all_can_start = allowed is not None and not request.narrows_starts
         if request.exact and allowed is None:
             allowed = self.index.live()
         try:
-            draw = self.sampler.draw(request, allowed, can_start)
+            draw = self.sampler.draw(request, allowed, None if all_can_start else can_start)
         except Empty:
             if request.goals and len(self) and not request.filter:
                 raise Empty(

@@ -1,0 +1,1 @@
+"""Which rows a `where=` selects, without testing again those that have not changed."""

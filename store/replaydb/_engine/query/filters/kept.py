@@ -1,0 +1,188 @@
+"""The filters that were used lately, each kept up to date by the cheapest means that its condition allows."""
+
+import functools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.query.filters.columns import condition_in, fields_read
+from replaydb._engine.query.filters.simple import simple_test
+from replaydb._engine.query.mentions import MAX_QUERY_BYTES, Mentions, parse_tree
+from replaydb._engine.query.queries import Queries, filter_query
+from replaydb._engine.rows.context import Context, Stale
+from replaydb._engine.selectors.matches import Matches, Untested
+from replaydb._engine.storage.database import Database
+from replaydb._protocol import Filter
+
+_MOST_KEPT = 16
+_IDLE_SECONDS = 120.0
+_TESTED_BYTES = 2**22  # of rows; for more, SQL is quicker since it reads only the columns that it needs
+_TRIES = 3
+
+
+class Selection:
+    """One filter on one collection. It needs the lock, and calling it gives the positions that it allows.
+
+    A condition that reads only its own row is tested on new and updated rows alone: in numpy if it is simple, and
+    otherwise in SQL. Any other is tested on all the rows whenever anything in the store has changed.
+    """
+
+    def __init__(
+        self, collection: LiveBuffer, filter: Filter, condition: Any, as_float: Callable[[str], float]
+    ) -> None:
+        entry = collection.entry
+        self.collection, self.filter = collection, filter
+        self.tested_at = -1  # the committer's version
+        self.users, self.used_at = 0, time.monotonic()
+        fields = fields_read(condition, entry) if condition else None
+        self.is_by_row = fields is not None
+        self._test = simple_test(condition, filter.params, entry, as_float) if self.is_by_row else None
+        ranked_by = {(entry.settings.score,)} if entry.settings.score else set()
+        self.matches = Matches(collection.rows, collection.priorities, None if fields is None else fields | ranked_by)
+
+    def __call__(self) -> Array:
+        self.catch_up()
+        return self.matches.positions()
+
+    def best(self, count: int) -> Array:
+        """Enough of the allowed positions to have the best `count` among them."""
+        if not self.is_by_row or self.collection.best_rows is None:
+            return self()
+        self.catch_up()
+        return self.matches.best(count, self.collection.best_rows)
+
+    def catch_up(self) -> bool:
+        """Test what can be tested without SQL. Returns whether that leaves no row untested."""
+        matches, rowset = self.matches, self.collection.rows
+        if self._test is None:  # even with no rows, SQL must see it once, to say what is wrong with it
+            return self.is_by_row and self.tested_at >= 0 and matches.is_current
+        if matches.is_current:
+            return True
+        untested = matches.untested()
+        count = rowset.index.end - rowset.index.first_from(untested.first_seq) + len(untested.changed)
+        if count * rowset.nbytes > _TESTED_BYTES * len(rowset):
+            return False
+        tested = matches.positions_of(untested)
+        live = tested[self.collection.drawable().take(tested)]
+        if (rows := rowset.read_cached(live)) is None or (met := self._test(rows)) is None:
+            return False
+        matches.answer(untested, tested, live[met])
+        return True
+
+    def learn(self, untested: Untested, seqs: Array) -> None:
+        """Of the rows that were untested, SQL has selected those with these arrival numbers, which are in order."""
+        collection, index = self.collection, self.collection.index
+        seqs = seqs[: seqs.searchsorted(untested.next_seq)]
+        if len(untested.changed):  # the query covered all that lie between them
+            seqs = seqs[(seqs >= untested.first_seq) | np.isin(seqs, untested.changed)]
+        found = index.find_seqs(seqs)
+        found = found[(found >= 0) & collection.drawable().take(found, mode="clip")] if index.end else found[:0]
+        tested = self.matches.positions_of(untested) if untested.first_seq else slice(None)
+        self.matches.answer(untested, tested, found)
+
+
+class Filters:
+    def __init__(
+        self, context: Context, registry: Registry, database: Database, queries: Queries,
+        write_back: Callable[[Mentions], None],
+    ) -> None:  # fmt: skip
+        self._context, self._committer, self._lock = context, context.committer, context.committer.lock
+        self._registry, self._database, self._queries, self._write_back = registry, database, queries, write_back
+        self._kept: OrderedDict[bytes, Selection] = OrderedDict()
+        self._condition = functools.lru_cache(256)(self._parse)
+        self._as_float = functools.lru_cache(256)(self._cast)
+
+    @contextmanager
+    def applied(self, client: str, name: str, filter: Filter) -> Iterator[Selection]:
+        """Hold the lock, with every row tested that was there when this was called. It is called without the lock."""
+        key = msgspec.msgpack.encode([name, filter])
+        with self._lock:
+            selection = self._selection(key, name, filter)
+            selection.users += 1
+            try:
+                for _ in range(_TRIES):
+                    if selection.catch_up():
+                        break
+                    self._test_in_sql(client, selection)
+                    if not selection.matches.is_in_doubt:
+                        break
+                yield selection
+            finally:
+                selection.users, selection.used_at = selection.users - 1, time.monotonic()
+                self._trim()
+
+    def _selection(self, key: bytes, name: str, filter: Filter) -> Selection:
+        collection = self._registry.get(name)
+        if (selection := self._kept.get(key)) is None or selection.collection is not collection:
+            with self._unlocked(collection):
+                condition = self._condition(filter_query(collection.entry.sql_name, filter))
+            if (selection := self._kept.get(key)) is None or selection.collection is not collection:
+                selection = self._kept[key] = Selection(collection, filter, condition, self._as_float)
+        self._kept.move_to_end(key)
+        return selection
+
+    def _test_in_sql(self, client: str, selection: Selection) -> None:
+        collection, committer, queries = selection.collection, self._committer, self._queries
+        view, filter = collection.entry.sql_name, selection.filter
+        if not selection.is_by_row:
+            with self._unlocked(collection):
+                self._write_back(queries.mentions(query := filter_query(view, filter)))
+                is_repeatable = queries.is_repeatable(query)
+            if is_repeatable and selection.tested_at == committer.version:
+                return
+        untested, version = selection.matches.untested(everything=not selection.is_by_row), committer.version
+        with self._unlocked(collection):
+            committer.update_tables()
+            seqs = queries.matching(client, view, filter, int(untested.changed.min(initial=untested.first_seq)))
+        selection.learn(untested, seqs)
+        selection.tested_at = max(selection.tested_at, version)
+
+    @contextmanager
+    def _unlocked(self, collection: LiveBuffer) -> Iterator[None]:
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+        if collection.rows.closed:
+            raise Stale
+
+    def _trim(self) -> None:
+        """The latest stays however large it is."""
+        nbytes = sum(selection.matches.nbytes for selection in self._kept.values())
+        for key, selection in list(self._kept.items())[:-1]:
+            if (len(self._kept) > _MOST_KEPT or nbytes > self._context.memory.limit // 8) and not selection.users:
+                nbytes -= selection.matches.nbytes
+                self._kept.pop(key).matches.close()
+        self._context.memory.need(self, nbytes)
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def tidy(self) -> None:
+        """Forget those that nobody uses any more, since each costs every write a little. It needs the lock."""
+        for key, selection in list(self._kept.items()):
+            is_idle = selection.collection.rows.closed or time.monotonic() - selection.used_at > _IDLE_SECONDS
+            if is_idle and not selection.users:
+                self._kept.pop(key).matches.close()
+        self._trim()
+
+    def _parse(self, query: str) -> Any:
+        """The condition's parse tree, unless it has a clock or randomness in it, or something is wrong with it."""
+        if len(query) > MAX_QUERY_BYTES or "\0" in query or not self._queries.is_repeatable(query):
+            return None
+        try:
+            return condition_in(self._database.read(lambda cursor: parse_tree(cursor, query)))
+        except RecursionError:
+            return None
+
+    def _cast(self, decimal: str) -> float:
+        return float(self._context.sql_order.duck.execute(f"SELECT ({decimal})::FLOAT").fetchall()[0][0])

@@ -1,0 +1,186 @@
+"""A filter is tested only on the rows that changed, mostly without SQL, and must always select what SQL selects."""
+
+import os
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import replaydb
+from frequencies import follows
+from replaydb._engine.query.queries import Queries
+
+SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 1)))
+FLOATS = [0.0, -0.0, 0.1, 0.3, 0.5, 1.0, -1.0, 2.0, 0.123456789, 16777216.0, 1e30, np.inf, -np.inf, np.nan]
+INTEGERS = [0, 1, -1, 2, 3, -7, 100, 127, -128]
+VALUES = {
+    "single": ("float32", FLOATS),
+    "dbl": ("float64", [*FLOATS, 2.0**53]),
+    "half": ("float16", [0.0, 0.1, 0.5, 1.0, -1.0, 6e-8, np.inf, -np.inf, np.nan]),
+    "points": ("float32", FLOATS),  # the score, whose NaN is NULL
+    "tiny": ("int8", INTEGERS),
+    "byte": ("uint8", [0, 1, 2, 255]),
+    "big": ("int64", [*INTEGERS, 16777217, 2**53 + 1, 2**63 - 1, -(2**63)]),
+    "huge": ("uint64", [0, 1, 2**64 - 1]),
+    "flag": ("bool", [True, False]),
+    "tag": (str, ["", "a", "A", "b", "é", "a b", "1"]),
+}
+NUMBERS = "single dbl half points tiny byte big huge _id info.level grid[1] grid[4] SINGLE".split()
+LITERALS = "0 1 -1 2 3 300 0.1 0.3 .5 -1.0 0.123456789 1e-1 16777217 9007199254740992 1e30 2.50".split()
+PARAMS = [0, 1, -1, 2, 16777217, 2**53, 0.1, 0.5, float(np.float32(0.1)), 2.0**53, np.nan, np.inf]
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """For each filter that an engine in this process gives to SQL, the first arrival number that it asks about."""
+    seen, matching = [], Queries.matching
+    monkeypatch.setattr(Queries, "matching", lambda *given: seen.append(given[-1]) or matching(*given))
+    return seen
+
+
+@pytest.fixture
+def db(path):
+    with replaydb.open(path, in_process=True) as db:
+        yield db
+
+
+def by_sql(db, name, where, params=None, order="_seq"):
+    return db.sql(f"SELECT _id FROM {name} WHERE {where} ORDER BY {order}", params)["_id"].to_pylist()
+
+
+def odd_rows(db, rng):
+    fields = {name: dtype for name, (dtype, _) in VALUES.items()}
+    buf = db.buffer("b", score="points", fields=fields | {"info": {"level": "int32"}, "grid": ("float32", (2, 2))})
+    columns = {name: [rng.choice([*values, None]) for _ in range(200)] for name, (_, values) in VALUES.items()}
+    columns["huge"] = [value if value is None else np.uint64(value) for value in columns["huge"]]
+    grids = [np.array(rng.choices(FLOATS, k=4)).reshape(2, 2) if n % 5 else None for n in range(200)]
+    buf.extend(columns | {"info": {"level": rng.choices([*INTEGERS, None], k=200)}, "grid": grids})
+    return buf
+
+
+def random_condition(rng, params, depth=0):
+    def number(depth=0):
+        match rng.choices(["field", "literal", "param", "sum", "abs"], [4, 2, 2, 1.5 * (depth < 2), 0.3])[0]:
+            case "field":
+                return rng.choice(NUMBERS)
+            case "literal":
+                return rng.choice(LITERALS)
+            case "param":
+                params.append(rng.choice(PARAMS))
+                return "?"
+            case "sum":
+                return f"({number(depth + 1)} {rng.choice('+-*%')} {number(depth + 1)})"
+        return f"abs({rng.choice(NUMBERS)})"
+
+    sign, negated = rng.choice(["=", "<>", "<", "<=", ">", ">="]), rng.choice(["", "NOT "])
+    forms = [
+        *[lambda: f"{rng.choice(NUMBERS)} {sign} {number()}"] * 3,
+        lambda: f"{number()} {sign} {number()}",
+        lambda: f"{rng.choice(NUMBERS)} {negated}BETWEEN {number()} AND {number()}",
+        lambda: f"{rng.choice(NUMBERS)} {negated}IN ({number()}, {number()})",
+        lambda: f"{rng.choice([*NUMBERS, 'tag', 'flag'])} IS {negated}NULL",
+        lambda: f"tag {sign} '{rng.choice(VALUES['tag'][1])}'",
+        lambda: rng.choice([f"{negated}flag", f"flag {sign} true"]),
+    ]
+    if depth < 2 and rng.random() < 0.35:
+        left, right = (random_condition(rng, params, depth + 1) for _ in range(2))
+        return f"{negated}({left} {rng.choice(['AND', 'OR'])} {right})"
+    return rng.choice(forms)()
+
+
+def outcome(call):
+    try:
+        return list(call())
+    except replaydb.QueryFailed:
+        return "refused"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_conditions_agree_with_sql_on_null_nan_and_mixed_types(db, statements, seed):
+    rng = random.Random(seed)
+    buf = odd_rows(db, rng)
+    for _ in range(120):
+        where = random_condition(rng, params := [])
+        expected = outcome(lambda: by_sql(db, "b", where, params))  # noqa: B023
+        assert outcome(lambda: buf.ids(where, params)) == expected, (where, params)  # noqa: B023
+    assert len(statements) < 50
+
+
+def test_common_conditions_need_no_sql_and_mistakes_still_get_its_errors(db, statements):
+    buf = odd_rows(db, random.Random(0))
+    for where, params in [
+        ("single > 0.1 AND NOT flag", None), ("tag IN ?", [["a", "é"]]), ("tiny NOT IN ?", [[1, 2]]),
+        ("info.level >= $least - 2", {"least": 3}), ("grid[3] < ?", [0.5]), ("_id % 10 = 3", None), ("true", None),
+    ]:  # fmt: skip
+        assert buf.ids(where, params).tolist() == by_sql(db, "b", where, params)
+    assert not statements
+    for where, params in [("single > ?", None), ("single > ?", [1, 2]), ("singel > 1", None), ("tiny * tiny > 0", None)]:
+        with pytest.raises(replaydb.QueryFailed):
+            buf.ids(where, params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("evict", ["lru", "fifo"])
+def test_kept_filters_follow_every_kind_of_change(db, statements, evict):
+    rng, buf = np.random.default_rng(0), db.buffer("b", capacity=3000, score="r", evict=evict)
+    conditions = ["x > 3", "sqrt(x) > 2.5", "x > (SELECT avg(x) FROM b)"]
+
+    def fresh(count):
+        return {"x": rng.integers(10, size=count), "r": rng.integers(500, size=count) * 1.0}
+
+    buf.extend(fresh(3000))
+    for step in range(20):
+        buf.extend(fresh(rng.choice([1, 1, 5, 40, 1500])))
+        ids = buf.ids()
+        for field in rng.permutation(["x", "r"])[: step % 3]:
+            some = rng.choice(ids, rng.choice([1, 50]), replace=False)
+            buf.update(some, {field: fresh(len(some))[field]})
+        if step % 4 == 0:
+            buf.delete(buf.top_k(rng.choice([2, 200]), "x > 3").ids)
+        buf.set_priorities(ids[::7], rng.random(len(ids[::7])))
+        for where in conditions[: 3 if step % 5 == 0 else 2]:
+            rows = db.sql(f"SELECT _id, r, _priority ** 0.6 AS w FROM b WHERE {where} ORDER BY _seq").to_pandas()
+            assert buf.ids(where).tolist() == rows["_id"].tolist()
+            best = rows.sort_values("r", ascending=False, kind="stable")["_id"]
+            assert buf.top_k(k := 1 + step % 9, where).ids.tolist() == best[:k].tolist()
+            batch = buf.sample(20, prioritized=True, where=where)
+            chances = rows.set_index("_id")["w"] / rows["w"].sum()
+            assert np.allclose(batch.probabilities, chances[batch.ids]) and batch.population == len(rows)
+    assert statements.count(0) < 10 and len(statements) < 35  # only the subquery goes over all the rows again
+
+
+def test_a_filter_on_episodes_forgets_steps_whose_first_frames_are_evicted(db, statements):
+    eps, rng = db.episodes("e", capacity=6000), np.random.default_rng(0)
+    for start in range(0, 7500, 500):
+        eps.add_episode(np.arange(start, start + 501.0), rng.integers(9, size=500), np.arange(500.0))
+        for where in ("action > 0", "next_obs > obs"):
+            assert eps.ids(where).tolist() == by_sql(db, "e", where)
+        eps.add_episode([0.0, 1.0], [1], [0.0])
+    assert len(statements) == 15
+    runs = eps.sequences(2000, 100, where="action > 0")
+    assert (runs["action"][:, 0] > 0).all() and (np.diff(runs["reward"]) == 1).all()
+    starts = db.sql(
+        "SELECT step // 100 AS part, count(*) FROM e WHERE action > 0 AND step <= 400 AND obs > 0 GROUP BY 1 ORDER BY 1"
+    )
+    assert follows(runs["step"][:, 0] // 100, starts.column(1).to_pylist())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["x > 0", "sign(x) = 1"])
+def test_no_sampled_row_fails_the_condition_while_others_update_it(db, where):
+    buf, stop, rng = db.buffer("b"), threading.Event(), np.random.default_rng(0)
+    ids = buf.extend({"x": np.ones(400, int)})
+
+    def flip():
+        while not stop.wait(0.001):
+            buf.update(rng.choice(ids[1:], 40, replace=False), {"x": rng.choice([-1, 1], 40)})
+
+    (flipper := threading.Thread(target=flip)).start()
+    try:
+        assert all((buf.sample(200, where=where)["x"] > 0).all() for _ in range(15))
+    finally:
+        stop.set()
+        flipper.join()
+    assert buf.ids(where).tolist() == by_sql(db, "b", where)
