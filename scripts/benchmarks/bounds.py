@@ -148,7 +148,7 @@ def updates_case(make_values: Callable[[int], object]) -> Case:
             runs = rng.integers(count - 64, size=(16, 1)) + np.arange(64)
             buffer.update(ids[runs.ravel()], {"value": make_values(1024)})
 
-    return Case(plain_buffer, work, 500 * MB, count * (4096 + 32))
+    return Case(plain_buffer, work, 300 * MB, count * (4096 + 32))
 
 
 def plain_buffer(db: replaydb.Store) -> None:

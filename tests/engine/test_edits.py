@@ -14,7 +14,7 @@ def test_updates_beyond_the_memory_limit_are_never_stale(path, monkeypatch, disk
     rng, count = np.random.default_rng(0), 3000
     model = {"a": np.zeros(count), "v": np.zeros((count, 2000), "float32"), "t": np.full(count, "", object)}
     with replaydb.open(path, in_process=True, memory_limit="16MiB") as db:
-        buf = db.buffer("b", evict="fifo")
+        buf = db.buffer("b", evict="fifo", score="a")
         ids = buf.extend(model | {"n": np.arange(count)})
         alive = np.ones(count, bool)
         for turn in range(1, 13):
@@ -29,6 +29,7 @@ def test_updates_beyond_the_memory_limit_are_never_stale(path, monkeypatch, disk
             for batch in (buf.sample(64), buf.sample(64, rng)):
                 assert alive[batch["n"]].all()
                 assert all((batch[name] == values[batch["n"]]).all() for name, values in model.items())
+        assert buf.top_k(50)["a"].tolist() == sorted(model["a"][alive], reverse=True)[:50]
         assert db.check() == []
         stored = db.sql("SELECT a, v[2000] AS v, t FROM b ORDER BY _seq").to_pydict()
     assert stored == {"a": list(model["a"][alive]), "v": list(model["v"][alive, 0]), "t": list(model["t"][alive])}

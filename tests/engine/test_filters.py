@@ -116,7 +116,12 @@ def test_common_conditions_need_no_sql_and_mistakes_still_get_its_errors(db, sta
     ]:  # fmt: skip
         assert buf.ids(where, params).tolist() == by_sql(db, "b", where, params)
     assert not statements
-    for where, params in [("single > ?", None), ("single > ?", [1, 2]), ("singel > 1", None), ("tiny * tiny > 0", None)]:
+    for where, params in [
+        ("single > ?", None),
+        ("single > ?", [1, 2]),
+        ("singel > 1", None),
+        ("tiny * tiny > 0", None),
+    ]:
         with pytest.raises(replaydb.QueryFailed):
             buf.ids(where, params)
 

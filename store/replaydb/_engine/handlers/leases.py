@@ -17,7 +17,6 @@ from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.groups.collection import LiveGroups
 from replaydb._engine.kinds.groups.leases import Lease
 from replaydb._engine.kinds.groups.offer import Offer
-from replaydb._engine.rows.context import Stale
 from replaydb._errors import ClaimLost, InvalidInput
 
 _FILTER_PAUSE = 0.01  # between the queries of a consumer that waits while others write
@@ -55,17 +54,13 @@ def _keep(call: Call) -> None:
 def _try_lease(call: Call, request: p.LeaseRows, deadline: float) -> p.Drawn | p.Held:
     """If it is held, it first waits for something to change."""
     store = call.store
-    with store.lock:
-        before = _buffer(call, request.name)
-        rewrites, version = before.rows.rewrites, store.committer.version
+    version = store.committer.version
 
     def attempt(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
-        if collection is not before:
-            raise Stale
-        offer = store.registry.leases.offer(collection)
+        offer = store.registry.leases.offer(_buffer(collection))
         if lease := _standing(call, request.token):
             positions = offer.held(lease.ids)
-        elif isinstance(chosen := _choose(offer, request, allowed(), rewrites), p.Held):
+        elif isinstance(chosen := _choose(offer, request, allowed()), p.Held):
             unchanged = request.filter is None or version == store.committer.version
             store.context.wait(min(max(0, deadline - time.monotonic()), np.inf if unchanged else _FILTER_PAUSE))
             return chosen
@@ -81,9 +76,9 @@ def _try_lease(call: Call, request: p.LeaseRows, deadline: float) -> p.Drawn | p
     return filtered(call, request.name, request.filter, attempt)
 
 
-def _buffer(call: Call, name: str) -> LiveBuffer:
-    if (collection := call.store.registry.get(name)).entry.kind != "buffer":
-        raise InvalidInput(f"{name!r} is not a buffer, so it has no leases.")
+def _buffer(collection: LiveBuffer) -> LiveBuffer:
+    if collection.entry.kind != "buffer":
+        raise InvalidInput(f"{collection.entry.name!r} is not a buffer, so it has no leases.")
     return collection
 
 
@@ -95,7 +90,7 @@ def _standing(call: Call, token: str) -> Lease | None:
     return leases.by_token.get(token)
 
 
-def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None, as_of: int) -> Array | p.Held:
+def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None) -> Array | p.Held:
     collection, size = offer.collection, offer.members.size
     if request.count * size > (collection.settings.capacity or np.inf):
         raise InvalidInput(
@@ -105,7 +100,7 @@ def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None, as_of: in
     required = [_paths_of(collection, name) for name in request.require]
     if not all(required):
         return p.Held(f"a first row with the field {request.require[required.index(())]!r}")
-    if len(groups := offer.oldest(request.count, required, allowed, as_of)) == request.count:
+    if len(groups := offer.oldest(request.count, required, allowed)) == request.count:
         return groups.reshape(-1)
     (complete, leased), unfinished = offer.census(), offer.members.unfinished_rows()
     unit = "complete groups" if collection.settings.group_by else "rows"
@@ -128,7 +123,7 @@ def _paths_of(collection: LiveBuffer, name: str) -> tuple[Path, ...]:
 @handles(p.LeaseRoom, locked=False)
 def lease_room(call: Call, request: p.LeaseRoom) -> p.Held | None:
     def attempt() -> p.Held | None:
-        collection, leases = _buffer(call, request.name), call.store.registry.leases
+        collection, leases = _buffer(call.store.registry.get(request.name)), call.store.registry.leases
         settings = collection.settings
         if _standing(call, request.token) or settings.evict != "none":
             return None
@@ -171,9 +166,6 @@ def finish_lease(call: Call, write: p.FinishLease) -> bool:
     if (lease := _own(call, write.token)) is None:
         write_state(call, p.SetState(p.LOST_LEASES, {write.token: encode_value(None)}))
         return False
-    collection = registry.get(registry.name_of(lease.collection))
-    if len(positions := registry.leases.offer(collection).held(lease.ids)):
-        collection.rows.remove(positions)
-    registry.leases.end(write.token)
+    registry.leases.finish(lease, registry.get(registry.name_of(lease.collection)))
     write_state(call, p.SetState(p.USER_STATE, write.state))
     return True

@@ -187,11 +187,14 @@ class RowSet:
             watcher.replaced(positions)
 
     def _update(self, positions: Array, patch: Rows) -> None:
-        rows = self.read(positions, unlock=False, admit=False)
-        rows.patch(slice(None), patch)
-        self.nbytes -= self.size_of(positions)
-        self.cache.release(positions)
-        nbytes = self._hold(positions, rows)
+        uncached = self.index.slot.take(positions) == UNCACHED
+        if uncached.any() and self._derive_unread(positions, patch):
+            self.cache.losses += 1  # a fetch that is under way must not cache the old values
+            if len(cached := np.flatnonzero(~uncached)):
+                self._rewrite(positions[cached], patch.take(cached))
+        else:
+            self._rewrite(positions, patch)
+        nbytes = self.size_of(positions)
         columns = tuple(self._columns[self.layout.number[path]] for path in patch.layout.number)
         if not any(form in ("array", "list") for _, form in columns):  # for these DuckDB writes the whole row anew
             nbytes = len(patch) * patch.layout.fixed_bytes + int(patch.variable_bytes().sum())
@@ -199,6 +202,23 @@ class RowSet:
         sizes = self.index[VARIABLE_BYTES][positions].astype(np.int64).tobytes() if patch.blobs else b""
         self._committer.record(RowsUpdated(self.place, columns, seqs, patch.pack(), sizes), nbytes)
         self._committer.pending.freed_bytes += nbytes
+
+    def _derive_unread(self, positions: Array, patch: Rows) -> bool:
+        """Bring the index up to date from the patch alone, if that is possible, so that no row need be fetched."""
+        paths = patch.layout.number.keys()
+        rules = [rule for rule in self._derived if not paths.isdisjoint(rule.needs)]
+        if patch.blobs or not all(paths >= set(rule.needs) for rule in rules):
+            return False
+        for rule in rules:
+            self.index[rule.column][positions] = rule.compute(patch)
+        return True
+
+    def _rewrite(self, positions: Array, patch: Rows) -> None:
+        rows = self.read(positions, unlock=False, admit=False)
+        rows.patch(slice(None), patch)
+        self.nbytes -= self.size_of(positions)
+        self.cache.release(positions)
+        self._hold(positions, rows)
 
     def _store(
         self, kind: type[RowsAppended | RowsReplaced], where: slice | Array, seqs: Array, rows: Rows, priority: float

@@ -1,10 +1,10 @@
 """Leases: of rows, to a consumer, and of room, to a writer of a buffer that never evicts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._engine.commit.changes import LeaseEnded, LeaseGranted, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import LiveBuffer
@@ -57,6 +57,13 @@ class Leases(Holds[Lease]):
         self._context.committer.record(
             LeaseGranted(lease.token, lease.collection, ids, *room, now(), *lease.holder), len(ids)
         )
+
+    def finish(self, lease: Lease, collection: LiveBuffer) -> None:
+        """End it, and remove those of its rows that are still held."""
+        if len(positions := self.offer(collection).held(lease.ids)):
+            collection.rows.remove(positions)
+        self.by_token[lease.token] = replace(lease, ids=NO_POSITIONS)  # so there is nothing to give back
+        self.end(lease.token)
 
     def room_promised(self, collection: int) -> tuple[int, int]:
         leases = self.within(collection)

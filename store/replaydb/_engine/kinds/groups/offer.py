@@ -14,11 +14,9 @@ from replaydb._engine.rows.rowset import Watcher
 from replaydb._engine.selectors.eviction import EvictionPolicy
 
 _LEASED = IndexColumn(np.bool_)
-# These two are kept on a group's first row.
-_LACKS = IndexColumn(np.int16)  # the code of a required field that one of its rows was found to lack, or 0
-_UPDATED = IndexColumn(np.int64)  # the row set's `rewrites` when one of its rows last changed
+_LACKS = IndexColumn(np.int16)  # on a group's first row: the code of a required field that the group lacks, or 0
 
-_FIRST_BLOCK = 2**10
+_FIRST_BLOCK = 2**8
 
 
 class Offer(Watcher):
@@ -32,15 +30,13 @@ class Offer(Watcher):
         self.collection, self._rows, self._index = collection, collection.rows, collection.index
         self.members = collection.members if isinstance(collection, LiveGroups) else Singles(collection.index)
         self._codes: dict[tuple[Path, ...], int] = {}
-        for column in (_LEASED, _LACKS, _UPDATED):
+        for column in (_LEASED, _LACKS):
             self._index.add_column(column)
         collection.victims = _LeasedLast(collection.victims, self._index)
         self._rows.watchers.append(self)
 
     def replaced(self, positions: Array) -> None:
-        heads = self.members.heads_of(positions)
-        self._index[_LACKS][heads] = 0
-        self._index[_UPDATED][heads] = self._rows.rewrites
+        self._index[_LACKS][self.members.heads_of(positions)] = 0
 
     def held(self, ids: Array) -> Array:
         positions = self._index.find_ids(ids)
@@ -53,37 +49,34 @@ class Offer(Watcher):
         self._index[_LEASED][positions] = False
         self.collection.victims.give_back(positions)
 
-    def oldest(self, count: int, required: Sequence[tuple[Path, ...]], allowed: Array | None, as_of: int) -> Array:
+    def oldest(self, count: int, required: Sequence[tuple[Path, ...]], allowed: Array | None) -> Array:
         """Up to `count` free and complete groups, as positions shaped (groups, size).
 
-        Every row must have, for each entry of `required`, one of its fields. Every row must also be among `allowed`,
-        which was worked out when the row set's `rewrites` was `as_of`, and so says nothing of rows updated since.
+        Every row must be among the sorted positions `allowed`, and have one field of each entry of `required`.
         """
         codes = [self._codes.setdefault(paths, len(self._codes) + 1) for paths in required]
         step = max(1, self._rows.chunk_rows() // self.members.size)
         found = NO_POSITIONS
-        for heads in self._free_heads(codes) if allowed is None else self._free_among(allowed, codes, as_of):
+        for heads in self._free_heads(codes) if allowed is None else self._free_among(allowed, codes):
             turn = 0
             while len(heads) and len(found) < count:
-                some, heads = np.split(heads, [min(step, (count - len(found)) << turn)])
-                found = np.concatenate([found, self._having(some, required, codes)])
-                turn += 1
+                cut = min(step, (count - len(found)) << turn)
+                found = np.concatenate([found, self._having(heads[:cut], required, codes)])
+                heads, turn = heads[cut:], turn + 1
             if len(found) >= count:
                 break
         return self.members.of(found[:count])
 
     def _free_heads(self, codes: list[int]) -> Iterator[Array]:
-        """In blocks that grow, since the oldest are usually the ones."""
         index = self._index
-        start, size = int(index.alive[: index.end].argmax()) if index.end else 0, _FIRST_BLOCK
-        while start < index.end:
-            block = slice(start, min(start + size, index.end))
-            yield start + np.flatnonzero(self._are_free(block, codes))
-            start, size = block.stop, 8 * size
+        for block in _blocks(int(index.alive[: index.end].argmax()) if index.end else 0, index.end):
+            yield block.start + np.flatnonzero(self._are_free(block, codes))
 
-    def _free_among(self, allowed: Array, codes: list[int], as_of: int) -> Iterator[Array]:
-        heads = self.members.wholly_among(allowed)
-        yield heads[self._are_free(heads, codes) & (self._index[_UPDATED][heads] <= as_of)]
+    def _free_among(self, allowed: Array, codes: list[int]) -> Iterator[Array]:
+        for block in _blocks(0, len(allowed)):
+            heads = allowed[block][self._are_free(allowed[block], codes)]
+            members = self.members.of(heads)
+            yield heads[(allowed.take(allowed.searchsorted(members), mode="clip") == members).all(axis=1)]
 
     def _are_free(self, where: slice | Array, codes: list[int]) -> Array:
         free: Array = self.members.is_head[where] & ~self._index[_LEASED][where]
@@ -108,6 +101,14 @@ class Offer(Watcher):
         """How many complete groups there are, and how many of them are leased."""
         heads = self.members.is_head[: self._index.end]
         return int(np.count_nonzero(heads)), int(np.count_nonzero(heads & self._index[_LEASED][: self._index.end]))
+
+
+def _blocks(start: int, stop: int) -> Iterator[slice]:
+    """They grow, since the oldest groups are usually the ones."""
+    size = _FIRST_BLOCK
+    while start < stop:
+        yield slice(start, min(start + size, stop))
+        start, size = start + size, 16 * size
 
 
 class _LeasedLast:
