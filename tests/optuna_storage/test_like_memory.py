@@ -115,6 +115,13 @@ def test_what_cannot_be_stored_is_refused_and_the_trial_goes_on(storage):
     assert storage.store.sql("SELECT x, user_attrs FROM s").to_pylist() == [{"x": x, "user_attrs": "{}"}]
 
 
+def test_a_parameter_cannot_change_its_kind_in_the_middle_of_a_run(storage):
+    study = optuna.create_study(storage=storage, sampler=optuna.samplers.RandomSampler())
+    with pytest.raises(ValueError, match="different log configuration"):
+        study.optimize(lambda trial: trial.suggest_float("x", 1, 2 + trial.number // 2, log=trial.number == 4), 9)
+    assert [len(trial.params) for trial in study.trials] == [1, 1, 1, 1, 0]
+
+
 def test_a_study_and_another_collection_cannot_share_a_name(storage):
     db = storage.store
     db.search("taken"), optuna.create_study(storage=storage, study_name="s")

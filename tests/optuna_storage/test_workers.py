@@ -86,6 +86,30 @@ def test_a_killed_workers_trial_fails_and_keeps_what_it_had(storage, shared_path
     assert trial.system_attrs == {"fail_reason": "The worker died."} and trial.duration is not None
 
 
+def test_parameters_that_were_sent_with_no_wait_outlive_the_worker(storage, shared_path, fork):
+    def objective(trial):
+        total = sum(trial.suggest_float(f"x{n}", 0, 1) for n in range(300))
+        return total if trial.number < 2 else os.kill(os.getpid(), signal.SIGKILL)
+
+    study = joined(storage.store)
+    ended(fork(lambda: joined(shared_path).optimize(objective)))
+    eventually(lambda: states(study) == ["COMPLETE", "COMPLETE", "FAIL"], 5)
+    assert [len(trial.params) for trial in study.trials] == [300] * 3
+    assert study.trials[1].value == sum(study.trials[1].params.values())
+
+
+def test_a_storage_behind_a_wrapper_behaves_the_same(storage, shared_path, fork):
+    class Wrapped(replaydb.optuna.Storage):
+        def get_all_trials(self, *args, **options):
+            return super().get_all_trials(*args, **options)
+
+    study = joined(storage.store)
+    study.enqueue_trial({"x": 0.25})
+    ended(fork(lambda: optuna.load_study(study_name="s", storage=Wrapped(shared_path)).optimize(die)))
+    eventually(lambda: states(study) == ["FAIL"], 5)
+    assert study.trials[0].params["x"] == 0.25
+
+
 @pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 def test_its_parameters_are_tried_again_as_often_as_was_asked(storage, shared_path, fork):
     study = joined(storage.store)
@@ -138,15 +162,15 @@ def test_a_request_that_the_next_owner_gets_again_counts_once(db, path):
         p.CreateTrial(study._study_id, 1, p.Trial(0, "WAITING")),
         p.SetTrialState(trial, 2, "RUNNING", None, 0),
         p.CreateTrial(study._study_id, 3, p.Trial(0, "COMPLETE", [1.0], 0, 0)),
-        p.CreateTrial(study._study_id, 4, p.Trial(0, "RUNNING", started=0)),
+        p.StartTrial(study._study_id, 4, 0, take_waiting=True),
         p.SetTrialState(trial + 2, 5, "COMPLETE", [2.0], 0),
     ]
-    answers = [connection.call(request) for request in requests]
-    for request, answer in zip(requests, answers, strict=True):
+    for request in requests:
+        answer = connection.call(request)
         assert connection.call(request) == answer
-    for finished in (2, 4):  # the next owner finds these in the tables alone
-        kill(owner_pid(path))
-        assert connection.call(requests[finished]) == answers[finished]
+        if request.token >= 3:
+            kill(owner_pid(path))
+            assert connection.call(request) == answer
     assert states(study) == ["RUNNING", "COMPLETE", "COMPLETE"]
 
 

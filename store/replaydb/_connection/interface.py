@@ -41,6 +41,9 @@ class Connection(Protocol):
     def submit(self, write: AnyWrite) -> None:
         """Return at once. The write commits within a second."""
 
+    def post(self, write: AnyWrite) -> None:
+        """Like `submit`, but the write has left this process on return. Its result or refusal is never known."""
+
     def apply(self, write: AnyWrite) -> Any:
         """Return the write's result once it is in the live state."""
 

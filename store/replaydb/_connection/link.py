@@ -21,7 +21,10 @@ class Link(Protocol):
     lease: float | None  # known once connected
 
     def exchange(self, hello: Hello, envelope: Envelope, patience: float) -> Reply:
-        """It raises Timeout if the engine's process is found stopped after `patience` seconds of silence."""
+        """It raises Timeout if the engine's process is found stopped after `patience` seconds of silence.
+
+        The reply to an envelope that is `unanswered` means nothing.
+        """
 
     def is_connected(self) -> bool:
         """Whether the engine that answered last is still there, as far as can be told without asking it."""

@@ -80,6 +80,7 @@ class Server:
             if (client := self._welcome(channel, restrict)) is None:
                 return
             channel.socket.settimeout(None)
+            channel.takes_runs = True
             while True:
                 envelope = channel.receive(_ENVELOPES)
                 if isinstance(envelope.request, Goodbye):
@@ -88,7 +89,8 @@ class Server:
                 reply = self._engine.exchange(client, envelope)
                 if self._stopped:
                     return  # the client sends it again, to the next server
-                channel.send(reply)
+                if not envelope.unanswered:
+                    channel.send(reply)
                 del envelope, reply  # an idle connection must not hold a large batch
         except Broken as error:
             _log.debug("A connection ended: %s", error)

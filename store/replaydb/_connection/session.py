@@ -52,6 +52,7 @@ class Session:
         self.client, self._outbox, self._sender = client, outbox, sender
         self._hello: p.Hello | None = None
         self._holds = False  # it has held something that the engine frees only when told, or when this process ends
+        self._posted = 0  # the number of the last write that was sent with no wait for an answer
         self._next_id = self._id_limit = 0
         self._id_range = 256
         self._fault: str | None = None
@@ -181,6 +182,21 @@ class Session:
             result = self._exchange(None, seal=True)
         self._raise_refusal()
         return result
+
+    def post(self, write: p.AnyWrite) -> None:
+        """The write stays in the outbox, so the next exchange sends it again and learns that it has been applied."""
+        with self._sending:
+            self.submit(write)
+            envelope = self._outbox.envelope(None, False, seal=True)
+            number = envelope.first + len(envelope.writes) - 1
+            # Any other write that is waiting needs its answer, and this one may not pass it.
+            if envelope.writes and envelope.writes[-1] is write and number in (envelope.first, self._posted + 1):
+                with suppress(LinkDown):
+                    alone = p.Envelope(envelope.committed, number, [write], None, unanswered=True)
+                    self._link.exchange(self._hello or self._start(), alone, p.STALL_SECONDS)
+                    self._posted = number
+                    return
+            self._exchange(None, seal=True)
 
     def push(self) -> None:
         if self._outbox.unsent:

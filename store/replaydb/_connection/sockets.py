@@ -54,7 +54,7 @@ class SocketLink:
                 self._all.add(channel)
                 self._greet(channel, hello)
             channel.send(envelope)
-            reply = channel.receive(_REPLIES)
+            reply = Reply(0, 0) if envelope.unanswered else channel.receive(_REPLIES)
         except BaseException as error:
             # Also after Ctrl-C: the reply that is still to come must not be taken for another's.
             if isinstance(error, Timeout) and envelope.request is not None and envelope.request.changes:

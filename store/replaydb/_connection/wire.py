@@ -27,7 +27,7 @@ class Broken(ConnectionError):
 
 
 class Channel:
-    """One side speaks at a time, so a read never meets the start of a second message."""
+    """One side speaks at a time, so a read never meets the start of a second message, unless `takes_runs` is set."""
 
     _latest = 0  # the id of the channel on which this process last received
 
@@ -36,6 +36,8 @@ class Channel:
         self._buffer = memoryview(bytearray(GREETING_BYTES))
         self._has_input = _platform.input_check(connection)
         self._answers_quickly = False
+        self.takes_runs = False  # the peer may send a message without waiting for an answer to the one before
+        self._ahead = b""  # what has been read of the next messages
         self.on_silence: Callable[[float], None] | None = None  # told of each socket timeout, which it then outlasts
 
     def send(self, message: Any) -> None:
@@ -53,10 +55,15 @@ class Channel:
 
     def receive(self, decoder: msgspec.msgpack.Decoder[T], limit: int = MAX_MESSAGE_BYTES) -> T:
         buffer, started = self._buffer, time.perf_counter()
-        self._poll_until(started + _POLL_SECONDS)
-        filled = self._fill(buffer, 0, _HEADER)
+        if filled := len(self._ahead):
+            buffer[:filled], self._ahead = self._ahead, b""
+        else:
+            self._poll_until(started + _POLL_SECONDS)
+        filled = self._fill(buffer, filled, _HEADER)
         self._answers_quickly, Channel._latest = time.perf_counter() - started < _POLL_SECONDS, id(self)
         end = _HEADER + int.from_bytes(buffer[:_HEADER], "little")
+        if filled > end and self.takes_runs:
+            self._ahead, filled = bytes(buffer[end:filled]), end
         if not filled <= end <= limit + _HEADER:
             raise Broken(f"a message of {end - _HEADER:,} bytes was announced, and the limit is {limit:,}")
         while filled < end:

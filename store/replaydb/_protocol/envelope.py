@@ -61,6 +61,7 @@ class Envelope(Struct, array_like=True):
     writes: list[AnyWrite]
     request: AnyRequest | None
     again: bool = False  # an earlier owner may have carried out the request
+    unanswered: bool = False  # it holds only writes, and its sender will not read a reply
 
 
 class Reply(Struct, array_like=True):

@@ -102,12 +102,21 @@ class SetStudyAttr(Change[None]):
 
 
 class CreateTrial(Change[int]):
-    """Returns the trial's number. The one in `trial` is ignored."""
+    """Add a trial as it is given, but with the next number, which it returns."""
+
+    study: Count
+    token: Int64
+    trial: Trial
+
+
+class StartTrial(Change[Trial]):
+    """Run a new trial or, with `take_waiting`, the first that waits if there is one."""
 
     holds = True
     study: Count
     token: Int64
-    trial: Trial
+    time: Moment
+    take_waiting: bool
     hold: Hold | None = None
 
 
@@ -141,14 +150,18 @@ class GetBestTrial(Request[Trial | None]):
     study: Count
 
 
-class GetTrialChanges(Request[TrialChanges | None]):
-    """The trials that have changed since a version. With `if_waiting` it gives None unless some trial waits."""
+class CountTrials(Request[int]):
+    study: Count
+    states: list[TrialState]
+
+
+class GetTrialChanges(Request[TrialChanges]):
+    """The trials that have changed since a version."""
 
     study: Count
     epoch: Int64
     since: Count
     after: Count
-    if_waiting: bool = False
 
 
 class TrialWrite(Write):
@@ -177,6 +190,6 @@ class ReportStep(TrialWrite):
 StudyWrite = SetTrialParam | SetTrialAttr | ReportStep
 StudyRequest = (
     ListStudies | GetStudy | CreateStudy | DeleteStudy | SetStudyAttr
-    | CreateTrial | SetTrialState | GetTrial | GetBestTrial | GetTrialChanges
+    | CreateTrial | StartTrial | SetTrialState | GetTrial | GetBestTrial | CountTrials | GetTrialChanges
 )  # fmt: skip
 StudyResult = Trial | Study | StudyIds | TrialChanges | Verdict

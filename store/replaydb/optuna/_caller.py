@@ -1,8 +1,4 @@
-"""Whether a trial is being started by `Study.optimize`.
-
-Optuna makes the same calls to a storage for `optimize`, which will finish the trial in this process, as for a
-user's `ask`, whose trial anyone may finish. Only the stack tells them apart.
-"""
+"""Which part of Optuna is calling the storage. Its calls do not say, so only the stack can."""
 
 import sys
 from types import FrameType
@@ -12,10 +8,19 @@ from optuna.study._optimize import _run_trial
 
 
 def is_optimize() -> bool:
-    """Goes by the caller of the innermost `ask`, so that an `ask` inside an objective counts as the user's."""
+    """Whether a trial is being started by `optimize`, which will finish it in this process, and not by a user's `ask`.
+
+    It goes by the caller of the innermost `ask`, so that an `ask` inside an objective counts as the user's.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not Study.ask.__code__:
         frame = frame.f_back
     while frame and frame.f_code.co_name == "ask":  # a subclass may wrap it
         frame = frame.f_back
     return frame is not None and frame.f_code is _run_trial.__code__
+
+
+def is_ask_seeking_waiting(caller: FrameType) -> bool:
+    """Whether this is `ask` in search of an enqueued trial. If it is shown none, it creates a trial next."""
+    asker = caller.f_back
+    return caller.f_code.co_name == "_pop_waiting_trial_id" and asker is not None and asker.f_code is Study.ask.__code__

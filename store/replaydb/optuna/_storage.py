@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 import time
 import uuid
 from collections.abc import Container, Sequence
@@ -24,7 +25,8 @@ from replaydb._core import arguments
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._handles.studies import codec
 from replaydb._handles.studies.mirror import Mirror
-from replaydb.optuna._caller import is_optimize
+from replaydb.optuna._caller import is_ask_seeking_waiting, is_optimize
+from replaydb.optuna._worker import Asking, Running
 
 _logger = optuna.logging.get_logger("optuna.storages.replaydb")
 
@@ -55,7 +57,12 @@ class Storage(BaseStorage):
             store = replaydb.open(store, **options)
         elif options:
             raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
-        self._store, self._connection = store, store._connection
+        self._store = store
+        self._connect()
+
+    def _connect(self) -> None:
+        self._connection = self._store._connection
+        self._asking, self._running = Asking(), Running()
         self._mirrors: dict[tuple[str, int], Mirror] = {}  # by client too, since a forked child cannot use their locks
 
     @property
@@ -76,11 +83,11 @@ class Storage(BaseStorage):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy carries the store's address, and none of its trials."""
-        return self.__dict__ | {"_connection": None, "_mirrors": {}, "_owns_store": False}
+        return {"_store": self._store, "_hold": self._hold, "_fail_asked": self._fail_asked, "_owns_store": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._connection = self._store._connection
+        self._connect()
 
     def __repr__(self) -> str:
         return f"<Storage {self._connection.address.location}>"
@@ -144,25 +151,33 @@ class Storage(BaseStorage):
 
     # Changing trials
 
-    def _hold_if_ours(self) -> p.Hold | None:
-        return self._hold if self._fail_asked or is_optimize() else None
-
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if template_trial is None:
-            trial, hold = p.Trial(0, "RUNNING", started=_now()), self._hold_if_ours()
-        else:
-            trial, hold = codec.encode_trial(template_trial), None
-        number = self._connection.call(p.CreateTrial(_id(study_id), codec.new_token(), trial, hold))
-        return study_id * p.TRIAL_IDS_PER_STUDY + number
+            return self._start_trial(_id(study_id))
+        request = p.CreateTrial(_id(study_id), codec.new_token(), codec.encode_trial(template_trial))
+        return request.study * p.TRIAL_IDS_PER_STUDY + self._connection.call(request)
+
+    def _start_trial(self, study_id: int) -> int:
+        asking, optimizing = self._asking, is_optimize()
+        in_ask, asking.study = asking.study == study_id, None
+        hold = self._hold if optimizing or self._fail_asked else None
+        trial = self._connection.call(p.StartTrial(study_id, codec.new_token(), _now(), in_ask, hold))
+        trial_id = study_id * p.TRIAL_IDS_PER_STUDY + trial.number
+        if in_ask:
+            asking.started = trial_id, trial
+        if optimizing:
+            self._running.trials.add(trial_id)
+        return trial_id
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
-        hold = self._hold_if_ours() if state == TrialState.RUNNING else None
+        self._running.trials.discard(trial_id)
+        hold = self._hold if state == TrialState.RUNNING and (self._fail_asked or is_optimize()) else None
         numbers = None if values is None else list(map(float, values))
         request = p.SetTrialState(_id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold)
         return _checked(self._connection.call(request), trial_id).outcome == "done"
 
     def _write(self, write: p.StudyWrite) -> p.Verdict:
-        """It waits for the owner but not for the disk, so a worker that dies next has left its parameters."""
+        """It waits for the owner but not for the disk."""
         while not isinstance(verdict := self._connection.apply(write), p.Verdict):
             pass  # the owner died between committing it and answering, and a repeat does no harm
         return _checked(verdict, write.trial)
@@ -172,11 +187,14 @@ class Storage(BaseStorage):
     ) -> None:
         described = codec.distribution_to_json(param_name, distribution)
         value = codec.to_json("Parameter", param_name, distribution.to_external_repr(param_value_internal))
-        verdict = self._write(p.SetTrialParam("", _id(trial_id), _key(param_name), value, described))
-        if verdict.outcome == "incompatible":
+        write = p.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
+        if self._running.is_routine(write):
+            return self._connection.post(write)
+        if (verdict := self._write(write)).outcome == "incompatible":
             earlier = codec.distribution_of(verdict.distribution)
             check_distribution_compatibility(earlier, distribution)  # for the error that Optuna's users know
             raise InvalidInput(f"Parameter {param_name!r} is drawn from {earlier}, and cannot be from {distribution}.")
+        self._running.accept(write)
 
     def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
         self._write(p.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
@@ -190,7 +208,8 @@ class Storage(BaseStorage):
     # Reading trials
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
-        trial = self._connection.call(p.GetTrial(_id(trial_id)))
+        started, self._asking.started = self._asking.started, None
+        trial = started[1] if started and started[0] == trial_id else self._connection.call(p.GetTrial(_id(trial_id)))
         return codec.decode_trial(trial_id // p.TRIAL_IDS_PER_STUDY, trial)
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
@@ -199,9 +218,9 @@ class Storage(BaseStorage):
         return study_id * p.TRIAL_IDS_PER_STUDY + trial_number
 
     def get_n_trials(self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None) -> int:
-        if state is not None:
-            return super().get_n_trials(study_id, state)
-        return self._connection.call(p.GetStats(self._study(study_id).name)).rows
+        wanted = (state,) if isinstance(state, TrialState) else state
+        states = [codec.state_of(each) for each in TrialState if wanted is None or each in wanted]
+        return self._connection.call(p.CountTrials(_id(study_id), states))
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
         best = self._connection.call(p.GetBestTrial(_id(study_id)))
@@ -214,12 +233,14 @@ class Storage(BaseStorage):
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
+        if is_ask_seeking_waiting(sys._getframe(1)):
+            self._asking.study = study_id
+            return []
+        if states == (TrialState.WAITING,) and not self._connection.call(p.CountTrials(_id(study_id), ["WAITING"])):
+            return []
         key = self._connection.client, _id(study_id)
         mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
-        if states == (TrialState.WAITING,):
-            trials = mirror.waiting()
-        else:
-            trials = mirror.trials() if states is None else [t for t in mirror.trials() if t.state in states]
+        trials = mirror.trials() if states is None else [t for t in mirror.trials() if t.state in states]
         return copy.deepcopy(trials) if deepcopy else trials
 
 

@@ -112,6 +112,9 @@ class Router:
         for shard, part in self._parts(write).items():
             self._group.sessions[shard].submit(part)
 
+    def post(self, write: p.AnyWrite) -> None:
+        self.apply(write)
+
     def apply(self, write: p.AnyWrite) -> Any:
         parts = self._parts(write)
         results: dict[int, Any] = {}

@@ -92,10 +92,21 @@ def create_trial(call: Call, request: p.CreateTrial) -> int:
         if number is None:
             number = trials.by_creator.get(request.token)
         if number is None:
-            number = trials.add(request.trial, request.token, call.client.holder, request.hold)
+            number = trials.add(request.trial, request.token).number
         made_in = store.committer.latest
     _commit_trial(call, made_in, request.trial.state)
     return number
+
+
+@handles(p.StartTrial, locked=False)
+def start_trial(call: Call, request: p.StartTrial) -> p.Trial:
+    store = call.store
+    store.committer.admit_writer()
+    with store.lock:
+        trial = store.registry.studies.trials(request.study).start(request, call.client.holder).message()
+        started_in = store.committer.latest
+    _commit_trial(call, started_in, "RUNNING")
+    return trial
 
 
 def _locate(call: Call, trial_id: int) -> tuple[Trials, int]:
@@ -169,13 +180,17 @@ def get_best_trial(call: Call, request: p.GetBestTrial) -> p.Trial | None:
     return best.message() if best else None
 
 
+@handles(p.CountTrials)
+def count_trials(call: Call, request: p.CountTrials) -> int:
+    counts = call.store.registry.studies.trials(request.study).totals.states
+    return sum(counts[state] for state in request.states)
+
+
 @handles(p.GetTrialChanges, locked=False)
-def get_trial_changes(call: Call, request: p.GetTrialChanges) -> p.TrialChanges | None:
+def get_trial_changes(call: Call, request: p.GetTrialChanges) -> p.TrialChanges:
     store = call.store
     with store.lock:
         trials = store.registry.studies.trials(request.study)
-        if request.if_waiting and not trials.totals.states["WAITING"]:
-            return None
         since, after = (request.since, request.after) if request.epoch == trials.epoch else (0, 0)
         if after >= (last := trials.stored_to):
             return p.TrialChanges(trials.epoch, trials.version, False, trials.changed_since(since))

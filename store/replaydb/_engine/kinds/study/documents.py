@@ -32,4 +32,6 @@ class Document:
         self.members: dict[str, str] = {key: _encode(value) for key, value in decoded.items()}
 
     def text(self) -> str:
+        if not self.members:
+            return "{}"
         return "{" + ",".join([f"{encode_basestring(key)}:{value}" for key, value in self.members.items()]) + "}"

@@ -21,13 +21,14 @@ _CONSTRAINTS = "constraints"  # Optuna's system attribute for a list of them, an
 class LiveTrial:
     """`created_by` and `changed_by` are the tokens of the requests that made it and last changed its state."""
 
-    def __init__(self, trial: Trial, created_by: int | None, worker: str | None) -> None:
+    def __init__(self, trial: Trial, created_by: int | None) -> None:
         self.number, self.state, self.values = trial.number, trial.state, trial.values
         self.started, self.finished = trial.started, trial.finished
         self.params, self.distributions = Document(trial.params), Document(trial.distributions)
         self.attrs = {"user": Document(trial.user_attrs), "system": Document(trial.system_attrs)}
         self.steps = trial.steps
-        self.created_by, self.worker = created_by, worker
+        self.worker: str | None = None
+        self.created_by = created_by
         self.changed_by: int | None = None
         self.holder: Holder | None = None  # it fails if this client goes away
         self.retries = 0
@@ -35,7 +36,8 @@ class LiveTrial:
 
     @staticmethod
     def of(row: TrialSaved, trial: Trial) -> "LiveTrial":
-        live = LiveTrial(trial, row.created_by, row.worker)
+        live = LiveTrial(trial, row.created_by)
+        live.worker = row.worker
         live.changed_by, live.retries, live.version = row.changed_by, row.retries, row.version
         if row.client is not None:
             live.holder = Holder(row.client, row.worker or "", row.process or "")
@@ -62,11 +64,10 @@ class LiveTrial:
 
     def message(self) -> Trial:
         """A copy, which may be used without the lock."""
-        texts = (document.text() for document in (self.params, self.distributions, *self.attrs.values()))
-        params, distributions, user_attrs, system_attrs = texts
         return Trial(
             self.number, self.state, self.values, self.started, self.finished,
-            params, distributions, user_attrs, system_attrs, dict(self.steps),
+            self.params.text(), self.distributions.text(), self.attrs["user"].text(), self.attrs["system"].text(),
+            dict(self.steps),
         )  # fmt: skip
 
     def row(self, collection: int, trial: Trial) -> TrialSaved:

@@ -1,5 +1,6 @@
 """A study's trials: the unfinished and the lately finished in memory, and all of them in the tables."""
 
+import heapq
 import json
 import math
 import random
@@ -17,7 +18,7 @@ from replaydb._engine.kinds.study.trial import TRIALS, LiveTrial, read_trials, s
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput
-from replaydb._protocol import AttrScope, Hold, SetTrialState, Stats, Trial, TrialState, Verdict
+from replaydb._protocol import AttrScope, SetTrialState, StartTrial, Stats, Trial, TrialState, Verdict
 
 DONE = Verdict("done")
 
@@ -44,6 +45,8 @@ class Trials:
         self.in_memory: OrderedDict[int, LiveTrial] = OrderedDict()  # by number, in order of version
         self.held: dict[int, LiveTrial] = {}
         self.by_creator: dict[int | None, int] = {}  # the number of each trial in memory, by its token
+        self._by_starter: dict[int | None, LiveTrial] = {}  # the running ones, by the token that started them
+        self._waiting: list[int] = []  # a heap of numbers
         self._recent: deque[tuple[LiveTrial, int, int]] = deque()  # the finished ones, each with its size and commit
         self._recent_bytes = 0
         self._unsaved: dict[int, LiveTrial] = {}
@@ -63,53 +66,75 @@ class Trials:
     def _admit(self, trial: LiveTrial) -> None:
         self.in_memory[trial.number] = trial
         self.by_creator[trial.created_by] = trial.number
+        self._index(trial)
+
+    def _index(self, trial: LiveTrial) -> None:
+        if trial.state == "WAITING":
+            heapq.heappush(self._waiting, trial.number)
+        elif trial.state == "RUNNING" and trial.changed_by is not None:
+            self._by_starter[trial.changed_by] = trial
         if trial.holder:
             self.held[trial.number] = trial
 
     # Changes
 
-    def add(self, given: Trial, token: int | None, holder: Holder | None = None, hold: Hold | None = None) -> int:
-        """Returns its number. `holder` is whoever runs it."""
-        trial = LiveTrial(given, token, holder.worker if holder and given.state == "RUNNING" else None)
+    def add(self, given: Trial, token: int | None) -> LiveTrial:
+        trial = LiveTrial(given, token)
         if trial.params.members.keys() != trial.distributions.members.keys():
             raise InvalidInput("A trial needs one distribution for each of its parameters.")
         self._parameters.adopt(trial.distributions.members)
         trial.number, trial.steps = len(self), {}
         self.totals.states[trial.state] += 1
         self._admit(trial)
-        self._hold(trial, holder, hold)
         for step, value in given.steps.items():
             self.report(trial, step, value)
         self._changed(trial)
-        return trial.number
+        return trial
+
+    def start(self, request: StartTrial, holder: Holder) -> LiveTrial:
+        if (trial := self._by_starter.get(request.token)) is None:
+            waiting = self._first_waiting()
+            trial = waiting if waiting and request.take_waiting else self.add(Trial(0, "WAITING"), None)
+            self._run(trial, request, holder)
+        return trial
+
+    def _first_waiting(self) -> LiveTrial | None:
+        """It also clears the heap of those that wait no more."""
+        while self._waiting:
+            if (trial := self.in_memory.get(self._waiting[0])) and trial.state == "WAITING":
+                return trial
+            heapq.heappop(self._waiting)
+        return None
 
     def set_state(self, trial: LiveTrial, request: SetTrialState, holder: Holder) -> Verdict:
-        if request.state == "RUNNING":
-            if trial.state != "WAITING":
-                return Verdict("taken")
-            trial.started, trial.worker = request.time, holder.worker
-        trial.changed_by = request.token
+        if request.state == "RUNNING" and trial.state != "WAITING":
+            return Verdict("taken")
         if request.values is not None:
             trial.values = request.values
-        self._move(trial, request.state, request.time)
-        self._hold(trial, holder, request.hold)
-        self._changed(trial)
+        if request.state == "RUNNING":
+            self._run(trial, request, holder)
+        else:
+            self._move(trial, request.state, request.time, request.token)
         return DONE
 
-    def _move(self, trial: LiveTrial, state: TrialState, time: int) -> None:
+    def _run(self, trial: LiveTrial, request: StartTrial | SetTrialState, holder: Holder) -> None:
+        trial.started, trial.worker = request.time, holder.worker
+        self._move(trial, "RUNNING", request.time, request.token)
+        if request.hold:
+            trial.holder, trial.retries = holder, request.hold.retries
+        self._index(trial)
+
+    def _move(self, trial: LiveTrial, state: TrialState, time: int, token: int | None) -> None:
         self.totals.states[trial.state] -= 1
         self.totals.states[state] += 1
-        trial.state = state
+        self.held.pop(trial.number, None)
+        self._by_starter.pop(trial.changed_by, None)
+        trial.state, trial.changed_by, trial.holder = state, token, None
         if trial.is_finished:
             trial.finished = time
-
-    def _hold(self, trial: LiveTrial, holder: Holder | None, hold: Hold | None) -> None:
-        if hold and trial.state == "RUNNING":
-            trial.holder, trial.retries = holder, hold.retries
-            self.held[trial.number] = trial
-        else:
-            trial.holder = None
-            self.held.pop(trial.number, None)
+        elif state == "WAITING":
+            self._index(trial)
+        self._changed(trial)
 
     def set_param(self, trial: LiveTrial, name: str, value: str, distribution: str) -> Verdict:
         parsed(value)
@@ -141,9 +166,7 @@ class Trials:
         earlier = attrs.get("retry_history")
         attrs["retry_history"] = history = [*(earlier if isinstance(earlier, list) else ()), trial.number]
         system.members["fail_reason"] = json.dumps(reason)
-        self._move(trial, "FAIL", now())
-        self._hold(trial, None, None)
-        self._changed(trial)
+        self._move(trial, "FAIL", now(), None)
         if len(history) <= trial.retries:
             retry.state, retry.values, retry.started, retry.steps = "WAITING", None, None, {}
             retry.system_attrs = json.dumps(attrs)
