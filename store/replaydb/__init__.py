@@ -32,11 +32,10 @@ from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.episodes.hindsight import Hindsight
 from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.imported import Imported
-from replaydb._handles.job import Job
 from replaydb._handles.lease import Lease
 from replaydb._handles.opening import open
 from replaydb._handles.results import Result
-from replaydb._handles.search import Search
+from replaydb._handles.search import Job, Search
 from replaydb._handles.state import State
 from replaydb._handles.store import Store
 from replaydb._protocol import VERSION, Stats

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -166,3 +167,36 @@ def test_copies_share_the_work_and_kills_repeat_nothing_finished(db, name, argum
     assert sorted(later) == sorted(set(map(json.dumps, keys)) - finished)
     assert attempts(db, name).count("done") == len(keys)
     assert set(db[name].top_k(2)["action"]) == {"2220", "2222"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("jobs", "dead"), [(2, [1]), (4, [0, 1, 3])])
+def test_a_dead_slot_uses_up_no_candidates_retries(cli, db, name, arguments, jobs, dead):
+    script = f"case $REPLAYDB_SLOT in {'|'.join(map(str, dead))}) echo no GPU >&2; exit 1;; esac; sleep 0.05; cat"
+    ran = cli(*arguments(range(20), script, "-j", jobs, "--retries", 1))
+    assert ran.code == 0 and db[name].stats().evaluated == 20
+    assert [slot for slot in range(jobs) if f"REPLAYDB_SLOT={slot} " in ran.out] == dead
+
+
+def test_a_program_that_fails_everywhere_ends_and_blames_no_slot(cli, db, name, arguments):
+    ran = cli(*arguments(range(8), "exit 1", "-j", 3, "--retries", 1))
+    assert ran.code == 1 and "Slot" not in ran.out and attempts(db, name) == ["failed"] * 16
+
+
+def test_a_changed_program_is_pointed_out_and_its_results_can_be_redone(cli, db, store, name, arguments, tmp_path):
+    (script := tmp_path / "score.sh").write_text('cat >> "$1"; echo 1')
+    command = arguments(['{"b": 1.0, "a": 2}'], ["sh", "score.sh", "log"])
+    assert cli(*command).err == cli(*command).err == ""  # its log has changed, and it has not
+    script.write_text('cat >> "$1"; echo 2')
+    warning = cli(*command).err
+    assert "1 result of" in warning and "different program" in warning and db[name].stats().best == 1
+    assert cli(*shlex.split(warning.partition("or run: replaydb ")[2])).code == 0
+    assert cli("run", store, "--into", name, "--", "sh", "score.sh", "log").err == "" and db[name].stats().best == 2
+    assert lines(tmp_path / "log") == ['{"b": 1.0, "a": 2}', '{"b":1.0,"a":2}']
+
+
+def test_an_object_gives_a_searchs_objectives(cli, db, name, arguments):
+    search = db.search(name, goal={"loss": "min", "ms": "min"})
+    answers = ['{"loss": 1, "ms": 2, "n": 5}', '{"loss": 0, "ms": null}', '{"loss": 0}', "3"]
+    assert cli(*arguments(answers, "cat", "--retries", 0)).code == 1
+    assert (search.pareto()["n"].tolist(), search.stats().evaluated, search.stats().queued) == ([5], 2, 2)

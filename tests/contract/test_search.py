@@ -68,7 +68,7 @@ def test_the_ledger_outlives_eviction(site):
     search = site.reopen().search("s")
     assert long not in search and search.evaluate(long, lambda action: 1 / 0) == 3
     assert (len(search), search.stats().evaluated) == (1, 2) and search.stats().ledger_bytes > 0
-    assert site.db.sql("SELECT action_str FROM ledger ORDER BY score")["action_str"].to_pylist() == [None, '"b"']
+    assert site.db.sql("SELECT json_array_length(action_str) AS n FROM ledger ORDER BY score")["n"][0].as_py() == 1000
     search.record(long, 5)
     assert search.ids().tolist() == [first_id]
 
@@ -150,14 +150,17 @@ def test_baseline(db):
     assert unreplayable.baseline(5, 2) == 3
 
 
-def test_is_hard_goes_by_the_best_rank_ever(site):
+def test_is_hard_goes_by_the_best_result_that_stands(site):
     search = site.db.search("s", reference=100)
     assert search.is_hard()
     search.record("a", 98.9)
     assert search.is_hard()
     search.record("a", 99)
+    search.clear()
+    search = site.reopen().search("s")
+    assert not search.is_hard()
     search.record("a", 5)
-    assert not site.reopen().search("s").is_hard()
+    assert search.is_hard()
     with pytest.raises(replaydb.InvalidInput, match="reference"):
         site.db.search("plain").is_hard()
 

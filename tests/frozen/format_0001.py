@@ -92,6 +92,9 @@ def verify(db):
         "rank": [0.5, 0.125],
         "use": [[0.5, 0.25], None],
     }
+    assert search.history("params.a > 1")["score"].tolist() == [8] and len(search.history()) == 5
+    assert db.sql("SELECT use FROM history.search WHERE score = 4")["use"].to_pylist() == [[0.5, 0.25]]
+    assert db.sql("SELECT (value ->> 'step')::INT AS n FROM meta.state WHERE key = 'optimizer'")["n"].to_pylist() == [2]
     assert search.recent(9)["action"].tolist() == [[1, 11]]
     assert db.sql("SELECT error FROM meta.attempts WHERE NOT final")["error"].to_pylist() == ["why"]
 

@@ -76,7 +76,7 @@ def of_sql(folder):
         writer.step(0, 0.0, 0.0)
         columns = db.sql(
             "SELECT schema_name, table_name, column_name, data_type FROM duckdb_columns() "
-            "WHERE database_name = current_database() AND schema_name IN ('main', 'meta') ORDER BY ALL"
+            "WHERE database_name = current_database() AND schema_name IN ('main', 'meta', 'history') ORDER BY ALL"
         )
     return ["sql:{}.{}.{} {}".format(*row.values()) for row in columns.to_pylist()]
 

@@ -60,7 +60,8 @@ def test_every_meta_view_and_column_is_listed_and_has_a_comment(db):
     assert {f"meta.{view['view_name']}" for view in views} == {title for title in SECTIONS if title.startswith("meta.")}
     for view in views:
         found = columns(db, "meta", name := view["view_name"])
-        assert {column: kind for column, kind, _ in found} == {"collection": "VARCHAR", **documented(f"meta.{name}")}
+        named = {} if name == "state" else {"collection": "VARCHAR"}
+        assert {column: kind for column, kind, _ in found} == named | documented(f"meta.{name}")
         assert view["comment"] and all(comment for _, _, comment in found), name
 
 
@@ -79,6 +80,12 @@ def test_every_system_column_is_listed_and_has_a_comment(db, view, sections, fie
     found = [row for row in columns(db, "main", view) if row[0] not in fields]
     assert {column: kind for column, kind, _ in found} == expected
     assert all(comment for _, _, comment in found)
+
+
+def test_the_history_has_the_columns_that_the_page_lists(db):
+    found = {name: kind.partition("(")[0] for name, kind, _ in columns(db, "history", "tuning")}
+    assert found.items() >= (listed := documented("The history of a search")).items()
+    assert found.keys() - listed.keys() == {*documented("A search"), "curve", "_id", "_bytes", "_priority"}
 
 
 def test_fields_have_the_types_that_the_page_gives(db):

@@ -94,6 +94,27 @@ def test_a_search_is_drawn_from_its_ledger_and_not_from_survivors(db):
     assert "1 worker, stronger where more ended: 20 done, 1 failed" in words(panel(page, "Worker activity"))
 
 
+def test_the_best_results_that_stand_are_listed_even_if_evicted(db):
+    search = db.search("corrected", capacity=1, keep_best=0)
+    search.record_many(["honest", "exploit", "poor"], [0.6, 1.0, 0.1], {"n": [7, 8, 9]})
+    search.record("exploit", math.nan)
+    page = page_of(db, "corrected")
+    db.drop("corrected")
+    assert "best so far, 0.6" in words(panel(page, "Best so far"))
+    assert [column(panel(page, "Best results"), n) for n in (1, 2)] == [["0.6", "0.1"], ["7", "9"]]
+
+
+def test_the_front_is_drawn_and_listed(db):
+    search = db.search("front", goal={"score": "max", HOSTILE: "min"}, capacity=2)
+    assert "No result" in words(panel(page_of(db, "front"), "Pareto front"))
+    search.record_many(range(6), {"score": [1, 2, 3, 1, math.inf, -1.7e308], HOSTILE: [1, 2, 4, 9, 1.7e308, 5]})
+    page = page_of(db, "front")
+    db.drop("front")
+    assert "the front, 4 results" in words(chart := panel(page, "Pareto front"))
+    assert chart.find(".//path[@class='record peak']").get("d").count("M") == 3
+    assert column(panel(page, "On the front"), 3) == ["4", "2", "1", "0"]
+
+
 def test_evicted_episodes_keep_their_returns(db):
     page = page_of(db, "walk")
     assert column(panel(page, "Top"), 1) == ["6", "4.5", "3"]

@@ -24,9 +24,8 @@ MemoryOption = Annotated[
     str, typer.Option(metavar="SIZE", help="The owner process's memory limit, if this command starts it.")
 ]
 
-_ORDER = (
-    "demo info top sql watch report run import export check backup compact upgrade repair delete clear drop".split()
-)
+_ORDER = """demo info top sql watch report run invalidate import
+    export check backup compact upgrade repair delete clear drop""".split()
 
 
 class _Commands(TyperGroup):

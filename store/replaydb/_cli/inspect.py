@@ -90,7 +90,7 @@ def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes,
     from replaydb._core.settings import DEFAULTS
 
     stats, encoder = collection.stats(), collection._encoder.current()
-    settings, specs = msgspec.structs.asdict(encoder.settings), encoder.packer.layout.specs
+    settings, specs = msgspec.structs.asdict(encoder.settings), encoder.shown_fields
     if json:
         fields = [{"name": s.name, "dtype": s.dtype, "shape": s.shape, "compress": s.compress} for s in specs]
         details = {"sql_name": collection.sql_name, "settings": settings, "fields": fields}
@@ -127,7 +127,11 @@ def top(
             raise replaydb.InvalidInput(
                 f"{collection.name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY."
             )
-        batch = collection.top_k(k, where)
+        batch = (
+            _best_of_search(collection, k, where)
+            if isinstance(collection, replaydb.Search)
+            else collection.top_k(k, where)
+        )
     columns: dict[str, list[Any]] = {"_id": batch.ids.tolist()}
     rows = list(batch.rows())
     for field in sorted(batch, key=lambda field: field != score):
@@ -138,6 +142,16 @@ def top(
             for unused in [field for field in _OFTEN_UNUSED if field in columns and not any(columns[field])]:
                 del columns[unused]
     print_rows(list(columns), zip(*columns.values(), strict=True), format)
+
+
+def _best_of_search(search: replaydb.Search, k: int, where: str | None) -> replaydb.Batch:
+    """A condition selects among all results, so that eviction does not bias the answer."""
+    if where is not None:
+        return search._best_results(k, where)
+    batch, best = search.top_k(k), search.stats().best
+    if k and best is not None and best not in batch["score"][:1]:
+        warn(f"Note: the best result, {best}, is not in the pool. --where true ranks all results, evicted or not.")
+    return batch
 
 
 def _only_scored(db: replaydb.Store) -> str:

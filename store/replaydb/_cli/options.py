@@ -11,6 +11,12 @@ class Goal(StrEnum):
     max = "max"
 
 
+class History(StrEnum):
+    brief = "brief"
+    standard = "standard"
+    full = "full"
+
+
 class Policy(StrEnum):
     lru = "lru"
     fifo = "fifo"

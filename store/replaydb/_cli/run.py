@@ -2,6 +2,7 @@
 
 import itertools
 import json as json_module
+import shlex
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import typer
 
 import replaydb
 from replaydb._cli.app import FAILED, INTERRUPTED, JsonOption, StoreArgument, app, open_existing, say, warn
-from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, given
+from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, History, given
 from replaydb._cli.progress import progress_bar
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
@@ -42,6 +43,9 @@ def run(
     budget: BudgetOption = None,
     capacity: CapacityOption = None,
     evict: EvictOption = None,
+    history: Annotated[
+        History | None, typer.Option(help="How much of each result outlives eviction; standard for a new search.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Evaluate candidates with any program. Run it again to resume, or in several places to share the work.
@@ -54,7 +58,7 @@ def run(
 
     check_command(command)
     plan = Plan(command, jobs, arguments.seconds("--timeout", timeout) or None, retries, score)
-    changes = settings.checked(given(goal=goal, budget=budget, capacity=capacity, evict=evict))
+    changes = settings.checked(given(goal=goal, budget=budget, capacity=capacity, evict=evict, history=history))
     candidates = {} if source is None else read_candidates(source)
     if source is None and "://" not in store and not Path(store).expanduser().exists():
         raise replaydb.FileMissing(f"{store} does not exist, so nothing is queued. Give candidates with --from.")
@@ -63,6 +67,12 @@ def run(
             raise replaydb.NotFound(f"The store has no search {into!r} to go on with. Give candidates with --from.")
         search = db.search(into, **changes)
         runner = Runner(db, search, candidates, plan, _teller())
+        if others := runner.results_of_other_programs():
+            redo = ["replaydb", "invalidate", store, into, "--where", f"program != '{runner.program}'", "--requeue"]
+            warn(
+                f"Warning: {counted(others, 'result')} of {into!r} came from a different program: the command or its "
+                f"script has changed. They are not evaluated again. Use another --into, or run: {_shown(redo)}"
+            )
         runner.enqueue()
         with _stopped_by_signals(runner.stop), progress_bar("Evaluating") as show:
             runner.run(lambda: _show_progress(show, search.stats(), runner.failed_attempts))
@@ -72,6 +82,8 @@ def run(
             "failed_attempts": runner.failed_attempts, "evaluated": stats.evaluated, "unfinished": stats.queued,
             "goal": search._encoder.current().settings.goal, "best": _best(search),
         }  # fmt: skip
+        if failing := runner.slots.failing():
+            report["failing_slots"] = [{"slot": slot, "failures": count} for slot, count in failing.items()]
         print_json(report) if json else _print_report(report)
         if stopped:
             warn(f"Stopped with {counted(stats.queued, 'candidate')} left. The same command resumes.")
@@ -81,6 +93,10 @@ def run(
                 "To see why, query: SELECT action_str, error FROM meta.attempts WHERE status IN ('failed', 'lost')"
             )
     raise typer.Exit(INTERRUPTED if stopped else FAILED if stats.queued else 0)
+
+
+def _shown(command: list[str]) -> str:
+    return " ".join(f'"{word}"' if word.startswith("program != ") else shlex.quote(word) for word in command)
 
 
 def _teller() -> Callable[[str], None]:
@@ -124,6 +140,8 @@ def _show_progress(show: Callable[..., None], stats: replaydb.Stats, failures: i
 
 def _best(search: replaydb.Search) -> dict[str, Any] | None:
     top = search.top_k(1)
+    if search.stats().best not in (None, *top["score"]):  # it has been evicted
+        top = search._best_results(1)
     return {"action": top["action"][0], "score": float(top["score"][0])} if len(top) else None
 
 
@@ -136,3 +154,8 @@ def _print_report(report: dict[str, Any]) -> None:
     if best := report["best"]:
         action = json_module.dumps(best["action"], ensure_ascii=False)
         say(f"Best ({report['goal']}): {best['score']} for {action if len(action) <= 500 else action[:500] + '...'}")
+    for failing in report.get("failing_slots", ()):
+        say(
+            f"Slot {failing['slot']} failed {counted(failing['failures'], 'candidate')} in a row while other slots "
+            f"worked. Check what REPLAYDB_SLOT={failing['slot']} selects, such as a GPU."
+        )

@@ -51,6 +51,9 @@ def import_file(
     budget: BudgetOption = None,
     capacity: CapacityOption = None,
     evict: EvictOption = None,
+    repeats: Annotated[
+        bool, typer.Option("--repeats", help="Rank a repeated action by the mean of its rows, not by the best.")
+    ] = False,
     again: Annotated[bool, typer.Option("--again", help="Import the file even if it has been imported.")] = False,
     episodes: Annotated[
         bool | None,
@@ -75,7 +78,8 @@ def import_file(
     with _removed_on_failure(store), replaydb.open(store, memory_limit=memory_limit) as db:
         with progress_bar("Surveying") as show:
             done = db.import_file(
-                file, into, score=score, action=action, again=again, format=format, separator=separator,
+                file, into, score=score, action=action, again=again, repeats=repeats, format=format,
+                separator=separator,
                 decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals,
                 episodes=episodes, study=study,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
@@ -132,6 +136,9 @@ def export(
         str, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv, .jsonl or .npz; or a Minari id or folder.")
     ],
     where: WhereOption = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="Write every result of a search, evicted and failed ones included.")
+    ] = False,
     format: Annotated[
         str | None, typer.Option(help="parquet, csv, jsonl, npz or minari, whatever FILE ends in.")
     ] = None,
@@ -140,7 +147,10 @@ def export(
 ) -> None:
     """Write a collection's rows to a file, in bounded memory."""
     with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db, progress_bar("Exporting") as show:
-        rows = db.export(name, file, where, format=format, progress=show)
+        rows = db.export(name, file, where, format=format, progress=show, history=history)
+        stats = db[name].stats()
+    if left_out := (stats.kind == "search" and not history) * (stats.evaluated - stats.rows):
+        warn(f"Note: left out {counted(left_out, 'result')} that the pool does not hold. --history writes them too.")
     if json:
         return print_json({"name": name, "file": str(file), "rows": rows})
     say(f"Wrote {counted(rows, 'row')} of {name!r} to {file}.")

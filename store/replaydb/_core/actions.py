@@ -11,6 +11,7 @@ import numpy as np
 
 from replaydb._core.arguments import brief, utf8
 from replaydb._core.arrays import Array
+from replaydb._core.search.forms import Spelling
 from replaydb._errors import InvalidInput, InvalidType
 
 MAX_ACTION_BYTES = 16 * 2**20
@@ -24,13 +25,22 @@ _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=F
 
 def canonical(action: Any) -> bytes:
     """The action's canonical JSON in UTF-8."""
+    return _encoded(action, None)
+
+
+def spelled(action: Any) -> tuple[bytes, str]:
+    """The action's canonical JSON, and the form that turns it back into the action as it was given."""
+    return _encoded(action, spelling := Spelling()), spelling.form()
+
+
+def _encoded(action: Any, spelling: Spelling | None) -> bytes:
     if type(action) is np.ndarray and action.size <= MAX_ACTION_BYTES:
         action = action.tolist()
     try:
         if type(action) is list and set(map(type, action)) == _ONLY_INTS:
             encoded = _encode_ints(action)
         else:
-            encoded = utf8("The action", _encode(_Simplifier().plain(action, 0)))
+            encoded = utf8("The action", _encode(_Simplifier(spelling).plain(action, 0)))
     except InvalidInput:
         raise
     except (ValueError, OverflowError):
@@ -48,15 +58,24 @@ def _too_large() -> InvalidInput:
 
 
 class _Simplifier:
-    def __init__(self) -> None:
+    def __init__(self, spelling: Spelling | None) -> None:
+        self._spelling = spelling
         self._values = 0  # a list may hold one list many times, so size is counted and not assumed
 
     def plain(self, value: Any, depth: int) -> Any:
-        if value is None or isinstance(value, str | int):
+        spelling = self._spelling
+        if value is None or isinstance(value, str | bool):
+            return value
+        if isinstance(value, int):
+            if spelling:
+                spelling.letters.append("i")
             return value
         if isinstance(value, float):
             if not math.isfinite(value):
                 raise InvalidInput(f"An action cannot hold {value}, which JSON lacks. Use None or text.")
+            if spelling:
+                spelling.letters.append("f")
+                spelling.has_whole_float |= value.is_integer()
             return int(value) if value.is_integer() else float(value)
         if depth >= MAX_ACTION_DEPTH:
             raise InvalidInput(f"The action nests more than {MAX_ACTION_DEPTH} deep, or contains itself.")
@@ -67,6 +86,8 @@ class _Simplifier:
             self._count(len(value))
             if not all(isinstance(key, str) for key in value):
                 raise InvalidType(f"An action's dict keys must be text; got {brief(list(value))}.")
+            if spelling:
+                spelling.note_keys(list(value))
             return {key: self.plain(item, depth + 1) for key, item in value.items()}
         if hasattr(value, "columns"):
             raise InvalidType("An action cannot hold a table. Convert it to a dict or an array.")
@@ -85,6 +106,10 @@ class _Simplifier:
 
 def digest(action: bytes) -> bytes:
     return hashlib.blake2b(action, digest_size=DIGEST_BYTES).digest()
+
+
+def split_digests(joined: bytes) -> list[bytes]:
+    return [joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)]
 
 
 def ranks(scores: Array, goal: str, reference: float | None) -> Array:

@@ -12,6 +12,8 @@ from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
 from replaydb._core.sizes import parse_size
 from replaydb._errors import InvalidInput, InvalidType
 
+MAX_OBJECTIVES = 32
+
 Kind = Literal["buffer", "search", "episodes", "study"]
 
 
@@ -41,13 +43,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reference: float | None = None
     window: int = 200
     max_attempts: int = 5
+    history: str = "brief"  # which is what a search of format 0001 has
+    objectives: tuple[tuple[str, str], ...] | None = None  # each one's name and goal; `goal` is the first one's
+    niche: tuple[str, ...] | None = None
     frame_stack: int = 1
     stack_axis: int = 0
 
 
 DEFAULTS: dict[Kind, Settings] = {
     "buffer": Settings(),
-    "search": Settings(score="score", keep_best=10),
+    "search": Settings(score="score", keep_best=10, history="standard"),
     "episodes": Settings(evict="fifo"),
     "study": Settings(evict="none"),
 }
@@ -69,6 +74,8 @@ OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
     ),
     "study": (),
 }
+# A search learns this field from the first action that has a form. Users never see it, and cannot take its name.
+FORM = ("action", "form")
 DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "buffer": (),
     "search": ("action",),
@@ -93,6 +100,26 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise InvalidType(f"{name} must be a list of field names; got {arguments.brief(value)}.")
     return tuple(sorted({arguments.label("A field's name", item) for item in value}))
+
+
+def _niche(name: str, value: Any) -> tuple[str, ...]:
+    if not (names := _names(name, [value] if isinstance(value, str) else value)):
+        raise InvalidInput("niche must name at least one field. To have no niches, give None.")
+    return names
+
+
+def _objectives(name: str, value: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
+        raise InvalidType(f"{name} must be pairs of a name and a goal; got {arguments.brief(value)}.")
+    if not 0 < len(value) <= MAX_OBJECTIVES:
+        raise InvalidInput(f"goal must name from 1 to {MAX_OBJECTIVES} objectives; got {len(value)}.")
+    taken = {*SYSTEM_COLUMNS, *DERIVED_COLUMNS["search"], *(spec.name for spec in OWN_FIELDS["search"])}
+    for place, (objective, goal) in enumerate(value):
+        arguments.one_of(f"The goal of {arguments.label('An objective', objective)!r}", goal, ("max", "min"))
+        if objective in taken and (place, objective) != (0, "score"):
+            raise InvalidInput(f"An objective cannot be named {objective!r}, which is taken. Choose another name.")
+        taken.add(objective)
+    return tuple((str(objective), str(goal)) for objective, goal in value)
 
 
 def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
@@ -126,6 +153,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "reference": _optional(arguments.positive),
     "window": _at_least_one,
     "max_attempts": _at_least_one,
+    "history": partial(arguments.one_of, choices=("brief", "standard", "full")),
+    "objectives": _optional(_objectives),
+    "niche": _optional(_niche),
     "frame_stack": partial(arguments.whole, least=1, most=256),
     "stack_axis": partial(arguments.whole, least=-1, most=0),
 }
@@ -135,12 +165,16 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given (`...` means omitted), each checked on its own."""
     if unknown := changes.keys() - _CHECKS.keys():
         raise InvalidInput(f"There is no setting named {min(unknown)!r}.")
+    if isinstance(goal := changes.get("goal"), Mapping):
+        objectives = _objectives("goal", list(goal.items()))
+        changes = {**changes, "goal": objectives[0][1], "objectives": objectives}
     return {name: _CHECKS[name](name, value) for name, value in changes.items() if value is not ...}
 
 
 def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> Settings:
     """The settings after these changes to a stored collection, or to a new one."""
     settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
+    _check_objectives(kind, stored, settings, checked(changes))
     own = {"search": "score", "episodes": "evict"}.get(kind)
     if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
         raise InvalidInput(f"The setting {own} cannot be chosen for this kind of collection.")
@@ -152,8 +186,8 @@ def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> 
                 f"{name} is stored as {old!r}, and {name}={new!r} would change the meaning of the stored "
                 f"rows. Omit {name}, use another name, or drop the collection to start it again."
             )
-    if settings.score is None and (settings.evict == "worst" or settings.keep_best):
-        setting = "evict='worst'" if settings.evict == "worst" else "keep_best"
+    if settings.score is None and (settings.evict == "worst" or settings.keep_best or settings.niche):
+        setting = "evict='worst'" if settings.evict == "worst" else "niche" if settings.niche else "keep_best"
         raise InvalidInput(f"{setting} needs score= to name the field that ranks the rows.")
     if settings.capacity is not None and settings.min_size > settings.capacity:
         raise InvalidInput(f"min_size={settings.min_size} cannot be reached with capacity={settings.capacity}.")
@@ -180,11 +214,34 @@ def missing_key(settings: Settings) -> InvalidInput:
     return InvalidInput(f"Field {settings.group_by!r} names each row's group, so every row needs one value for it.")
 
 
+def _check_objectives(kind: Kind, stored: Settings | None, settings: Settings, changes: Mapping[str, Any]) -> None:
+    if settings.objectives and kind != "search":
+        raise InvalidInput("Only a search can have several objectives. Give a buffer goal='max' or goal='min'.")
+    if stored and changes.keys() & {"goal", "objectives"} and stored.objectives != changes.get("objectives"):
+        old, new = dict(stored.objectives or ()) or stored.goal, dict(changes.get("objectives") or ()) or settings.goal
+        raise InvalidInput(
+            f"goal is stored as {old!r}, and goal={new!r} would change the meaning of the stored results. "
+            "Omit goal, use another name, or drop the search to start it again."
+        )
+
+
+def objective_fields(settings: Settings) -> tuple[Spec, ...]:
+    """Each objective is a field too, unless it is the score itself."""
+    return tuple(Spec((name,), "float64") for name, _ in settings.objectives or () if name != "score")
+
+
+def shown_fields(kind: str, specs: Iterable[Spec]) -> list[Spec]:
+    """The fields that users see."""
+    return [spec for spec in specs if kind != "search" or spec.path != FORM]
+
+
 def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
     """Refuse fields that clash with the store's own columns or cannot play the part a setting gives them."""
     reserved = SYSTEM_COLUMNS + DERIVED_COLUMNS[kind]
-    own = OWN_FIELDS[kind]
+    own = OWN_FIELDS[kind] + objective_fields(settings)
     for spec in specs[len(own) :]:
+        if kind == "search" and spec == Spec(FORM, "text"):
+            continue
         name = spec.path[0]
         if name in reserved:
             raise reserved_name(name)

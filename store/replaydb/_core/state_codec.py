@@ -1,5 +1,6 @@
 """The values of `db.state` as MessagePack, with extensions in place of pickle."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from replaydb._errors import InvalidInput, InvalidType
 
 MAX_VALUE_BYTES = 256 * 2**20
 MAX_VALUE_DEPTH = 64
+LARGEST_READABLE = 4096
 
 _ARRAY, _SCALAR, _GENERATOR, _BIG_INT, _TUPLE = range(1, 6)
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -27,6 +29,20 @@ def encode_value(value: Any) -> bytes:
 
 def decode_value(data: bytes | memoryview) -> Any:
     return msgspec.msgpack.decode(data, ext_hook=_from_extension)
+
+
+def readable(data: bytes) -> str | None:
+    """A small value as JSON, for SQL to show. None if it is large, or holds what JSON cannot, such as bytes."""
+    if len(data) > LARGEST_READABLE:
+        return None
+    try:
+        return json.dumps(decode_value(data), default=_as_json, separators=(",", ":"), ensure_ascii=False)
+    except Exception:  # the bytes are a client's, and are stored whatever they are
+        return None
+
+
+def _as_json(value: Any) -> Any:
+    return value.bit_generator.state if isinstance(value, np.random.Generator) else value.tolist()
 
 
 def _portable(value: Any, depth: int) -> Any:

@@ -4,6 +4,7 @@ import logging
 import threading
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
@@ -110,7 +111,7 @@ class OpenStore:
         claims, leases = registry.claims.held_by(holder.client), registry.leases.held_by(holder.client)
         episodes = [e.episode for e in registry.episode_log.open.values() if e.client == holder.client]
         for claim in claims:
-            registry.search(registry.name_of(claim.collection)).abandon(claim, status, reason)
+            registry.search(registry.name_of(claim.collection)).jobs.abandon(claim, status, reason)
         for lease in leases:
             registry.leases.end(lease.token)
         for episode in episodes:
@@ -119,6 +120,12 @@ class OpenStore:
         self.queries.forget(holder.client)
         self.spools.forget(holder.client)
         return bool(claims or leases or episodes or trials)
+
+    def select(self, client: str, sql: str, params: Any) -> Any:
+        """Run a query that holds a user's condition or expression on every write so far. Gives an Arrow table."""
+        self.write_back(self.queries.mentions(sql))
+        self.committer.update_tables()
+        return self.queries.table(client, sql, params)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""

@@ -17,10 +17,11 @@ from replaydb._engine.engine import Engine
 from replaydb._engine.handlers.rows import filtered
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.maintenance.backup import write_backup
+from replaydb._engine.query import joins
 from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage import schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._errors import StorageFailed
+from replaydb._errors import QueryFailed, StorageFailed
 
 # Shard 0 gives out every id, so the others' counters start above any that it will reach.
 _BEYOND_ALL_IDS = 2**62
@@ -65,6 +66,8 @@ class ShardEngine(Engine):
             raise _Rehearsed
 
     def _handle(self, call: Call, request: p.Request[Any]) -> Any:
+        if filter := getattr(request, "filter", None):
+            _check_filter(call, request.name, filter)  # type: ignore[attr-defined]
         while True:
             with suppress(Stale):
                 match request:
@@ -75,6 +78,17 @@ class ShardEngine(Engine):
                     case p.Backup():
                         return _backup(call, Path(request.destination))
                 return super()._handle(call, request)
+
+
+def _check_filter(call: Call, name: str, filter: p.Filter) -> None:
+    """A shard knows only its own actions' parameters and children."""
+    with call.store.lock:
+        entry = call.store.registry.entry(name)
+    if named := joins.history_columns(entry, call.store.queries.mentions, filter.where).keys() & {"params", "children"}:
+        raise QueryFailed(
+            f"On shards, where= cannot use {min(named)}. Test the action itself, as in (action ->> 'depth')::INT > 5, "
+            "or merge the shards."
+        )
 
 
 def _sample(call: Call, request: p.Sample) -> p.Drawn:

@@ -92,13 +92,28 @@ class Buffer(Table, Editable):
     def sample(
         self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
         where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT, groups: bool = False,
+        weight: str | None = None,
     ) -> Batch:  # fmt: skip
         """Draw `n` rows, uniformly or in proportion to priority ** alpha.
 
         With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
         condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
         With `groups`, it draws `n` complete groups whose rows all meet `where`, each one's rows together.
+
+        `weight` is a SQL expression, such as "1 / (1 + children)", in proportion to which rows are drawn. A row
+        for which it is 0, NULL or NaN is never drawn. `params` fills the `?` of `weight` and then those of `where`.
         """
+        if weight is not None:
+            if arguments.flag("groups", groups):
+                raise InvalidInput("weight= draws single rows, so it cannot be given with groups=True.")
+            options: dict[str, Any] = {
+                "replace": replace,
+                "where": where,
+                "params": params,
+                "timeout": timeout,
+                "weight": weight,
+            }
+            return super().sample(n, rng, prioritized, beta, **options)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
         if groups is not False and arguments.flag("groups", groups):
             return self._batch(self._draw(p.SampleGroups(request), timeout))

@@ -62,7 +62,7 @@ class Collection:
         python_types = {"text": str, "bytes": bytes}
         return nest(
             (spec.path, Field(python_types.get(spec.dtype, spec.dtype), spec.shape, spec.compress))
-            for spec in self._encoder.packer.layout.specs
+            for spec in self._encoder.shown_fields
         )
 
     @property
@@ -135,7 +135,7 @@ class Collection:
         size = arguments.whole("min_size", wanted)
         wait_for(self.name, timeout, lambda left: self._connection.call(p.AwaitRows(self.name, left, size)))
 
-    def _draw(self, request: p.Sample | p.SampleGroups, timeout: float | None) -> p.Drawn:
+    def _draw(self, request: p.Sample | p.SampleGroups | p.WeightedSample, timeout: float | None) -> p.Drawn:
         call = self._connection.call
         if timeout is not DEFAULT_TIMEOUT:
             request.timeout = arguments.seconds("timeout", timeout)
@@ -172,6 +172,6 @@ class Collection:
 
     def _repr_html_(self) -> str:
         self._encoder.refresh()
-        fields = [{"field": spec.name, "type": spec.describe()} for spec in self._encoder.packer.layout.specs]
+        fields = [{"field": spec.name, "type": spec.describe()} for spec in self._encoder.shown_fields]
         totals = display.html_table(self._connection.address.location, [display.summary(self.stats())])
         return totals + display.html_table("Fields", fields)

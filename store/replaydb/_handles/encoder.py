@@ -13,6 +13,7 @@ from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Packer, Values
+from replaydb._core.settings import shown_fields
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
@@ -43,6 +44,10 @@ class Encoder:
         self.description, self.settings = description, description.settings
         self.packer = Packer.of(Layout.named(description.layout))
         self.version = self._connection.settings_version
+
+    @property
+    def shown_fields(self) -> list[Spec]:
+        return shown_fields(self.description.kind, self.packer.layout.specs)
 
     def _define(self, specs: tuple[Spec, ...]) -> None:
         self._adopt(self._connection.call(p.Define(self._name, specs)))

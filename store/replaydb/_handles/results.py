@@ -8,11 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from replaydb import _protocol as p
-from replaydb._connection.interface import Connection
 from replaydb._core import arguments
 from replaydb._core.rows import packing
-from replaydb._core.rows.layout import Packed
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import OWN_FIELDS, reserved_name
 from replaydb._core.state_codec import encode_value
@@ -20,21 +17,23 @@ from replaydb._errors import InvalidType
 from replaydb._handles.encoder import Encoder
 
 Fields = Mapping[str, Any] | None
+Score = float | Mapping[str, float]  # a dict if the search has objectives
 
-_OWN_NAMES = {spec.path[0] for spec in OWN_FIELDS["search"]}
+_OWN_NAMES = {"action", *(spec.path[0] for spec in OWN_FIELDS["search"])}
 
 
 @dataclass(frozen=True)
 class Result:
     """A score, the fields to store with it, and entries of `db.state` to commit in the same transaction."""
 
-    score: float
+    score: Any  # a number or, to record in a search with objectives, a dict of them
     fields: Fields = None
     state: Fields = None
 
     @property
     def status(self) -> Literal["done", "failed"]:
-        return "failed" if math.isnan(score_of(self.score)) else "done"
+        scores = self.score.values() if isinstance(self.score, Mapping) else [self.score]
+        return "failed" if any(math.isnan(score_of(score)) for score in scores) else "done"
 
 
 def score_of(value: Any) -> float:
@@ -67,20 +66,3 @@ def encoded_state(state: Fields) -> dict[str, bytes | None]:
     if state is not None and not isinstance(state, Mapping):
         raise InvalidType(f"state must be a dict of keys of db.state; got {arguments.brief(state)}.")
     return {arguments.label("A state key", key): encode_value(value) for key, value in (state or {}).items()}
-
-
-def record_of(
-    connection: Connection, encoder: Encoder, name: str, action: bytes, score: float | Result, fields: Fields,
-    on_policy: bool | None, state: Fields,
-) -> p.Record:  # fmt: skip
-    """`on_policy=None` leaves a held sample's flag as it is."""
-    result = score if isinstance(score, Result) else Result(score)
-    values = search_fields(fields, encoder) | search_fields(result.fields, encoder)
-    values["action_str",] = action.decode()
-    values["score",] = score_of(result.score)
-    if on_policy is not None:
-        values["on_policy",] = bool(on_policy)
-    entries = encoded_state(state) | encoded_state(result.state)
-    layout, record, blobs = encoder.current().row(values)
-    rows = Packed(layout.key, connection.take_ids(1).to_bytes(8, "little"), record, blobs)
-    return p.Record(name, new_token(), rows, state=entries)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Goal = Literal["max", "min"]
+Niche = str | Sequence[str]
 Policy = Literal["lru", "fifo", "worst"]
 
 SQL_TIMEOUT = 60.0
@@ -62,19 +63,26 @@ class Store:
         only: Sequence[str] | Omitted | None = ..., min_size: int | Omitted = ...,
         samples_per_insert: float | Omitted | None = ..., tolerance: float | Omitted = ...,
         pool_capacity: int | Omitted | None = ..., group_by: str | Omitted = ..., group_size: int | Omitted = ...,
+        niche: Niche | Omitted | None = ...,
     ) -> Buffer:  # fmt: skip
         """Open or create a buffer: rows of named fields, held within a budget in bytes or a capacity in rows."""
         return Buffer(self._connection, name, self._open("buffer", locals()))
 
     def search(
-        self, name: str, goal: Goal | Omitted = ..., reference: float | Omitted | None = ...,
+        self, name: str, goal: Goal | Mapping[str, Goal] | Omitted = ...,
+        reference: float | Omitted | None = ...,
         budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ..., keep_best: int | Omitted = ...,
         *, evict: Policy | Omitted = ..., fields: Mapping[str, Any] | Sequence[str] | None = None,
         alpha: float | Omitted = ..., window: int | Omitted = ..., max_attempts: int | Omitted = ...,
         embedding: str | Omitted | None = ..., bits: int | Omitted = ..., keep_exact: bool | Omitted = ...,
         keep_codes: float | Omitted = ..., max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
+        history: Literal["brief", "standard", "full"] | Omitted = ..., niche: Niche | Omitted | None = ...,
     ) -> Search:  # fmt: skip
-        """Open or create a search: scored actions, with a ledger that outlives their eviction."""
+        """Open or create a search: scored actions, with a ledger that outlives their eviction.
+
+        A `goal` such as {"loss": "min", "ms": "min"} gives it several objectives. `history` says how much of each
+        result outlives eviction. `niche` names the fields within each value of which `keep_best` holds.
+        """
         return Search(self._connection, name, self._open("search", locals()))
 
     def episodes(
@@ -146,11 +154,13 @@ class Store:
         format: str | None = None, separator: str | None = None, decimal: str | None = None,
         encoding: str | None = None, header_line: int | None = None, keep_totals: bool = False,
         episodes: bool | None = None, progress: Progress | None = None, study: str | None = None,
+        repeats: bool = False,
     ) -> Imported:  # fmt: skip
         """Load a CSV, TSV, JSON, JSON Lines, Parquet, npz or HDF5 file, or a Minari dataset, all of it or nothing.
 
         With `action`, which names columns, it fills a search, and otherwise a buffer. Of rows with the same
-        action the best is kept. A file whose rows the collection already holds is skipped unless `again`.
+        action the best is kept or, with `repeats`, each is a draw of the action's mean. A file whose rows the
+        collection already holds is skipped unless `again`.
         With `episodes`, a file of transitions fills an episode set, as D4RL's and Minari's do unless it is False.
         `progress` is called with the rows done and their total. docs/import-export.md has the rules.
 
@@ -166,7 +176,12 @@ class Store:
             with needs_extra("optuna", "optuna"):
                 from replaydb._handles.studies.importing import import_study
             for_tables = {"score": score, "action": action, "goal": goal, "budget": budget, "capacity": capacity}
-            for_tables |= {"evict": evict, "again": again or None, "episodes": episodes or None}
+            for_tables |= {
+                "evict": evict,
+                "again": again or None,
+                "episodes": episodes or None,
+                "repeats": repeats or None,
+            }
             return import_study(self._connection, file, of_optuna, study, into, for_tables, progress)
         if (study is not None or into is None) and not file.exists():
             raise FileMissing(f"There is no file {file}.")
@@ -186,22 +201,26 @@ class Store:
             keep_totals=arguments.flag("keep_totals", keep_totals),
         ) as source:  # fmt: skip
             importer = importer_for(self._connection, source, name, episodes)
-            return importer(self._connection, source, name, score, action, changes).run(bool(again), progress)
+            job = importer(self._connection, source, name, score, action, changes)
+            return job.run(bool(again), progress, arguments.flag("repeats", repeats))
 
     def export(
         self, name: str, path: str | os.PathLike[str], where: str | None = None, params: Params = None, *,
-        format: str | None = None, progress: Progress | None = None,
+        format: str | None = None, progress: Progress | None = None, history: bool = False,
     ) -> int:  # fmt: skip
         """Write a collection's rows to a Parquet, CSV, JSON Lines or npz file, and return how many.
 
         They go in order of arrival, in bounded memory, and it does not count as use. The file appears, or
         is replaced, only once it is complete. With `format="minari"`, an episode set becomes the Minari
-        dataset that has `path` for its id or folder.
+        dataset that has `path` for its id or folder. With `history`, it writes every result of a search, evicted
+        and failed ones included, with the columns of `Search.history`.
         """
         from replaydb._handles.studies.exporting import export_study
-        from replaydb._handles.transfer.exporting import export
+        from replaydb._handles.transfer.exporting import export, export_history
 
         format = None if format is None else arguments.text("format", format)
+        if arguments.flag("history", history):
+            return export_history(self[name], file_path(path), where, params, format, progress)
         if format and format.lower() == "minari":
             from replaydb._handles.transfer.export_minari import MinariExport
 

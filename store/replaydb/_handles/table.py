@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
+from replaydb._errors import InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.collection import Collection
-from replaydb._handles.params import Params, filter_of
+from replaydb._handles.params import Params, filter_of, plain_params
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -25,18 +27,50 @@ class Table(Collection):
     def sample(
         self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
         where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT,
+        weight: str | None = None,
     ) -> Batch:  # fmt: skip
         """Draw `n` rows, uniformly or in proportion to priority ** alpha.
 
         With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
         condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
+
+        `weight` is a SQL expression, such as "1 / (1 + children)", in proportion to which rows are drawn. A row
+        for which it is 0, NULL or NaN is never drawn. `params` fills the `?` of `weight` and then those of `where`.
         """
+        if weight is not None:
+            if prioritized:
+                raise InvalidInput("Give weight= or prioritized=True, not both. The expression may use _priority.")
+            count, weight = arguments.whole("n", n, 0, p.MAX_DRAWS), arguments.text("weight", weight)
+            filter = _filter_beside_expression(where, params)
+            request = p.WeightedSample(self.name, count, weight, filter, arguments.seed_from(rng), bool(replace))
+            return self._batch(self._draw(request, timeout))
         return self._batch(self._draw(self._sample_request(n, rng, prioritized, beta, replace, where, params), timeout))
 
-    def top_k(self, k: int, where: str | None = None, params: Params = None) -> Batch:
-        """The best `k` rows, best first. Ties go to the earlier row; a NaN or absent score is left out."""
+    def top_k(self, k: int, where: str | None = None, params: Params = None, *, by: str | None = None) -> Batch:
+        """The best `k` rows, best first. Ties go to the earlier row; a NaN or absent score is left out.
+
+        `by` is a SQL expression, such as "score - 0.01 * cost", that stands in for the score, in the goal's
+        direction. `params` fills the `?` of `by` and then those of `where`.
+        """
+        if by is not None:
+            count, filter = arguments.whole("k", k), _filter_beside_expression(where, params)
+            return self._batch(self._connection.call(p.TopBy(self.name, count, arguments.text("by", by), filter)))
         batch = self._batch(self._connection.call(p.TopK(self.name, arguments.whole("k", k), filter_of(where, params))))
         self._warn_if_unseen("score", batch)
+        return batch
+
+    def elites(self, k: int = 1) -> Batch:
+        """The best `k` rows held of each niche, best first, with the niches in the order of their best rows.
+
+        Ties go to the earlier row. Raises InvalidInput without the setting `niche`.
+
+            cells = db.search("cells", niche="cell", keep_best=1)
+            parent = rng.choice(cells.elites()["action"])
+        """
+        batch = self._batch(self._connection.call(p.Elites(self.name, arguments.whole("k", k))))
+        if k and not len(batch) and len(self):  # a misspelt field would otherwise give empty answers for ever
+            niche = self._encoder.current().settings.niche
+            warnings.warn(f"{self.name!r} has niche={niche!r}, but no scored row has these fields.", stacklevel=2)
         return batch
 
     def to_dict(self) -> dict[str, Any]:
@@ -85,3 +119,7 @@ class Table(Collection):
         from replaydb._handles.nearest import Similarity  # those with no embedding never load it
 
         return Similarity(self)
+
+
+def _filter_beside_expression(where: str | None, params: Params) -> p.Filter:
+    return p.Filter("true" if where is None else arguments.text("where", where), plain_params(params))

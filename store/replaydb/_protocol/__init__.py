@@ -15,5 +15,6 @@ from replaydb._protocol.leases import *
 from replaydb._protocol.mapping import *
 from replaydb._protocol.rows import *
 from replaydb._protocol.searches import *
+from replaydb._protocol.selections import *
 from replaydb._protocol.store import *
 from replaydb._protocol.studies import *

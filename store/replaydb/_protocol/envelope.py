@@ -18,6 +18,7 @@ from replaydb._protocol.episodes import EpisodeWrite
 from replaydb._protocol.leases import LeaseRequest, LeaseWrite
 from replaydb._protocol.rows import RowRequest, RowResult, RowWrite
 from replaydb._protocol.searches import SearchRequest, SearchResult, SearchWrite
+from replaydb._protocol.selections import SelectionRequest
 from replaydb._protocol.store import StoreRequest, StoreResult
 from replaydb._protocol.studies import StudyRequest, StudyResult, StudyWrite
 
@@ -29,6 +30,7 @@ AnyRequest = (
     | LeaseRequest
     | EmbeddingRequest
     | SearchRequest
+    | SelectionRequest
     | StoreRequest
     | StudyRequest
 )

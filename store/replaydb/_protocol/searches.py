@@ -1,29 +1,63 @@
-"""Results, claims and the queue."""
+"""Results, their history, claims and the queue."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from replaydb._core.rows.layout import Packed
 from replaydb._protocol.base import (
     Change,
     Count,
     Digest,
+    Filter,
     Held,
     Message,
     Request,
     Seconds,
+    Texts,
     Token,
     Write,
 )
 from replaydb._protocol.rows import Drawn
 
+MAX_PARENTS = 4096
+
+Parents = Annotated[bytes, Meta(max_length=16 * MAX_PARENTS)]  # their digests, one after another
+Priority = Annotated[float, Meta(ge=-1e300, le=1e300)]
+
 
 class Known(Message):
     score: float
+    objectives: list[float] = []
+    row: Packed | None = None  # its fields, if they were asked for and the search has any
 
 
 class Granted(Message):
     action: bytes
+    form: str = ""
+    drawn: int = 0  # how many draws its result has so far
+
+
+class Listed(Message):
+    digests: bytes
+    times: bytes  # int64, which orders the results of several shards
+
+
+class Results(Message):
+    """Results with all that is kept of them. The arrays have an entry for each row."""
+
+    rows: Packed
+    stands: bytes  # bool
+    repeats: bytes  # int64
+    spreads: bytes  # float64
+    types: str  # of the actions' parameters, as JSON
+    at_once: int  # how many it is wise to ask for
+
+
+class Ancestors(Message):
+    digests: list[bytes]
+    parents: list[bytes]
 
 
 class EndClaim(Write):
@@ -38,11 +72,13 @@ class Revisit(Write):
     """Enter a known action in a search's on-policy window."""
 
     action: bytes
+    form: str = ""
 
 
 class Lookup(Request[Known | None]):
     name: str
     digest: Digest
+    fields: bool = False
 
 
 class Contains(Request[bool]):
@@ -55,12 +91,43 @@ class Recent(Request[Drawn]):
     count: Count
 
 
+class ListResults(Request[Listed]):
+    """The results that stand, in the order in which they were recorded. The filter is on the history's view."""
+
+    slow = True
+    name: str
+    filter: Filter | None = None
+    best: Count | None = None  # only so many of those that count, best first
+
+
+class GetResults(Request[Results]):
+    """A row for each of these distinct actions, all of which have had a result."""
+
+    slow = True
+    name: str
+    digests: bytes
+
+
+class Pareto(Request[Results]):
+    slow = True
+    name: str
+
+
+class Ancestry(Request[Ancestors]):
+    """These actions and all their ancestors, as far as they have had a result, each with its parents."""
+
+    name: str
+    digests: list[Digest]
+
+
 class Claim(Change[Known | Granted | Held]):
     holds = True
     name: str
     token: Token
     action: bytes
     wait: Seconds = 0
+    repeats: Count = 1
+    admit: bool = False  # a result that was only to be looked up enters the pool
 
 
 class Take(Change[Granted | Held | None]):
@@ -70,15 +137,26 @@ class Take(Change[Granted | Held | None]):
     name: str
     token: Token
     wait: Seconds = 0
+    untried: bool = False  # pass over those that have failed before
 
 
 class Enqueue(Change[int]):
     name: str
     actions: list[bytes]
+    forms: list[str] = []
+    priority: Priority | None = None
 
 
-class Record(Change[None]):
-    """Results, as rows of the search. `token` names a claim to finish, or just this call."""
+class Dequeue(Change[int]):
+    name: str
+    digests: list[Digest]
+
+
+class Record(Change[Texts | None]):
+    """Results, as rows of the search. `token` names a claim to finish, or just this call.
+
+    The answer says what the history had to leave out.
+    """
 
     name: str
     token: Token
@@ -88,11 +166,28 @@ class Record(Change[None]):
     lookup_only: bool = False
     error: str | None = None
     state: dict[str, bytes | None] = {}
+    repeat: bool = False  # each is one more draw of its action's result
+    parents: list[Parents] = []  # of each row, if any has some
+    program: Token | None = None
 
     def patience(self) -> float:
         return math.inf  # these results have been paid for
 
 
+class Withdraw(Change[int]):
+    """Withdraw the results of these actions, or those that a filter on the history's view selects."""
+
+    name: str
+    token: Token
+    actions: list[bytes]
+    forms: list[str]
+    filter: Filter | None = None
+    requeue: bool = False
+
+
 SearchWrite = EndClaim | Revisit
-SearchRequest = Lookup | Contains | Recent | Claim | Take | Enqueue | Record
-SearchResult = Known | Granted
+SearchRequest = (
+    Lookup | Contains | Recent | ListResults | GetResults | Pareto | Ancestry | Claim | Take | Enqueue | Dequeue
+    | Record | Withdraw
+)  # fmt: skip
+SearchResult = Known | Granted | Listed | Results | Ancestors

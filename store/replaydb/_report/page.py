@@ -11,7 +11,7 @@ import replaydb
 from replaydb import Stats, Store
 from replaydb._core.sizes import format_size
 from replaydb._handles.studies.stored import StoredStudy
-from replaydb._report import panels, studies
+from replaydb._report import front, panels, studies
 from replaydb._report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._report.scores import Scores
 from replaydb._report.subject import Querier, Subject
@@ -114,6 +114,7 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
         order = f"SELECT evaluation AS n, score AS value FROM meta.best_so_far {mine}"
         scores = Scores(subject, "score", goal, f"SELECT score AS value FROM meta.ledger {mine}", order)
         held = f"SELECT score AS value FROM {subject.view}" if stats.rows < stats.evaluated else None
+        yield from (partial(front.chart, subject, *pair) for pair in front.pairs(subject))
         yield partial(scores.trend, "Best so far", "evaluation", "Every result, evicted or not.")
         yield partial(scores.histogram, "Score distribution", "Every action in the ledger.", held)
     elif score:
@@ -139,7 +140,11 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
             yield partial(
                 timed.histogram, "Time per attempt", "From claim to end. Results recorded directly have none."
             )
+        if subject.settings.objectives:
+            yield partial(front.listing, subject, k)
         yield partial(panels.top_rows, subject, score, k)
+        if subject.kind == "search" and stats.rows < stats.evaluated:
+            yield partial(panels.top_results, subject, score, k)
 
 
 def _totals(stats: Stats) -> list[Tile]:

@@ -96,7 +96,7 @@ def activity(subject: Querier, source: str, ended: str, noun: str) -> Markup:
     return panel("Worker activity", charts.lanes(list(lanes.items()), _TIME_SPANS, seconds, "Worker activity"), note)
 
 
-def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
+def top_rows(subject: Subject, score: Spec, k: int, evicted_too: bool = False) -> Markup:
     is_search = subject.kind == "search"
     hidden = {"action_str", "on_policy", "rank" * (subject.settings.reference is None)} if is_search else set()
     others = [spec for spec in subject.specs if spec.path != score.path and spec.path[0] not in hidden]
@@ -105,17 +105,28 @@ def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
     column, order = subject.column(score.path), "ASC" if subject.settings.goal == "min" else "DESC"
     selected = [_preview(subject, spec) for spec in shown] + ["left(v.action_str, 1001)" if is_search else "v._id"]
     rows = subject.rows(
-        f"SELECT {', '.join(selected)} FROM {subject.view} v WHERE {column} IS NOT NULL "
-        f"ORDER BY {column} {order}, v._seq LIMIT {k}"
+        f"SELECT {', '.join(selected)} FROM {subject.results if evicted_too else subject.view} v "
+        f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, v._seq LIMIT {k}"
     )
     cells = [
-        [place, *map(_cell, values), parts.code(last) if is_search else last]
+        [place, *map(_cell, values), parts.code(last or "") if is_search else last]
         for place, (*values, last) in enumerate(rows, 1)
     ]
     body = table(["#", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
     more = len(others) - len(shown) + 1
-    note = "Of the rows held now." + f" Fields left out: {more:,}." * bool(more)
-    return panel(f"Top {len(rows) or k}", body if rows else nothing("No scored row is held."), note, wide=True)
+    note = ("From the history." if evicted_too else "Of the rows held now.") + f" Fields left out: {more:,}." * bool(
+        more
+    )
+    title = "Best results, evicted or not" if evicted_too else f"Top {len(rows) or k}"
+    return panel(title, body if rows else nothing("No scored row is held."), note, wide=True)
+
+
+def top_results(subject: Subject, score: Spec, k: int) -> Markup:
+    """Nothing, unless the pool lacks some of the best."""
+    order = "ASC" if subject.settings.goal == "min" else "DESC"
+    best = f"SELECT _bytes FROM {subject.results} ORDER BY score {order}, _seq LIMIT {k}"
+    lacking = subject.rows(f"FROM ({best}) WHERE _bytes IS NULL")
+    return top_rows(subject, score, k, evicted_too=True) if lacking else Markup()
 
 
 def _preview(subject: Subject, spec: Spec) -> str:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
-from replaydb import Store
+from replaydb import Batch, Search, Store
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
+from replaydb._core.search.columns import added_names
 from replaydb._core.sql_text import distinct_name, quote
 
 
@@ -29,8 +31,18 @@ class Subject(Querier):
         encoder = collection._encoder.current()
         self.settings = settings = encoder.settings
         only_coded = None if settings.keep_exact else (settings.embedding,)
-        self.specs = [spec for spec in encoder.packer.layout.specs if spec.path != only_coded]
+        self.specs = [spec for spec in encoder.shown_fields if spec.path != only_coded]
         self.kind, self.view = encoder.description.kind, f"main.{quote(collection.sql_name)}"
+
+    @property
+    def results(self) -> str:
+        """A search's results that count, evicted or not, with the columns of its view."""
+        lookup_only = quote(added_names(self.specs)["lookup_only"])
+        return f"(FROM history.{self.view.removeprefix('main.')} WHERE score IS NOT NULL AND NOT {lookup_only})"
+
+    @cached_property
+    def front(self) -> Batch:
+        return cast(Search, self._db[self._name]).pareto()
 
     @property
     def score(self) -> Spec | None:

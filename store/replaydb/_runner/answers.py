@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replaydb._files.chunk import distinct, shown
+from replaydb._handles.results import Result
 from replaydb._handles.transfer.import_fields import reserved_names
 
 STDERR, OUTPUT = "stderr", "output"
@@ -22,9 +24,13 @@ class Unreadable(ValueError):
 
 @dataclass(frozen=True)
 class Answer:
-    score: float
+    score: float | dict[str, float]
     fields: dict[str, Any]
     line: str
+
+    @property
+    def has_no_score(self) -> bool:
+        return Result(self.score).status == "failed"
 
     def storable_forms(self, stderr: str) -> list[dict[str, Any]]:
         """The fields to store, and then ever plainer ones in case those do not fit the fields already there."""
@@ -33,8 +39,11 @@ class Answer:
         return [self.fields | {STDERR: stderr}, scalars | whole, whole, {}]
 
 
-def read_answer(line: str, score_key: str) -> Answer:
+def read_answer(line: str, score_key: str, objectives: Sequence[str] = ()) -> Answer:
+    """If the search has objectives, they are the keys of the score."""
     if _NUMBER.fullmatch(line):
+        if objectives and not math.isnan(float(line)):
+            raise Unreadable(f"the last line of output must be a JSON object with the keys {list(objectives)}")
         return Answer(float(line), {}, line)
     try:
         members = json.loads(line)
@@ -43,14 +52,19 @@ def read_answer(line: str, score_key: str) -> Answer:
     if not isinstance(members, dict):
         found = f"it is {shown(line)}" if line else "the command printed nothing"
         raise Unreadable(f"the last line of output must be a number or a JSON object, but {found}")
-    if score_key not in members:
-        raise Unreadable(f"the last line, {shown(line)}, has no key {score_key!r}; --score names another")
-    score = members.pop(score_key)
-    if score is not None and not _NUMBER.fullmatch(str(score)):
-        raise Unreadable(f"{score_key!r} must be a number, but it is {shown(score)}")
+    if missing := [key for key in objectives or [score_key] if key not in members]:
+        advice = "" if objectives else "; --score names another"
+        raise Unreadable(f"the last line, {shown(line)}, has no key {missing[0]!r}{advice}")
+    scores = {key: _number(key, members.pop(key)) for key in objectives or [score_key]}
     names = distinct(members, {*reserved_names("search"), STDERR, OUTPUT})
     fields = {name: _field_value(value, 1) for name, value in zip(names, members.values(), strict=True)}
-    return Answer(math.nan if score is None else float(str(score)), fields, line)
+    return Answer(scores if objectives else scores[score_key], fields, line)
+
+
+def _number(key: str, value: Any) -> float:
+    if value is not None and not _NUMBER.fullmatch(str(value)):
+        raise Unreadable(f"{key!r} must be a number, but it is {shown(value)}")
+    return math.nan if value is None else float(str(value))
 
 
 def _field_value(value: Any, depth: int) -> Any:

@@ -1,7 +1,6 @@
 """Working through a search's queue with several copies of a command."""
 
 import json
-import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -10,20 +9,25 @@ from dataclasses import dataclass
 
 from replaydb._core.actions import canonical
 from replaydb._errors import ClaimLost, InvalidInput, Timeout
-from replaydb._handles.job import Job
-from replaydb._handles.search import Search
+from replaydb._handles.search import Job, Search
 from replaydb._handles.store import Store
 from replaydb._runner.answers import OUTPUT, Answer, Unreadable, read_answer
 from replaydb._runner.candidates import Candidates
+from replaydb._runner.fingerprint import fingerprint
 from replaydb._runner.process import Launcher
+from replaydb._runner.slots import Slots
 
 MOST_LOSSES = 5  # a candidate may be what kills its runners
 _TICK_SECONDS = 0.25
 
 _SETBACKS = """
     SELECT DISTINCT count(*) FILTER (status = 'failed'), count(*) FILTER (status = 'lost')
-    FROM meta.attempts SEMI JOIN meta.queue USING (collection, digest) WHERE collection = ? GROUP BY digest
+    FROM (SELECT digest, status FROM meta.attempts SEMI JOIN meta.queue USING (collection, digest) WHERE collection = ?
+        QUALIFY finished
+            > coalesce(max(finished) FILTER (status = 'withdrawn') OVER (PARTITION BY digest), '-infinity'))
+    GROUP BY digest
 """
+_OTHER_PROGRAMS = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND program != ?"
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,15 @@ class Runner:
         self._db, self._search, self._candidates, self._plan, self._tell = db, search, candidates, plan, tell
         self._counting = threading.Lock()
         self._told_of_misfit = False
+        self.slots = Slots(plan.jobs)
+        self.program = search._recorder.program = fingerprint(plan.command, plan.score_key)
+        search._recorder.tell = lambda note: tell(f"Note: {note.replace('history=' + repr('full'), '--history full')}")
+
+    def results_of_other_programs(self) -> int:
+        return int(self._db.sql(_OTHER_PROGRAMS, [self._search.name, self.program], timeout=None)[0][0].as_py())
 
     def enqueue(self) -> None:
-        self._search.enqueue(map(json.loads, self._candidates))
+        self._search.enqueue(map(json.loads, self._candidates.values()))
 
     def run(self, tick: Callable[[], None]) -> None:
         """Return when the queue is finished or `stop` is set, with no command running and no claim held."""
@@ -85,30 +95,48 @@ class Runner:
                 raise
 
     def _work(self, launcher: Launcher, slot: int) -> None:
+        self.slots.set_present(slot, True)
         while not self.stop.is_set():
             try:
-                job = self._search.take(timeout=2 * _TICK_SECONDS)
+                job = self._next_job(slot)
             except Timeout:
                 continue  # the rest are running elsewhere, and may come back
             if job is None:
-                return
+                break
             try:
+                self.slots.set_busy(slot, True)
                 with suppress(ClaimLost):
                     self._attempt(job, launcher, slot)
             finally:
+                self.slots.set_busy(slot, False)
                 job.release()  # whatever stopped it was not the candidate's fault
+        self.slots.set_present(slot, False)
+
+    def _next_job(self, slot: int) -> Job | None:
+        slots, search = self.slots, self._search
+        if slots.is_pausing(slot):
+            self.stop.wait(_TICK_SECONDS / 2)
+            raise Timeout
+        # If this whole run is what is broken, another that shares the queue makes better use of the retries.
+        untried = not slots.may_retry(slot) or (slots.is_in_doubt(slot) and search.stats().running > slots.busy)
+        return search._with_token(lambda token: search._take(token, _TICK_SECONDS / (4 if untried else 1), untried))
 
     def _attempt(self, job: Job, launcher: Launcher, slot: int) -> None:
         action = canonical(job.action)
-        outcome = launcher.run(self._candidates.get(action, action), slot)
+        as_given = json.dumps(job.action, separators=(",", ":"), ensure_ascii=False).encode()
+        outcome = launcher.run(self._candidates.get(action, as_given), slot)
         problem = outcome.problem
         if problem is None:
             try:
-                return self._record(job, read_answer(outcome.last_line, self._plan.score_key), outcome.stderr)
+                answer = read_answer(outcome.last_line, self._plan.score_key, self._search._recorder.objectives)
             except Unreadable as error:
                 problem = str(error)
+            else:
+                self.slots.succeeded(slot, action)
+                return self._record(job, answer, outcome.stderr)
         if self.stop.is_set():
             return
+        self.slots.failed(slot, action)  # before the candidate can be taken again
         job.fail(f"{problem}\n{outcome.stderr}".rstrip(), retry=True)
         with self._counting:
             self.failed_attempts += 1
@@ -116,7 +144,7 @@ class Runner:
         self._tell(f"{action[:80].decode(errors='ignore')} failed: {problem}{last_words}")
 
     def _record(self, job: Job, answer: Answer, stderr: str) -> None:
-        if no_score := math.isnan(answer.score):
+        if no_score := answer.has_no_score:
             job.fail(f"the command gave no score: {answer.line[:1000]}\n{stderr}".rstrip())
         else:
             self._record_score(job, answer, stderr)

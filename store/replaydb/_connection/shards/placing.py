@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,6 +12,8 @@ from replaydb._core.actions import digest
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.settings import OWN_FIELDS
+
+WithActions = TypeVar("WithActions", p.Enqueue, p.Withdraw)
 
 _STEP_FIELDS = OWN_FIELDS["episodes"]
 _NUMBERED = re.compile(r"(.*?)([0-9]{0,9})", re.DOTALL)
@@ -88,12 +90,18 @@ class Placer:
     def records(self, request: p.Record) -> dict[int, p.Record]:
         """Without the state, which lives on the first shard."""
         shards = np.array([self.of_action(action) for action in Rows.unpack(request.rows).stored(("action_str",))])
-        return {shard: replace(request, rows=rows, state={}) for shard, rows in _split(request.rows, shards).items()}
+        parts = {shard: replace(request, rows=rows, state={}) for shard, rows in _split(request.rows, shards).items()}
+        for shard, part in parts.items() if request.parents else ():
+            part.parents = [request.parents[n] for n in np.flatnonzero(shards == shard)]
+        return parts
 
-    def enqueues(self, request: p.Enqueue) -> dict[int, p.Enqueue]:
-        parts: dict[int, p.Enqueue] = {}
-        for action in request.actions:
-            parts.setdefault(self.of_action(action), p.Enqueue(request.name, [])).actions.append(action)
+    def by_action(self, request: WithActions) -> dict[int, WithActions]:
+        parts: dict[int, WithActions] = {}
+        for action, form in zip(request.actions, request.forms or [""] * len(request.actions), strict=True):
+            if (part := parts.get(shard := self.of_action(action))) is None:
+                part = parts[shard] = replace(request, actions=[], forms=[])
+            part.actions.append(action)
+            part.forms.append(form)
         return parts
 
     def round_from(self, token: str) -> list[int]:

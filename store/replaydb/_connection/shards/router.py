@@ -13,6 +13,7 @@ from replaydb import _protocol as p
 from replaydb._connection.session import Session
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
+from replaydb._connection.shards.history import ShardHistory
 from replaydb._connection.shards.placing import Placer, priorities_of
 from replaydb._connection.shards.reading import ShardReader, check_filter
 from replaydb._connection.shards.sampling import POLL_SECONDS, ShardSampler
@@ -35,13 +36,18 @@ class Router:
         self._results: dict[str, Iterator[p.Page]] = {}
         self._spooled: dict[str, Counter[int]] = {}
         reader, sampler = ShardReader(group, catalog), ShardSampler(group, catalog)
+        history = ShardHistory(group, catalog, self._placer)
         self._routes: dict[type, Callable[[Any], Any]] = {
             **dict.fromkeys((p.ListNames, p.ReserveIds, p.GetState, p.ListState), group.first.call),
             **dict.fromkeys((p.Clear, p.Compact, p.Backup, p.Prefetch, p.Flush), self._everywhere),
             **dict.fromkeys((p.Lookup, p.Contains), lambda r: sessions[self._placer.of_digest(r.digest)].call(r)),
             p.Claim: lambda request: sessions[self._placer.of_action(request.action)].call(request),
-            p.Enqueue: lambda request: sum(group.some(self._placer.enqueues(request))),
+            p.Enqueue: history.enqueue,
+            p.ListResults: history.list_results, p.GetResults: history.get_results, p.Pareto: history.pareto,
+            p.Ancestry: history.ancestry, p.Withdraw: history.withdraw, p.Elites: history.elites,
+            **dict.fromkeys((p.TopBy, p.WeightedSample), history.refuse_expression),
             **dict.fromkeys((p.Refresh, p.CountDoomed, p.Promise), lambda request: sum(group.all(request))),
+            p.Dequeue: lambda request: sum(group.all(request)),
             p.Open: catalog.open, p.Define: catalog.define, p.Drop: catalog.drop,
             p.GetStats: catalog.stats, p.Summarize: catalog.summarize, p.Check: catalog.check,
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,
@@ -133,12 +139,13 @@ class Router:
             raise
         return None if None in results.values() else sum(results.values())
 
-    def _record(self, request: p.Record) -> None:
+    def _record(self, request: p.Record) -> p.Texts | None:
         """The state follows the result, so that after a crash it is never ahead of it."""
         self._catalog.check_size(request.name, request.rows)
-        self._group.some(self._placer.records(request))
+        notes = self._group.some(self._placer.records(request))
         if request.state:
             self._set_state(p.SetState(p.USER_STATE, request.state))
+        return next(filter(None, notes), None)
 
     def _set_state(self, request: p.SetState) -> None:
         self.flush()  # as on one store, state that is durable implies the writes before it

@@ -122,6 +122,40 @@ class AttemptEnded(Insert):
     started: int | None
     finished: int
     error: str | None
+    form: str | None = None
+    parents: bytes | None = None  # their digests, one after another
+    repeats: int | None = None  # how many draws the result has with this one, if it was given as one of several
+    mean: float | None = None  # of those draws, whereas `score` is this draw's own
+    spread: float | None = None
+    objectives: str | None = None  # this draw's own, as a JSON object
+    program: str | None = None
+    replay: bool | None = None  # whether the result belongs in the pool
+    kept_bytes: int | None = None  # what its form, parents and fields take
+    withdrawal: str | None = None
+
+
+class AttemptsWithdrawn(Change):
+    """The results of these actions, up to the attempt `last`, no longer count."""
+
+    collection: int
+    digests: list[bytes]
+    last: int
+    token: str
+
+
+class LookupAdmitted(Change):
+    """A result that was recorded only to be looked up becomes an ordinary one."""
+
+    number: int
+
+
+class ActionTypesLearned(Insert):
+    """The search's history view is written again with it."""
+
+    table = schema.action_types
+    replaces = True
+    collection: int
+    types: str
 
 
 class ClaimGranted(Insert):
@@ -166,6 +200,8 @@ class ActionQueued(Insert):
     digest: bytes
     action: str
     time: int
+    form: str | None = None
+    priority: float | None = None
 
 
 class ActionDequeued(Delete):
@@ -234,6 +270,7 @@ class StateSet(Insert):
     replaces = True
     key: str
     value: bytes
+    readable: str | None = None
 
 
 class StateDeleted(Delete):
@@ -343,6 +380,7 @@ AnyChange = (
     | EvictionsLogged | ArraySaved | StateSet | StateDeleted | ReceiptSet | ReceiptDropped | CounterSet | CounterDropped
     | StudyCreated | StudyAttrSet | ParameterSaved | TrialSaved | StepReported | StepReplaced
     | RowsUpdated | EpisodeDeleted | LeaseGranted | LeaseEnded
+    | AttemptsWithdrawn | LookupAdmitted | ActionTypesLearned
 )  # fmt: skip
 
 

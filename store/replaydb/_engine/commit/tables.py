@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 from replaydb._core.arrays import from_bytes, last_of_each
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._engine.commit import changes as c
+from replaydb._engine.commit.amendments import Amendment, amend
 from replaydb._engine.commit.updates import write_updates
 from replaydb._engine.storage import schema, study_views
 from replaydb._engine.storage.columns import Column
@@ -58,8 +59,11 @@ class _Folded:
         self._removed: dict[c.Place, list[bytes]] = defaultdict(list)
         self._inserted: dict[sa.Table, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
         self._deleted: dict[sa.Table, set[Any]] = defaultdict(set)
+        self._amendments: list[Amendment] = []
 
-    def add(self, change: c.RowsWritten | c.RowsUpdated | c.RowsRemoved | c.Insert | c.Delete) -> None:
+    def add(self, change: c.RowsWritten | c.RowsUpdated | c.RowsRemoved | c.Insert | c.Delete | Amendment) -> None:
+        if isinstance(change, Amendment):
+            self._amendments.append(change)
         if isinstance(change, c.Insert):
             row = astuple(change)
             self._inserted[change.table][row[0]] = row
@@ -73,7 +77,7 @@ class _Folded:
             self._written[change.place].append(change)
         elif isinstance(change, c.RowsUpdated):
             self.updated[change.place].append(change)
-        else:
+        elif isinstance(change, c.RowsRemoved):
             self._removed[change.place].append(change.seqs)
 
     def write(self, cursor: Cursor) -> None:
@@ -90,6 +94,7 @@ class _Folded:
         # A study's view follows from these two tables, and changes in the same transaction as they do.
         for study in {*self._inserted[schema.studies], *(row[1] for row in self._inserted[schema.parameters].values())}:
             study_views.create(cursor, study)
+        amend(cursor, self._amendments)
 
 
 def _write_rows(cursor: Cursor, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:

@@ -29,7 +29,7 @@ class EvictedCodes:
         self.coded = ScanColumns(context.memory, self.rows)
         self.dropped = EvictionLog(context.committer, self.rows)
         self.limit = _most_codes(entry, table.layout.fixed_bytes)
-        self._victims = eviction.POLICIES["lru"](self.rows, context.sql_order, None, 0)
+        self._victims = eviction.POLICIES["lru"](self.rows, context.sql_order, None)
 
     def load(self, cursor: Cursor) -> None:
         self.rows.load(cursor, recency=True)

@@ -15,7 +15,7 @@ from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.handlers.rows import filtered
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.search.collection import ACTION, RANK, SCORE
+from replaydb._engine.kinds.search.recording import ACTION, RANK, SCORE
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of

@@ -6,6 +6,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
+from replaydb._core import state_codec
 from replaydb._engine.commit.changes import StateDeleted, StateSet
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.storage import schema
@@ -20,7 +21,8 @@ def write_state(call: Call, request: p.SetState) -> None:
         if value is None:
             call.store.committer.record(StateDeleted(f"{request.scope}:{key}"))
         else:
-            call.store.committer.record(StateSet(f"{request.scope}:{key}", value), len(value))
+            readable = state_codec.readable(value) if request.scope == p.USER_STATE else None
+            call.store.committer.record(StateSet(f"{request.scope}:{key}", value, readable), len(value))
     if request.values:
         call.store.state_set_in = call.store.committer.latest
 

@@ -22,6 +22,8 @@ from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import Derived, RowSet
 from replaydb._engine.selectors import eviction
 from replaydb._engine.selectors.eviction_order import EvictionOrder
+from replaydb._engine.selectors.kept import Kept, KeptBest
+from replaydb._engine.selectors.niches import Niches, niche_column
 from replaydb._engine.selectors.priorities import Priorities
 from replaydb._engine.selectors.sampler import Sampler
 from replaydb._engine.selectors.sharing import Sharing
@@ -60,11 +62,20 @@ class LiveBuffer:
         if self.embeddings:
             self.embeddings.load(cursor)
         self.best_rows = BestRows(self.rows, sql_order, settings.keep_best) if settings.score else None
-        self.victims = eviction.POLICIES[settings.evict](self.rows, sql_order, self.best_rows, settings.keep_best)
+        self.niches = Niches(self.rows, settings.keep_best) if settings.niche else None
+        self.victims = eviction.POLICIES[settings.evict](self.rows, sql_order, self._kept())
         self.rate_limit = RateLimit(settings, len(self))
 
     def _load_parts(self, cursor: Cursor) -> None:
         self.pools.load(cursor)
+
+    def _kept(self) -> Kept | None:
+        """The rows that are evicted last."""
+        if not (self.best_rows and self.settings.keep_best):
+            return None
+        if self.niches or self.settings.evict == "worst":  # under "worst" the best of all go last anyway
+            return self.niches
+        return KeptBest(self.rows, self.best_rows, self.settings.keep_best)
 
     def close(self) -> None:
         for part in (self.rows, self.pools, self.priorities):
@@ -85,7 +96,8 @@ class LiveBuffer:
                 return np.full(len(rows), score_keys.UNRANKED)
             return score_keys.merits(rows.stored((name,)), rows.absent((name,)), goal)
 
-        return [Derived(MERIT, [(name,)], merits)]
+        niche = [niche_column(self.settings.niche, self.entry.specs)] if self.settings.niche else []
+        return [Derived(MERIT, [(name,)], merits), *niche]
 
     def scores(self, merits: Array) -> Array:
         dtype = next((spec.dtype for spec in self.rows.layout.specs if spec.path == (self.settings.score,)), "")
@@ -126,7 +138,7 @@ class LiveBuffer:
     def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
         """`calls` says how the rows were grouped when the user gave them."""
         settings = self.settings
-        ranked = settings.evict == "worst" or settings.keep_best
+        ranked = settings.evict == "worst" or settings.keep_best or settings.objectives
         order_matters = bool(ranked and settings.budget and rows.blobs)
         if self.embeddings:
             rows = self.embeddings.encoded(rows)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import label
 from replaydb._core.rows.fields import Spec, check_specs, merge
-from replaydb._core.settings import OWN_FIELDS, Kind, Settings
+from replaydb._core.settings import OWN_FIELDS, Kind, Settings, objective_fields, shown_fields
 from replaydb._engine.commit.changes import Mark
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.episode_log import EpisodeLog
@@ -210,10 +210,10 @@ def _other_kind(entry: Entry, wanted: str) -> InvalidInput:
 def _with_learned(entry: Entry, offered: tuple[Spec, ...]) -> tuple[Spec, ...]:
     check_specs(offered)
     specs = merge(entry.specs, offered)
-    if entry.settings.declared and len(specs) > len(entry.specs):
+    if entry.settings.declared and (new := shown_fields(entry.kind, specs[len(entry.specs) :])):
         raise InvalidInput(
-            f"Field {specs[len(entry.specs)].name!r} is not one of the fields declared for {entry.name!r}: "
-            f"{', '.join(spec.name for spec in entry.specs)}."
+            f"Field {new[0].name!r} is not one of the fields declared for {entry.name!r}: "
+            f"{', '.join(spec.name for spec in shown_fields(entry.kind, entry.specs))}."
         )
     return specs
 
@@ -223,14 +223,14 @@ def _opened(entry: Entry | None, request: Open, kind: Kind) -> Plan:
         raise _other_kind(entry, kind)
     changes = request.settings | ({} if request.fields is None else {"declared": True})
     settings = settings_rules.changed(kind, entry.settings if entry else None, changes)
-    own = OWN_FIELDS[kind]
+    own = OWN_FIELDS[kind] + objective_fields(settings)
     specs = entry.specs if entry else own
     if request.fields is None:
         return kind, settings, specs
     declared = {spec.path: spec for spec in request.fields}
     if clash := {spec.path[0] for spec in own} & {path[0] for path in declared}:
         raise settings_rules.reserved_name(min(clash))
-    for spec in specs[len(own) :]:
+    for spec in shown_fields(kind, specs[len(own) :]):
         wanted = declared.get(spec.path)
         if wanted is None or wanted.describe() != spec.describe():
             raise InvalidInput(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from replaydb._core.sql_text import quote
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.study import totals as study_totals
-from replaydb._engine.storage import schema
+from replaydb._engine.storage import history, schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
 from replaydb._protocol import Stats
@@ -47,14 +47,10 @@ class Recount:
         self._queued = self._by_collection("NULL", "count(*)", name_of(schema.queue))
         self._episodes = self._by_collection("NULL", "count(*)", name_of(schema.episodes))
         self._running = self._by_collection("NULL", "count(*)", name_of(schema.claims))
-        best = ", ".join(ledger.BEST_SQL.format(goal) for goal in ("max", "min"))
-        self._ledgers = {
-            collection: totals
-            for collection, *totals in cursor.all(
-                f"SELECT collection, count(DISTINCT digest) FILTER (final), sum({ledger.SIZE_SQL}), {best} "
-                f"FROM {name_of(schema.attempts)} GROUP BY ALL"
-            )
-        }
+        standing = f"""SELECT collection, count(*), max(score) FILTER (source != 'lookup'),
+            min(score) FILTER (source != 'lookup') FROM {history.RESULTS} GROUP BY ALL"""
+        self._results = {collection: totals for collection, *totals in cursor.all(standing)}
+        self._ledger_bytes = self._by_collection("NULL", f"sum({ledger.SIZE_SQL})", name_of(schema.attempts))
 
     def _by_collection(self, part: str, total: str, source: str) -> dict[int, dict[str | None, int]]:
         found: dict[int, dict[str | None, int]] = defaultdict(lambda: defaultdict(int))
@@ -70,7 +66,7 @@ class Recount:
         parts, evicted, settings = self._parts[entry.id], self._evicted[entry.id], entry.settings
         main, compressed = parts.get(None, _Rows()), parts.get(CODES_PART, _Rows())
         pools = [rows for part, rows in parts.items() if part and part.startswith("pool:")]
-        evaluated, ledger_bytes, highest, lowest = self._ledgers.get(entry.id, (0, 0, None, None))
+        evaluated, highest, lowest = self._results.get(entry.id, (0, None, None))
         steps = entry.kind == "episodes" and self._cursor.one(f"SELECT count(*) FROM main.{quote(entry.sql_name)}")
         return Stats(
             entry.name,
@@ -85,7 +81,7 @@ class Recount:
             staged=sum(pool.count for pool in pools),
             staged_dropped=sum(count for part, count in evicted.items() if part and part.startswith("pool:")),
             evaluated=evaluated,
-            ledger_bytes=ledger_bytes,
+            ledger_bytes=self._ledger_bytes[entry.id][None],
             best=highest if settings.goal == "max" else lowest,
             running=self._running[entry.id][None],
             queued=self._queued[entry.id][None],
@@ -134,10 +130,21 @@ class Recount:
         if coded and not arrays:
             yield f"the arrays that decode its {coded:,} embedding codes are missing."
 
+    def _history_problems(self) -> Iterator[str]:
+        for name, count in self._cursor.all(
+            f"""SELECT c.name, count(*) FROM (SELECT collection, number FROM {name_of(schema.attempts)}
+                WHERE {ledger.HAS_FIELDS_SQL}) a
+            FULL JOIN {history.TABLE} h ON (h.collection, h.seq) = (a.collection, a.number)
+            JOIN {name_of(schema.collections)} c ON c.id = coalesce(a.collection, h.collection)
+            WHERE a.number IS NULL OR h.seq IS NULL GROUP BY ALL"""
+        ):
+            yield f"{name!r}: the history and the ledger disagree about the fields of {count:,} results."
+
     def _search_problems(self) -> Iterator[str]:
         searches = [entry for entry in self._entries if entry.kind == "search"]
         if not searches:
             return
+        yield from self._history_problems()
         score, rank = (column.name for column in searches[0].columns[1:3])  # the same in every search
         reference = "(c.settings ->> 'reference')::DOUBLE"
         expected = f"""CASE WHEN {reference} IS NULL THEN NULL WHEN (c.settings ->> 'goal') = 'max'

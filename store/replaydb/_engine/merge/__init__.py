@@ -76,5 +76,6 @@ def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_st
             "To keep those of the store listed first, pass first_state=True (--first-state)."
         )
     cursor.execute(
-        f"INSERT INTO {name_of(schema.state)} SELECT key, arg_min(value, source) FROM ({every}) GROUP BY key"
+        f"INSERT INTO {name_of(schema.state)} SELECT key, arg_min(value, source), arg_min_null(readable, source) "
+        f"FROM ({every}) GROUP BY key"
     )

@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from replaydb._core.arrays import NO_POSITIONS, from_npy, last_of_each, to_npy
+from replaydb._engine.merge import results
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.merge.recoding import RECODED, recode
 from replaydb._engine.merge.studies import copy_study
-from replaydb._engine.storage import catalog, schema
+from replaydb._engine.storage import catalog, history, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
 
@@ -38,6 +39,8 @@ class Copier:
         if entry.vector:
             recode(self._cursor, entry, parts)
         self._rows()
+        if entry.settings.objectives:
+            results.align_objectives(self._cursor, entry)
         if entry.vector:
             self._codes()
         self._cursor.execute("COMMIT")
@@ -93,17 +96,23 @@ class Copier:
             )
         )
         attempts = f"{self._records(schema.attempts, timed)} UNION ALL BY NAME {lost}"
+        order = "moment, source, number, token"
+        cursor.execute(
+            f"""CREATE OR REPLACE TEMP TABLE {results.ORIGINS} AS
+            SELECT *, min(id + id_offset) OVER (PARTITION BY digest) AS new_id FROM (
+                SELECT source, number, row_id AS id, id_offset, digest,
+                    {self._number} + row_number() OVER (ORDER BY {order}) AS new_number FROM ({attempts}))
+            WHERE id IS NOT NULL"""
+        )
+        renamed = f"SELECT t.*, o.new_id FROM ({attempts}) t LEFT JOIN {results.ORIGINS} o USING (source, number)"
+        self._numbered(schema.attempts, renamed, order, row_id="new_id", source="origin")
+        results.reconcile(cursor, self._entry, self._parts)
         cursor.execute(
             f"""CREATE OR REPLACE TEMP TABLE {_ACTIONS} AS
-            SELECT source, row_id AS id, digest, min(min(row_id + id_offset)) OVER same AS new_id,
-                max(place) AS recency, arg_max_null(arg_max_null(score, place), max(place)) OVER same AS score
-            FROM (SELECT *, row_number() OVER (ORDER BY moment, source, number) AS place FROM ({attempts}) WHERE final)
-            GROUP BY source, row_id, digest WINDOW same AS (PARTITION BY digest)"""
+            SELECT o.source, o.id, o.digest, o.new_id, max(o.new_number) AS recency, any_value(r.score) AS score
+            FROM {results.ORIGINS} o JOIN {name_of(schema.attempts)} a ON a.number = o.new_number AND a.final
+            JOIN {history.RESULTS} r ON r.collection = {self._entry.id} AND r.digest = o.digest GROUP BY ALL"""
         )
-        renamed = (
-            f"SELECT t.*, a.new_id FROM ({attempts}) t LEFT JOIN {_ACTIONS} a ON (a.source, a.id) = (t.source, row_id)"
-        )
-        self._numbered(schema.attempts, renamed, "moment, source, number", row_id="new_id", source="origin")
         waiting = f"""FROM ({self._records(schema.queue)}) ANTI JOIN {_ACTIONS} USING (digest)
             QUALIFY row_number() OVER (PARTITION BY digest ORDER BY time, source) = 1"""
         self._numbered(schema.queue, waiting, "time, source, number")

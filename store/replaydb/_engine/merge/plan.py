@@ -13,14 +13,14 @@ from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import Kind, Settings
 from replaydb._engine.merge.sources import InputStore
+from replaydb._engine.storage import history
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
 from replaydb._errors import InvalidInput
 
 # The settings that give rows their meaning.
-_MUST_AGREE = (
-    "score goal reference embedding bits keep_exact quantize_prod group_by group_size frame_stack stack_axis".split()
-)
+_MUST_AGREE = """score goal objectives reference embedding bits keep_exact quantize_prod group_by group_size frame_stack
+    stack_axis""".split()
 
 
 class Part(NamedTuple):
@@ -84,6 +84,9 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
             if (mine.dtype, mine.shape, mine.compress) == (merged.dtype, merged.shape, merged.compress):
                 continue
             values = f"SELECT {'unnest' * (column.form != 'scalar')}({column.name}) AS v FROM {part.rows}"
+            if part.entry.kind == "search" and column in history.field_columns(part.entry):
+                kept = f"{part.source.table(history.TABLE)} WHERE collection = {part.entry.id}"
+                values += f" UNION ALL SELECT {'unnest' * (column.form != 'scalar')}({column.name}) FROM {kept}"
             widens = mine.widens and merged == Spec(mine.path, "float64", mine.shape)
             if not widens or cursor.all(f"FROM ({values}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"):
                 other, theirs = next((o, s) for o in parts for s in o.entry.specs if s.path == mine.path and s != mine)

@@ -84,6 +84,8 @@ def _gather(duck: duckdb.DuckDBPyConnection, sql: str, fetch: Fetch) -> list[str
     mentions = mentions_of(Cursor(duck), sql)
     if not mentions.schemas.isdisjoint([schema.CATALOG_SCHEMA, schema.ROWS_SCHEMA]):
         raise QueryFailed("A shard's private tables cannot be read across shards. Use the views.")
+    if schema.HISTORY_SCHEMA in mentions.schemas:
+        raise QueryFailed("Shards have no history views. Use search.history() or meta.ledger, or merge the shards.")
     tables, words = mentions.tables, None if mentions.reads_unnamed else mentions.words
     if _BEST[1] in tables:
         tables.add(_COLLECTIONS[1])

@@ -22,7 +22,7 @@ _TABLE_FUNCTIONS = frozenset(
 _BARRED_FUNCTIONS = frozenset(["json_serialize_plan", "nextval", "setval", "write_log"])
 _QUALIFIERS = frozenset(
     f"{store_file.ALIAS} {schema.CATALOG_SCHEMA} {schema.ROWS_SCHEMA} {schema.VIEWS_SCHEMA} "
-    "main temp system information_schema pg_catalog".split()
+    f"{schema.HISTORY_SCHEMA} main temp system information_schema pg_catalog".split()
 )
 
 

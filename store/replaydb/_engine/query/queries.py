@@ -129,6 +129,11 @@ class Queries:
         seqs.sort()
         return seqs.compress(np.diff(seqs, prepend=seqs[0] - 1) != 0)
 
+    def table(self, client: str, sql: str, params: Any) -> Any:
+        """A whole result in memory, under the limits and the token of a filter."""
+        with self._guarded(client, Query(client, sql, params, {}, FILTER_SECONDS)) as running:
+            return _batches(running.reader.cursor, sql, params).read_all()
+
     def cancel(self, token: str) -> None:
         for query in list(self._running):
             query.unwanted |= query.token == token

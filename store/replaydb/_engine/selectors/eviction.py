@@ -8,7 +8,7 @@ from replaydb._core.arrays import Array
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.selectors.eviction_order import EvictionOrder, Order
-from replaydb._engine.selectors.top_k import BestRows
+from replaydb._engine.selectors.kept import Kept
 from replaydb._engine.storage.sql_order import SqlOrder
 
 
@@ -27,8 +27,8 @@ class EvictionPolicy(Protocol):
         """These were popped but not evicted, and take their places again."""
 
 
-# Each is given the rows, the means to order them, their best rows if they have a score, and `keep_best`.
-POLICIES: dict[str, Callable[[RowSet, SqlOrder, BestRows | None, int], EvictionPolicy]] = {
+# Each is given the rows, the means to order them, and those that are evicted last.
+POLICIES: dict[str, Callable[[RowSet, SqlOrder, Kept | None], EvictionPolicy]] = {
     "lru": partial(EvictionOrder, Order(lambda index: index.tick)),
     "fifo": partial(EvictionOrder, Order(lambda index: index.seq)),
     "none": partial(EvictionOrder, Order(lambda index: index.seq)),  # never asked, since writers wait for room

@@ -9,7 +9,7 @@ import numpy as np
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.rows.index import Index
 from replaydb._engine.rows.rowset import RowSet, Watcher
-from replaydb._engine.selectors.top_k import BestRows
+from replaydb._engine.selectors.kept import Kept
 from replaydb._engine.storage.sql_order import SqlOrder
 
 _FEW = 8
@@ -24,12 +24,9 @@ class Order(NamedTuple):
 
 
 class EvictionOrder(Watcher):
-    def __init__(
-        self, order: Order, rowset: RowSet, sql_order: SqlOrder, best_rows: BestRows | None, keep_best: int
-    ) -> None:
-        self._index, self._sql_order, self._best_rows = rowset.index, sql_order, best_rows
+    def __init__(self, order: Order, rowset: RowSet, sql_order: SqlOrder, last: Kept | None) -> None:
+        self._index, self._sql_order, self._last = rowset.index, sql_order, last
         self._column, self._reversed = order
-        self._keep_best = 0 if self._reversed else keep_best  # under "worst" the best go last anyway
         self.renumbered()
         rowset.watchers.append(self)
 
@@ -38,24 +35,25 @@ class EvictionOrder(Watcher):
         self._next = 0
         self._late: list[tuple[int, int]] = []  # a heap of rows that belong before the queue's end
         self._kept: set[int] = set()
-        self._kept_version = -1
 
     def pop(self, count: int) -> Array:
         """Up to `count` rows in order, and at least one. The caller removes them or gives them back."""
-        if self._keep_best:
-            self._refresh_kept()
+        if self._last:
+            self.give_back(self._last.refresh())
+            self._kept = self._last.positions
+            if len(self._kept) == self._index.count:
+                return self._last.last_resort(count)  # the limit wins
         while True:
             if self._next < len(self._queue) or self._late:
                 victims = self._pop_singly(count) if self._late or count < _FEW else self._pop_many(count)
                 if len(victims):
                     return victims
             elif not self._refill(count):
-                assert self._best_rows is not None
-                return self._best_rows.top(self._index.count)[::-1][:count]  # the limit wins over keep_best
+                raise LookupError("No row can be evicted, although some are not kept")
 
     def upcoming(self, count: int) -> Array:
         """Up to `count` of the rows that `pop` would give next, whatever is added first, if no row is kept back."""
-        if self._reversed or self._late:
+        if self._reversed or self._late or self._last:
             return NO_POSITIONS
         span = slice(self._next, self._next + 16 * count)
         positions = self._queue[span]
@@ -93,13 +91,6 @@ class EvictionOrder(Watcher):
 
     def _keys(self, where: Array | slice) -> Array:
         return ~self._values()[where] if self._reversed else self._values()[where]
-
-    def _refresh_kept(self) -> None:
-        assert self._best_rows is not None
-        if self._kept_version != self._best_rows.version:
-            kept = set(self._best_rows.top(self._keep_best).tolist())
-            self.give_back(np.array(list(self._kept - kept), np.int64))
-            self._kept, self._kept_version = kept, self._best_rows.version
 
     def _refill(self, count: int) -> bool:
         index = self._index

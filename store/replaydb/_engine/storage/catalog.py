@@ -9,28 +9,30 @@ import sqlalchemy as sa
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import Kind, Settings
 from replaydb._core.sql_text import distinct_name, fold
-from replaydb._engine.storage import schema, views
+from replaydb._engine.storage import history, schema, views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import SEARCHES_TABLE, Entry
-from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL
+from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, add_columns
 from replaydb._errors import InvalidInput
 
-_MOST_COLUMN_VERSIONS = 50_000  # at about 500 bytes each
 _NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)
 
 
-def load(cursor: Cursor) -> dict[str, Entry]:
+def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
+    """Every entry by name, or just the one whose id is `only`."""
+    of_fields, of_entries = sa.select(schema.fields), sa.select(schema.collections)
+    if only is not None:
+        of_fields = of_fields.where(schema.fields.c.collection == only)
+        of_entries = of_entries.where(schema.collections.c.id == only)
     fields = defaultdict(list)
     for collection, _, path, dtype, shape, compress, widens, column in cursor.all(
-        sa.select(schema.fields).order_by(schema.fields.c.position)
+        of_fields.order_by(schema.fields.c.position)
     ):
         spec = Spec(tuple(msgspec.json.decode(path)), dtype, tuple(msgspec.json.decode(shape)), compress, widens)
         fields[collection].append((spec, column))
     entries = {}
-    for number, name, kind, sql_name, table, settings in cursor.all(
-        sa.select(schema.collections).order_by(schema.collections.c.id)
-    ):
+    for number, name, kind, sql_name, table, settings in cursor.all(of_entries.order_by(schema.collections.c.id)):
         shared = table == SEARCHES_TABLE
         columns = tuple(Column(spec, column, Column.form_for(spec, shared)) for spec, column in fields[number])
         stored = msgspec.json.decode(settings, type=Settings)
@@ -65,30 +67,18 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
         taken.add(column.name)
     entry = replace(old, settings=settings, columns=tuple(columns))
     had, stored = {column.name for column in old.stored_columns}, entry.stored_columns
-    _add_columns(cursor, entry, [column for column in stored if column.name not in had])
+    add_columns(cursor, entry.table_name, [column for column in stored if column.name not in had])
+    if entry.kind == "search":
+        history.create(cursor, entry)
     for before, after in zip(old.columns, columns, strict=False):
         if before.name != after.name and after in stored:
-            _widen(cursor, entry, before, after)
+            for table in [entry.table_name] + [history.TABLE] * (entry.kind == "search"):
+                _widen(cursor, table, entry, before, after)
     if settings.reference != old.settings.reference:
         _rerank(cursor, entry)
     _write_entry(cursor, entry)
     views.create(cursor, entry)
     return entry
-
-
-def _add_columns(cursor: Cursor, entry: Entry, wanted: list[Column]) -> None:
-    """Each ALTER keeps a version of all the table's columns until the commit, so for many the table is copied."""
-    if not wanted:
-        return
-    table = entry.table_name
-    present = set(cursor.duck.sql(f"FROM {table}").columns)  # another search may have added some
-    new = [column for column in wanted if column.name not in present]
-    if len(new) * (len(present) + len(new)) <= _MOST_COLUMN_VERSIONS:
-        for column in new:
-            cursor.execute(f"ALTER TABLE {table} ADD COLUMN {column.name} {column.sql_type}")
-        return
-    blanks = ", ".join(f"NULL::{column.sql_type} AS {column.name}" for column in new)
-    cursor.duck.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT *, {blanks} FROM {table}")
 
 
 def _write_entry(cursor: Cursor, entry: Entry) -> None:
@@ -109,19 +99,18 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _widen(cursor: Cursor, entry: Entry, before: Column, after: Column) -> None:
+def _widen(cursor: Cursor, table: str, entry: Entry, before: Column, after: Column) -> None:
     scope = f"collection = {entry.id}"
     values = before.name if before.form == "scalar" else f"unnest({before.name})"
     inexact = cursor.one(
-        f"SELECT v FROM (SELECT {values} AS v FROM {entry.table_name} WHERE {scope}) "
-        "WHERE v::DOUBLE::HUGEINT != v LIMIT 1"
+        f"SELECT v FROM (SELECT {values} AS v FROM {table} WHERE {scope}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"
     )
     if inexact is not None:
         raise InvalidInput(
             f"Field {before.spec.name!r} is int64 and holds {inexact}, which float64 would round, so it cannot "
             "widen to take a float. Give an integer, or use another field."
         )
-    cursor.execute(f"UPDATE {entry.table_name} SET {after.name} = {before.name}, {before.name} = NULL WHERE {scope}")
+    cursor.execute(f"UPDATE {table} SET {after.name} = {before.name}, {before.name} = NULL WHERE {scope}")
 
 
 def _rerank(cursor: Cursor, entry: Entry) -> None:
@@ -148,6 +137,7 @@ def drop(cursor: Cursor, entry: Entry) -> None:
         cursor.execute(sa.insert(schema.counters).values((schema.DROPPED_STUDY, entry.id)))
     if entry.shared:
         clear(cursor, entry)
+        history.drop(cursor, entry)
     else:
         cursor.execute(f"DROP TABLE {entry.table_name}")
     for table in schema.metadata.tables.values():

@@ -13,7 +13,7 @@ import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.sql_text import literal, quote
-from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage import history, schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
 from replaydb._engine.storage.entry import Entry
@@ -31,6 +31,7 @@ _SIZES = {
     name_of(schema.arrays): "octet_length(value)",
     name_of(schema.queue): "strlen(action)",
     name_of(schema.trials): "strlen(params) + strlen(distributions) + strlen(user_attrs) + strlen(system_attrs)",
+    name_of(schema.attempts): "128 + coalesce(strlen(action), 0)",
 }
 
 
@@ -55,7 +56,12 @@ class RowGroups:
         sharers: dict[str, list[Entry]] = defaultdict(list)
         for entry in list(self._entries.values()):
             sharers[entry.table_name].append(entry)
-        return {table: _row_size(entries) for table, entries in sharers.items()}
+            if entry.kind == "search":
+                sharers[history.TABLE].append(entry)
+        sizes = {table: _row_size(entries) for table, entries in sharers.items()}
+        if history.TABLE in sizes:  # a ledger's actions may be long
+            sizes[name_of(schema.attempts)] = _SIZES[name_of(schema.attempts)]
+        return sizes
 
     def are_wide(self, cursor: Cursor) -> bool:
         """Whether some table's largest rows, read together, would take much of DuckDB's memory."""

@@ -18,10 +18,26 @@ SYSTEM_COLUMNS_DDL = (
 )
 CHUNK_BYTES = 8 * 2**20  # how much of a large read or write is converted at a time
 
+_MOST_COLUMN_VERSIONS = 50_000  # at about 500 bytes each
+
 
 def scope_of(collection: int, part: str | None) -> str:
     """The condition that selects one set's rows, or its entries in the catalog's tables."""
     return f"collection = {collection} AND part {'IS NULL' if part is None else '= ' + literal(part)}"
+
+
+def add_columns(cursor: Cursor, table: str, wanted: list[Column]) -> None:
+    """Each ALTER keeps a version of all the table's columns until the commit, so for many the table is copied."""
+    if not wanted:
+        return
+    present = set(cursor.duck.sql(f"FROM {table}").columns)  # another search may have added some
+    new = [column for column in wanted if column.name not in present]
+    if len(new) * (len(present) + len(new)) <= _MOST_COLUMN_VERSIONS:
+        for column in new:
+            cursor.execute(f"ALTER TABLE {table} ADD COLUMN {column.name} {column.sql_type}")
+        return
+    blanks = ", ".join(f"NULL::{column.sql_type} AS {column.name}" for column in new)
+    cursor.duck.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT *, {blanks} FROM {table}")
 
 
 class RowTable:

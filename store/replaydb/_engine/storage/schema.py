@@ -12,6 +12,7 @@ REVISION = "0002"
 CATALOG_SCHEMA = "_replaydb"
 ROWS_SCHEMA = "_replaydb_rows"  # tables of users' fields, which `fields` describes
 VIEWS_SCHEMA = "meta"
+HISTORY_SCHEMA = "history"  # a view of each search's results
 
 # Names in `counters`.
 NEXT_ID = "next_id"  # no row id from here on has been given out
@@ -35,7 +36,7 @@ fields = _table(
 )  # fmt: skip
 counters = _table("counters", name=_TEXT, value=_INT)
 receipts = _table("receipts", client=_TEXT, last_write=_INT, time=_INT)
-state = _table("state", key=_TEXT, value=_BLOB)
+state = _table("state", key=_TEXT, value=_BLOB, readable=_TEXT)
 usage = _table(
     "usage", number=_INT, collection=_INT, part=_TEXT, kind=_TEXT, seqs=_BLOB, marks=_BLOB, repeats=_BLOB, peak=_REAL
 )  # fmt: skip
@@ -45,7 +46,9 @@ evictions = _table(
 )  # fmt: skip
 attempts = _table(
     "attempts", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, status=_TEXT, source=_TEXT, final=_BOOL,
-    score=_REAL, row_id=_INT, worker=_TEXT, token=_TEXT, started=_INT, finished=_INT, error=_TEXT,
+    score=_REAL, row_id=_INT, worker=_TEXT, token=_TEXT, started=_INT, finished=_INT, error=_TEXT, form=_TEXT,
+    parents=_BLOB, repeats=_INT, mean=_REAL, spread=_REAL, objectives=_TEXT, program=_TEXT, replay=_BOOL,
+    kept_bytes=_INT, withdrawal=_TEXT,
 )  # fmt: skip
 claims = _table(
     "claims", token=_TEXT, collection=_INT, digest=_BLOB, action=_TEXT, started=_INT, client=_TEXT, worker=_TEXT,
@@ -55,7 +58,8 @@ leases = _table(
     "leases", token=_TEXT, collection=_INT, ids=_BLOB, room_rows=_INT, room_bytes=_INT, started=_INT, client=_TEXT,
     worker=_TEXT, process=_TEXT,
 )  # fmt: skip
-queue = _table("queue", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, time=_INT)
+queue = _table("queue", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, time=_INT, form=_TEXT, priority=_REAL)
+action_types = _table("action_types", collection=_INT, types=_TEXT)
 episodes = _table(
     "episodes", episode=_INT, collection=_INT, stream=_TEXT, status=_TEXT, length=_INT, total_reward=_REAL,
     started=_INT, ended=_INT, client=_TEXT, worker=_TEXT, process=_TEXT,

@@ -6,9 +6,11 @@ from pathlib import Path
 import duckdb
 import msgspec
 
-from replaydb._engine.storage import catalog, schema, store_file, views
-from replaydb._engine.storage.cursor import Cursor, name_of
+from replaydb._core import state_codec
+from replaydb._engine.storage import catalog, history, schema, store_file, views
+from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._errors import BadFile, StorageFailed
+from replaydb._protocol import USER_STATE
 
 
 def needs_upgrade(path: Path) -> bool:
@@ -53,6 +55,10 @@ def migrate_open(duck: duckdb.DuckDBPyConnection, path: Path) -> None:
         with migrate.upgrading(cursor.duck):
             for entry in catalog.load(cursor).values():  # they follow from the catalog, so no revision writes them
                 views.create(cursor, entry)
+                if entry.kind == "search":
+                    history.learn_action_types(cursor, entry.id)
+                    history.create(cursor, entry)
+            _make_state_readable(cursor)
             _adopt_claim_notes(cursor, store_file.claim_notes_of(path))
     except (duckdb.Error, DBAPIError) as error:
         raise _failed(path, error) from error
@@ -67,6 +73,14 @@ def create(path: Path, scratch: Path) -> None:
     draft = scratch / "new.duckdb"
     upgrade(draft)
     store_file.replace(draft, path)
+
+
+def _make_state_readable(cursor: Cursor) -> None:
+    state = name_of(schema.state)
+    small = f"starts_with(key, '{USER_STATE}:') AND octet_length(value) <= {state_codec.LARGEST_READABLE}"
+    if rows := cursor.all(f"SELECT key, value FROM {state} WHERE {small} AND readable IS NULL"):
+        with cursor.given(name=[key for key, _ in rows], text=[state_codec.readable(value) for _, value in rows]):
+            cursor.execute(f"UPDATE {state} SET readable = text FROM {GIVEN} WHERE key = name")
 
 
 class _NotedClaim(msgspec.Struct):

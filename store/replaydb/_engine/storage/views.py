@@ -42,6 +42,8 @@ def create(cursor: Cursor, entry: Entry) -> None:
     if entry.kind == "study":
         return study_views.create(cursor, entry.id)
     fields = nest((column.spec.path, column.readable("r")) for column in entry.stored_columns)
+    if entry.kind == "search":
+        fields.pop("action", None)  # the field that holds the actions' forms
     code = {"_code": fields.pop("_code")} if entry.vector else {}
     source = f"{entry.table_name} r WHERE r.collection = {entry.id} AND r.part IS NULL"
     if isinstance(score := fields.get(entry.settings.score or ""), str):
@@ -58,7 +60,7 @@ def create(cursor: Cursor, entry: Entry) -> None:
         **code,
     }
     taken = {"_id", *system}
-    selected = [f"{_expression(value)} AS {quote(distinct_name(name, taken))}" for name, value in fields.items()]
+    selected = [f"{expression(value)} AS {quote(distinct_name(name, taken))}" for name, value in fields.items()]
     selected = ["r.id AS _id", *selected, *(f"{value} AS {name}" for name, value in system.items())]
     recency = distinct_name(RECENCY, taken)  # a field may have had this name first, and keeps it
     selected.append(f"r.tick AS {quote(recency)}")
@@ -92,9 +94,9 @@ def _steps(entry: Entry, fields: dict[str, Any]) -> tuple[dict[str, Any], str]:
     return fields, source
 
 
-def _expression(value: str | dict[str, Any]) -> str:
+def expression(value: str | dict[str, Any]) -> str:
     if isinstance(value, str):
         return value
     taken: set[str] = set()
-    members = (f"{quote(distinct_name(name, taken))} := {_expression(inner)}" for name, inner in value.items())
+    members = (f"{quote(distinct_name(name, taken))} := {expression(inner)}" for name, inner in value.items())
     return f"struct_pack({', '.join(members)})"

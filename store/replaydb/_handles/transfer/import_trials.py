@@ -1,11 +1,13 @@
 """Choosing which of a file's trials a search records."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from replaydb._core.actions import canonical, digest
+from replaydb._core.actions import canonical, digest, spelled
 from replaydb._core.arrays import Array
 from replaydb._core.structures.digests import DigestMap
 from replaydb._errors import InvalidInput
@@ -18,15 +20,29 @@ def is_exported_search(source: Source) -> bool:
     return _EXPORTED_COLUMNS.issubset(column.path for column in source.columns)
 
 
+def forms_of(actions: list[bytes], as_given: Array) -> list[str | None]:
+    """From an exported search's column `action`, wherever that still agrees with the action string."""
+    forms: list[str | None] = [None] * len(actions)
+    for row, given in enumerate(as_given.tolist()):
+        with suppress(ValueError, RecursionError):
+            text, form = spelled(json.loads(given) if isinstance(given, str) else given)
+            forms[row] = form if form and text == actions[row] else None
+    return forms
+
+
 class BestTrials:
     """For each action, its best trial. Recording them all would let a later, worse run erase the file's best.
 
+    With `every_draw`, all of an action's trials that have a score are chosen instead.
     The trials are read twice, and only a digest and a score for each action are held between.
     """
 
-    def __init__(self, source: Source, trials: Trials, goal: str, is_known: Callable[[bytes], bool]) -> None:
+    def __init__(
+        self, source: Source, trials: Trials, goal: str, is_known: Callable[[bytes], bool], every_draw: bool
+    ) -> None:
         self.best: bytes | None = None  # the digest of the best action of all
-        self.repeats = self.known_failures = 0
+        self.repeats = self.known_failures = self.further_draws = 0
+        self._every_draw = every_draw
         self._source, self._trials, self._is_known = source, trials, is_known
         self._sign = 1 if goal == "max" else -1
         self._winners = DigestMap(b"", np.zeros(0), np.zeros(0, np.int64))
@@ -54,6 +70,9 @@ class BestTrials:
             if self.repeats:
                 winners = (self._winners.get(digest(action)) for action in actions)
                 keep[:] = [winner is not None and winner[1] == number for number, winner in enumerate(winners, start)]
+            if self._every_draw:
+                self.further_draws += int((~keep & ~np.isnan(batch.scores)).sum())
+                keep |= ~np.isnan(batch.scores)
             for row in np.flatnonzero(keep & np.isnan(batch.scores)):
                 if self._is_known(digest(actions[row])):  # a failure must not erase a result that was paid for
                     keep[row] = False

@@ -11,9 +11,9 @@ import numpy as np
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import settings as settings_rules
-from replaydb._core.rows.fields import Path, Spec
+from replaydb._core.rows.fields import Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._core.settings import OWN_FIELDS, Kind
+from replaydb._core.settings import FORM, OWN_FIELDS, Kind
 from replaydb._errors import Busy, ConnectionFailed, Error, InvalidInput, NotFound
 from replaydb._files import Source, Trials, optuna_state, score_column
 from replaydb._handles.imported import Imported, Progress
@@ -21,7 +21,7 @@ from replaydb._handles.results import new_token
 from replaydb._handles.sql import run_query
 from replaydb._handles.transfer.exporting import view_name
 from replaydb._handles.transfer.import_fields import FieldPlan
-from replaydb._handles.transfer.import_trials import BestTrials, is_exported_search
+from replaydb._handles.transfer.import_trials import BestTrials, forms_of, is_exported_search
 
 _SCOPE = "imports"
 _POLL_SECONDS = 0.05
@@ -48,9 +48,10 @@ class Import:
     ) -> None:  # fmt: skip
         self._connection, self._source, self._name, self._changes = connection, source, name, dict(changes)
         self._notes: list[str] = []
-        self._sent = self._failed = self._episodes = 0
+        self._sent = self._failed = self._episodes = self._further_draws = 0
         self._most_ids = source.rows
         self._trials: Trials | None = None
+        self._repeats = self._has_forms = False
         if not source.columns:
             raise InvalidInput(f"{source.label} holds no columns and no rows.")
         if source.rows > _MOST_ROWS:
@@ -93,6 +94,8 @@ class Import:
         origin, columns = self._source.origin, trials.field_columns
         if self._exported:
             columns = [c for c in columns if c.path != ("rank",) and (c.path, c.dtype) != (("on_policy",), "bool")]
+            self._has_forms = any(c.path == ("action",) for c in columns)
+            columns = [c for c in columns if c.path != ("action",)]
         if not self._stored and origin and (origin.score, trials.score.name) == ("score", "score"):
             self._changes = {"goal": origin.goal, "reference": origin.reference} | self._changes
         if not self._stored and "goal" not in self._changes and trials.optuna:
@@ -126,13 +129,20 @@ class Import:
         return settings_rules.changed(self._kind, self._stored.settings if self._stored else None, self._changes)
 
     def _held(self) -> tuple[Spec, ...]:
-        return Layout.named(self._stored.layout).specs if self._stored else OWN_FIELDS[self._kind]
+        held = Layout.named(self._stored.layout).specs if self._stored else OWN_FIELDS[self._kind]
+        return merge(held, self._form_field())
 
-    def run(self, again: bool, progress: Progress | None) -> Imported:
+    def _form_field(self) -> tuple[Spec, ...]:
+        return (Spec(FORM, "text"),) * self._has_forms
+
+    def run(self, again: bool, progress: Progress | None, repeats: bool = False) -> Imported:
+        if repeats and not self._trials:
+            raise InvalidInput("--repeats is for a search. Name the columns of the action with --action.")
+        self._repeats = repeats
         call, source = self._connection.call, self._source
         already = Imported(self._name, self._kind, source.rows, already=True)
         earlier = None if again else call(p.GetState(_SCOPE, self._key))
-        if earlier and self._describe() and self._count_held(msgspec.json.decode(earlier, type=Receipt)):
+        if earlier and self._describe() and self._is_in_force(msgspec.json.decode(earlier, type=Receipt)):
             return already
         first = self._connection.take_ids(max(self._most_ids, 1))
         receipt, token = Receipt(first, first + self._most_ids - 1), new_token()
@@ -171,7 +181,7 @@ class Import:
 
     def _changes_for(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
         yield p.Open(self._name, self._kind, self._changes)
-        yield p.Define(self._name, tuple(self._plan.specs.values()))
+        yield p.Define(self._name, (*self._plan.specs.values(), *self._form_field()))
         progress(0, self._source.rows)
         yield from self._writes(receipt, progress)
         progress(self._source.rows, self._source.rows)
@@ -183,9 +193,10 @@ class Import:
             self._sent += len(rows)
             for start in range(0, len(rows), PART_ROWS):
                 part = rows.between(start, start + PART_ROWS).pack()
-                yield (
-                    p.Record(self._name, new_token(), part) if self._trials else p.Append(self._name, part, [len(part)])
-                )
+                if self._trials:
+                    yield p.Record(self._name, new_token(), part, repeat=self._repeats)
+                else:
+                    yield p.Append(self._name, part, [len(part)])
 
     def _plain_rows(self, progress: Progress) -> Iterator[Rows]:
         for chunk in self._source.chunks():
@@ -197,13 +208,15 @@ class Import:
             return self._stored is not None and self._connection.call(p.Lookup(self._name, digest)) is not None
 
         total = self._source.rows
-        chosen = BestTrials(self._source, trials, self._settings().goal, is_known)
+        chosen = BestTrials(self._source, trials, self._settings().goal, is_known, self._repeats)
         for seen in chosen.choose():
             progress(seen // 2, total)
         for actions, scores, fields in chosen:
             flags = fields.columns.get(("on_policy",)) if ("on_policy",) not in self._plan.specs else None
             own: dict[Path, Any] = {("action_str",): [action.decode() for action in actions], ("score",): scores}
             own["on_policy",] = np.zeros(len(actions), bool) if flags is None else flags
+            if self._has_forms:
+                own[FORM] = forms_of(actions, fields.columns["action",])
             self._failed += int(np.isnan(scores).sum())
             yield self._plan.pack(fields, len(actions), own)
             progress((total + self._sent) // 2, total)
@@ -212,10 +225,14 @@ class Import:
             old_id = self._value(known, self._name, chosen.best.hex())
             receipt.best = -1 if old_id is None else old_id
         self._notes += trials.notes
-        if chosen.repeats:
+        if chosen.repeats and not self._repeats:
             self._notes.append(
-                f"left out {chosen.repeats:,} of the rows for repeating an action; each action keeps its best row"
+                f"left out {chosen.repeats:,} of the rows for repeating an action; each action keeps its best row, "
+                "whereas --repeats would rank it by the mean of all"
             )
+        if self._repeats and chosen.further_draws:
+            self._further_draws = chosen.further_draws
+            self._notes.append(f"{chosen.further_draws:,} of the rows are further draws; each action has their mean")
         if chosen.known_failures:
             self._notes.append(f"left out {chosen.known_failures:,} of the failures: the search has their results")
 
@@ -229,9 +246,12 @@ class Import:
     def _report(self, receipt: Receipt, before: p.Stats | None, latest: int | None) -> Imported:
         after, scored = self._connection.call(p.GetStats(self._name)), self._sent - self._failed
         evicted = after.evicted - (before.evicted if before else 0)
-        replaced = self._sent - (after.evaluated - before.evaluated) if before and self._trials else 0
+        replaced = (
+            self._sent - self._further_draws - (after.evaluated - before.evaluated) if before and self._trials else 0
+        )
         if replaced > 0:
-            self._notes.append(f"the search knew {replaced:,} of the actions already; they now have the file's scores")
+            scores = "the file's scores" + " as further draws" * self._repeats
+            self._notes.append(f"the search knew {replaced:,} of the actions already; they now have {scores}")
         if not evicted:
             kept = scored
         elif replaced > 0:  # those rows have their old ids, and a new time
@@ -241,6 +261,13 @@ class Import:
         notes, read = (*self._source.notes, *self._plan.notes, *self._notes), self._source.rows
         counts = read, kept, evicted, self._failed, read - self._sent
         return Imported(self._name, self._kind, *counts, notes=notes, episodes=self._episodes)
+
+    def _is_in_force(self, receipt: Receipt) -> bool:
+        """Draws would count twice if they were imported again, so for them eviction does not end a receipt."""
+        if not self._repeats:
+            return bool(self._count_held(receipt))
+        query = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND (_id BETWEEN ? AND ? OR _id = ?)"
+        return bool(self._value(query, self._name, receipt.first, receipt.last, receipt.best))
 
     def _count_held(self, receipt: Receipt) -> int:
         query = "SELECT count(*) FROM {} WHERE _id BETWEEN ? AND ? OR _id = ?"

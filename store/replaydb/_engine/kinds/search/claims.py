@@ -9,7 +9,7 @@ from replaydb._engine.commit.changes import ClaimEnded, ClaimGranted, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.holds import Holds
-from replaydb._engine.kinds.search.ledger import Attempt, short
+from replaydb._engine.kinds.search.ledger import Attempt
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 
@@ -23,8 +23,8 @@ class Running:
     started: int
     holder: Holder
 
-    def attempt(self, error: str | None = None) -> Attempt:
-        return Attempt(self.holder.worker, self.token, "claim", self.started, error)
+    def attempt(self, error: str | None = None, program: str | None = None) -> Attempt:
+        return Attempt(self.holder.worker, self.token, "claim", self.started, error, program)
 
 
 class Claims(Holds[Running]):
@@ -41,8 +41,8 @@ class Claims(Holds[Running]):
     def on(self, collection: int, digest: bytes) -> Running | None:
         return self._by_action.get((collection, digest))
 
-    def grant(self, token: str, collection: int, digest: bytes, action: bytes, holder: Holder) -> None:
-        self._hold(claim := Running(token, collection, digest, short(action), now(), holder))
+    def grant(self, token: str, collection: int, digest: bytes, action: str | None, holder: Holder) -> None:
+        self._hold(claim := Running(token, collection, digest, action, now(), holder))
         self._committer.record(ClaimGranted(token, collection, digest, claim.action, claim.started, *holder))
 
     def _hold(self, claim: Running) -> None:

@@ -1,40 +1,51 @@
-"""A search's live state: the replay pool, the ledger, the on-policy window, claims and the queue."""
+"""A search's live state: the replay pool and the on-policy window, kept in step with its archive."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
 from replaydb._core import actions
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array, objects
+from replaydb._core.embedding import check_vectors
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.commit.clients import Holder
+from replaydb._core.settings import FORM
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.search.claims import Claims, Running
-from replaydb._engine.kinds.search.ledger import Attempt, Ledger
-from replaydb._engine.kinds.search.queue import Queue
+from replaydb._engine.kinds.search import recording
+from replaydb._engine.kinds.search.archive import Archive, Arrivals
+from replaydb._engine.kinds.search.claims import Claims
+from replaydb._engine.kinds.search.jobs import Jobs
+from replaydb._engine.kinds.search.ledger import Attempt
+from replaydb._engine.kinds.search.recording import ACTION, ON_POLICY, RANK, SCORE, fill_left_out, rank
+from replaydb._engine.kinds.search.results import COUNTS, HAS_FIELDS, HAS_FORM, STANDS
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.selectors.kept import Kept, KeptFront
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
-from replaydb._errors import GaveUp, InvalidInput
-from replaydb._protocol import Drawn, Granted, Held, Known, Stats
-
-ACTION, SCORE, RANK, ON_POLICY = ("action_str",), ("score",), ("rank",), ("on_policy",)
+from replaydb._errors import InvalidInput
+from replaydb._protocol import Drawn, Stats
 
 
 class LiveSearch(LiveBuffer):
     def __init__(self, context: Context, entry: Entry, claims: Claims) -> None:
         super().__init__(context, entry)
-        self.ledger = Ledger(context, entry.id, self.settings.goal)
-        self._claims = claims
+        self.archive = Archive(context, entry)
+        self.ledger = self.archive.ledger
+        self.jobs = Jobs(context, entry, self.ledger, claims)
         self._window = RowSet(context, entry.table("recent"))
-        self._queue = Queue(context.committer, entry.id)
+        self._has_forms = FORM in self.layout.number
 
     def _load_parts(self, cursor: Cursor) -> None:
-        for part in (self.ledger, self._window, self._queue):
+        for part in (self.archive, self._window, self.jobs.queue):
             part.load(cursor)
+        self.results = self.archive.results
+
+    def _kept(self) -> Kept | None:
+        front = self.archive.front
+        return KeptFront(self.rows, front.ids, super()._kept()) if front else super()._kept()
 
     def close(self) -> None:
         super().close()
@@ -47,8 +58,8 @@ class LiveSearch(LiveBuffer):
     def stats(self) -> Stats:
         ledger = self.ledger
         return msgspec.structs.replace(
-            super().stats(), evaluated=len(ledger.results), ledger_bytes=ledger.nbytes, best=ledger.best,
-            running=self._claims.counts[self.entry.id], queued=len(self._queue),
+            super().stats(), evaluated=ledger.evaluated, ledger_bytes=ledger.nbytes, best=ledger.best,
+            running=self.jobs.running, queued=len(self.jobs.queue),
         )  # fmt: skip
 
     def enforce_limits(self) -> None:
@@ -56,32 +67,89 @@ class LiveSearch(LiveBuffer):
         if (excess := len(self._window) - self.settings.window) > 0:
             self._window.remove(self._window.index.nth(np.arange(excess)))
 
-    # Results
+    # Recording
 
-    def record(self, rows: Rows, attempt: Attempt, replay: bool) -> None:
+    def record(self, rows: Rows, attempt: Attempt, replay: bool, repeat: bool, parents: Sequence[bytes]) -> str:
+        """Returns a note on what the history had to leave out, if anything."""
         rows = self.conformed(rows).take(np.arange(len(rows)))
         if rows.absent(ACTION).any() or rows.absent(SCORE).any():
             raise InvalidInput("A result needs an action and a score.")
-        rows = self.encoded(rows)
-        self._rank(rows)
+        if len(parents) not in (0, len(rows)) or any(len(some) % actions.DIGEST_BYTES for some in parents):
+            raise InvalidInput("The parents do not match the results.")
+        if self.archive.front:
+            self.archive.objectives.check(rows)
+        if self.embeddings:
+            check_vectors(self.embeddings.vector.path[0], rows)
         digests = [actions.digest(action) for action in rows.stored(ACTION)]
-        for start, stop in _runs_without_repeats(digests):
-            self._record_distinct(rows.between(start, stop), digests[start:stop], attempt, replay)
+        self.archive.left_out = ""
+        if len(set(digests)) == len(digests) > 0:
+            self._record_distinct(Arrivals(rows, digests, parents, attempt, replay, repeat))
+            return self.archive.left_out
+        for some in (recording.rounds_of_draws if repeat else recording.runs_without_repeats)(digests):
+            theirs = [parents[n] for n in some] if parents else []
+            self._record_distinct(
+                Arrivals(rows.take(some), [digests[n] for n in some], theirs, attempt, replay, repeat)
+            )
+        return self.archive.left_out
 
-    def _rank(self, rows: Rows) -> None:
-        ranks = actions.ranks(rows.stored(SCORE), self.settings.goal, self.settings.reference)
-        rows.assign(RANK, np.where(np.isnan(ranks), 0, ranks), np.isnan(ranks))
+    def _record_distinct(self, arrivals: Arrivals) -> None:
+        rows, slots = arrivals.rows, [self.results.slots.get(digest) for digest in arrivals.digests]
+        known = {n: self.results.get(slot) for n, slot in enumerate(slots) if slot is not None}
+        standing = [n for n, result in known.items() if result.flags & STANDS]
+        positions, before = np.full(len(rows), -1), NO_POSITIONS
+        if known:
+            rows.ids[list(known)] = [result.id for result in known.values()]
+            positions, before = self.index.find_ids(rows.ids), np.array([slots[n] for n in standing], np.int64)
+        stored = self._with_earlier_fields(rows, positions, np.array(standing, np.int64), before)
+        niches = self.results["niche"][before] if self.niches else NO_POSITIONS
+        uncovered = self.archive.add(arrivals, slots, standing)
+        if stored is not rows:
+            stored.patch(slice(None), rows.conformed(self.layout.only({SCORE, *self.archive.objectives.paths})))
+        rank(stored, self.settings)
+        for digest in arrivals.digests:
+            self.jobs.queue.discard(digest)
+        self._enter(stored, positions, arrivals.replay)
+        self._bring_back(uncovered, niches)
 
-    def _record_distinct(self, rows: Rows, digests: list[bytes], attempt: Attempt, replay: bool) -> None:
+    def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, slots: Array) -> Rows:
+        """Give the rows that had a result its form, and the fields that they leave out. Returns them as stored."""
+        if not len(standing):
+            return self.encoded(rows)
+        evicted = positions[standing] < 0
+        self._inherit_from_history(rows, standing[evicted], slots[evicted])
+        stored = self.encoded(rows)
+        self._inherit_from_pool(stored, positions)
+        if stored is not rows:
+            rows.patch(slice(None), stored.conformed(self.layout.only(stored.layout.number)))
+        return stored
+
+    def _inherit_from_history(self, rows: Rows, which: Array, slots: Array) -> None:
+        paths = [path for path in self.archive.history.paths if rows.absent(path)[which].any()]
+        if self._has_forms:
+            paths.append(FORM)
+            self._clear_forms(rows, which)
+        worth_reading = self.results["flags"][slots] & (HAS_FORM | HAS_FIELDS * (paths != [FORM])) != 0
+        if paths and worth_reading.any():
+            fill_left_out(rows, which[worth_reading], self.archive.read(slots[worth_reading], unlock=False), paths)
+
+    def _inherit_from_pool(self, stored: Rows, positions: Array) -> None:
+        if len(held := np.flatnonzero(positions >= 0)):
+            if self._has_forms:
+                self._clear_forms(stored, held)
+            old = self.rows.read(positions[held], unlock=False)
+            fill_left_out(stored, held, old, stored.layout.number.keys() - {RANK})
+
+    @staticmethod
+    def _clear_forms(rows: Rows, which: Array) -> None:
+        forms, absent = rows.stored(FORM), rows.absent(FORM)
+        forms[which], absent[which] = objects([b""]), True
+        rows.assign(FORM, forms, absent)
+
+    def _enter(self, rows: Rows, positions: Array, replay: bool) -> None:
+        """Bring the pool and the window up to date with these results, which have these positions or -1."""
         on_policy, failed = np.flatnonzero(rows.stored(ON_POLICY)), np.isnan(rows.stored(SCORE))
-        positions = self._adopt_known(rows, digests)
         if self.embeddings:
             self.embeddings.compressed.forget(rows.ids)
-        for digest, action, score, row_id in zip(
-            digests, rows.stored(ACTION), rows.stored(SCORE).tolist(), rows.ids.tolist(), strict=True
-        ):
-            self.ledger.finish(digest, action, score, row_id, attempt)
-            self._queue.discard(digest)
         if len(on_policy):
             self._window.append(rows.take(on_policy))
         held = positions >= 0
@@ -95,42 +163,116 @@ class LiveSearch(LiveBuffer):
         else:
             self.enforce_limits()
 
-    def _adopt_known(self, rows: Rows, digests: list[bytes]) -> Array:
-        """Give known actions their old ids and the fields that were left out. Returns their positions, or -1."""
-        known = {n: result[1] for n, digest in enumerate(digests) if (result := self.ledger.results.get(digest))}
-        if not known:
-            return np.full(len(rows), -1)
-        rows.ids[list(known)] = list(known.values())
-        positions = self.index.find_ids(rows.ids)
-        if len(held := np.flatnonzero(positions >= 0)):
-            old = self.rows.read(positions[held], unlock=False)
-            merged = rows.take(held)
-            for path in rows.layout.number.keys() - {RANK}:
-                if (left_out := merged.absent(path)).any():
-                    values = merged.stored(path).copy()
-                    values[left_out] = old.stored(path)[left_out]
-                    merged.assign(path, values, left_out & old.absent(path))
-            rows.put(held, merged)
-        return positions
-
-    def revisit(self, action: bytes) -> None:
-        if (result := self.ledger.results.get(digest := actions.digest(action))) is None:
+    def revisit(self, action: bytes, form: str) -> None:
+        if (slot := self.results.standing(actions.digest(action))) is None:
             return
-        rows = Rows.blank(self.rows.layout, np.zeros(1, np.int64))
-        for path, value in ((ACTION, action), (SCORE, result[0]), (ON_POLICY, True)):
+        result = self.results.get(slot)
+        rows = Rows.blank(self.rows.layout, np.array([result.id]))
+        for path, value in ((ACTION, action), (SCORE, result.score), (ON_POLICY, True)):
             rows.assign(path, value)
-        self._rank(rows)
-        self._adopt_known(rows, [digest])
+        if form and self._has_forms:
+            rows.assign(FORM, form.encode())
+        if self.archive.front:
+            self.archive.objectives.assign(rows, self.results["objectives"][[slot]])
+        rank(rows, self.settings)
+        self._inherit_from_pool(rows, self.index.find_ids(rows.ids))
         self._window.append(rows)
         self.enforce_limits()
 
-    def lookup(self, digest: bytes) -> Known | None:
-        result = self.ledger.results.get(digest)
-        return None if result is None else Known(result[0])
+    # Correcting
+
+    def admit(self, action: bytes) -> None:
+        """If the action's result was recorded only to be looked up, make an ordinary one of it."""
+        slot = self.results.standing(actions.digest(action))
+        if slot is None or (result := self.results.get(slot)).flags & COUNTS or math.isnan(result.score):
+            return
+        rows = self.archive.read(slots := np.array([slot]), unlock=False)
+        rows.assign(ACTION, action)
+        self.ledger.admit(slot)
+        if self.archive.front:
+            self.archive.front.update(slots, all_new=True)
+        self._readmit(rows)
+
+    def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, tuple[bytes, str]]) -> int:
+        """Withdraw the results that these actions have. `given` has the text and form of any that the caller knows."""
+        standing = {digest: slot for digest in digests if (slot := self.results.standing(digest)) is not None}
+        if not standing:
+            return 0
+        slots = np.array(list(standing.values()))
+        again = self._to_requeue(list(standing), slots, given) if requeue else []
+        ids, niches = self.results["id"][slots], self.results["niche"][slots] if self.niches else NO_POSITIONS
+        self.ledger.withdraw(list(standing), slots, token)
+        for rowset in (self.rows, self._window):
+            live = rowset.index.live()
+            if len(positions := live[np.isin(rowset.index.id[live], ids)]):
+                rowset.remove(positions)
+        if self.embeddings:
+            self.embeddings.compressed.forget(ids)
+        self._bring_back(self.archive.front.update(slots) if self.archive.front else NO_POSITIONS, niches)
+        self.jobs.enqueue([action for action, _ in again], [form for _, form in again], None)
+        return len(slots)
+
+    def _to_requeue(
+        self, digests: list[bytes], slots: Array, given: dict[bytes, tuple[bytes, str]]
+    ) -> list[tuple[bytes, str]]:
+        if given:
+            return [given[digest] for digest in digests]
+        found: list[tuple[bytes, str]] = []
+        for start in range(0, len(slots), step := self.results_at_once()):
+            rows = self.read_results(slots[start : start + step], unlock=False)
+            if rows.absent(ACTION).any():
+                raise InvalidInput(
+                    f"Nothing was withdrawn: {self.entry.name!r} no longer has the text of some of these actions, so "
+                    "it cannot queue them. Give the actions themselves, or withdraw them without requeue."
+                )
+            forms = [form.decode() for form in rows.stored(FORM)] if self._has_forms else [""] * len(rows)
+            found += zip(rows.stored(ACTION), forms, strict=True)
+        return found
+
+    def _bring_back(self, uncovered: Array, niches: Array) -> None:
+        """After a correction, evicted results that are now on the front or lead their niche return to the pool."""
+        if not (len(uncovered) or len(niches)) or not self.evictions.total:
+            return
+        slots = uncovered[self.archive.belongs_in_pool(uncovered)]
+        if len(niches):
+            slots = np.union1d(slots, self.archive.elites(niches))
+        if len(slots := slots[self.index.find_ids(self.results["id"][slots]) < 0]):
+            self._readmit(self.archive.read(slots, unlock=False))
+
+    def _readmit(self, rows: Rows) -> None:
+        rows = rows.take(np.flatnonzero(~rows.absent(ACTION) & (self.index.find_ids(rows.ids) < 0)))
+        rows.assign(ON_POLICY, False)
+        if self.embeddings:
+            self.embeddings.compressed.forget(rows.ids)
+        self.append(rows, [1] * len(rows))
+
+    # Reading
+
+    def read_results(self, slots: Array, *, unlock: bool) -> Rows:
+        """Distinct results: whole from the pool if they are held, and otherwise from the history."""
+        rows = Rows.blank(self.layout, self.results["id"][slots])
+        positions = self.index.find_ids(rows.ids)
+        if len(held := np.flatnonzero(positions >= 0)):
+            rows.put(held, self.decoded(self.rows.read(positions[held], unlock=False, admit=False)))
+        if len(others := np.flatnonzero(positions < 0)):
+            rows.put(others, self.archive.read(slots[others], unlock=unlock))
+        return rows
+
+    def has_fields(self, slot: int) -> bool:
+        """Whether there may be any to read."""
+        if not (self.archive.history.paths or self.embeddings):
+            return False
+        result = self.results.get(slot)
+        return bool(result.flags & HAS_FIELDS or self.index.find_ids(np.array([result.id]))[0] >= 0)
+
+    def results_at_once(self) -> int:
+        """How many results make a piece of a large read."""
+        each = max(self.ledger.nbytes // max(self.results.slots.end, 1), self.rows.nbytes // max(len(self), 1))
+        return max(1, 2**24 // (each + self.layout.width))
 
     def contains(self, digest: bytes) -> bool:
-        result = self.ledger.results.get(digest)
-        return result is not None and bool(self.index.find_ids(np.array([result[1]]))[0] >= 0)
+        slot = self.results.standing(digest)
+        return slot is not None and bool(self.index.find_ids(self.results["id"][[slot]])[0] >= 0)
 
     def recent(self, count: int) -> Drawn:
         size = len(self._window)
@@ -143,61 +285,3 @@ class LiveSearch(LiveBuffer):
         scores = self.scores(self.index[MERIT][positions])
         qualified: Array = positions[actions.ranks(scores, self.settings.goal, self.settings.reference) >= min_rank]
         return qualified
-
-    # Claims
-
-    def claim(self, token: str, action: bytes, holder: Holder) -> Known | Granted | Held:
-        digest = actions.digest(action)
-        running = self._claims.on(self.entry.id, digest)
-        if running and running.token == token:
-            return Granted(b"")
-        if known := self.lookup(digest):
-            return known
-        if running:
-            return Held(f"{running.holder.worker} to finish evaluating the same action")
-        if (lost := self.ledger.setbacks[digest, "lost"]) >= self.settings.max_attempts:
-            raise GaveUp(
-                f"{lost} workers have died while evaluating {action[:200].decode(errors='replace')}. Record a "
-                "score for it (NaN marks it failed), or raise the search's max_attempts to try again."
-            )
-        self._grant(token, digest, action, holder)
-        return Granted(b"")
-
-    def take(self, token: str, holder: Holder) -> Granted | Held | None:
-        if running := self._claims.by_token.get(token):
-            return Granted(self._queue.action(running.digest))
-        setbacks, limit = self.ledger.setbacks, self.settings.max_attempts
-        digest = self._queue.first_free(
-            lambda digest: self._claims.on(self.entry.id, digest),
-            lambda digest: setbacks[digest, "lost"] + setbacks[digest, "failed"] >= limit,
-        )
-        if digest is None:
-            return None if self._queue.exhausted else Held("the queued actions that other workers are evaluating")
-        self._grant(token, digest, self._queue.action(digest), holder)
-        return Granted(self._queue.action(digest))
-
-    def _grant(self, token: str, digest: bytes, action: bytes, holder: Holder) -> None:
-        if self._claims.has_ended(token) or token in self._claims.by_token:
-            raise InvalidInput("The claim's token has been used before.")
-        self._claims.grant(token, self.entry.id, digest, action, holder)
-
-    def abandon(self, claim: Running, status: str, error: str | None) -> None:
-        self._claims.end(claim.token)
-        self.ledger.abandon(claim.digest, claim.action, status, claim.attempt(error))
-
-    def enqueue(self, encoded: list[bytes]) -> int:
-        unknown = ((d, action) for action in encoded if self.ledger.results.get(d := actions.digest(action)) is None)
-        added = sum(self._queue.add(digest, action) for digest, action in unknown)
-        self.context.announce()
-        return added
-
-
-def _runs_without_repeats(digests: list[bytes]) -> Iterator[tuple[int, int]]:
-    start, seen = 0, set[bytes]()
-    for offset, digest in enumerate(digests):
-        if digest in seen:
-            yield start, offset
-            start, seen = offset, set()
-        seen.add(digest)
-    if digests:
-        yield start, len(digests)

@@ -1,7 +1,8 @@
 """A search's durable queue of actions to evaluate."""
 
-from collections import OrderedDict
+import heapq
 from collections.abc import Callable
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,19 +12,31 @@ from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 
 
+class Queued(NamedTuple):
+    """They sort in the order in which they are handed out."""
+
+    urgency: float  # minus its priority
+    number: int
+    digest: bytes
+    action: bytes
+    form: str
+
+
 class Queue:
-    """An action stays until it has a result, so a worker's death cannot lose it."""
+    """An action stays until it has a result or is cancelled, so a worker's death cannot lose it."""
 
     def __init__(self, committer: Committer, collection: int) -> None:
         self._committer, self._collection = committer, collection
-        self._waiting: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
-        self._given_up: dict[bytes, tuple[int, bytes]] = {}
+        self._waiting: dict[bytes, Queued] = {}
+        self._given_up: dict[bytes, Queued] = {}
+        self._order: list[Queued] = []  # a heap, which also has entries that have left
 
     def load(self, cursor: Cursor) -> None:
         queue = schema.queue.c
-        stored = sa.select(queue.number, queue.digest, queue.action).where(queue.collection == self._collection)
-        for number, digest, action in cursor.all(stored.order_by(queue.number)):
-            self._waiting[digest] = number, action.encode()
+        stored = sa.select(queue.priority, queue.number, queue.digest, queue.action, queue.form)
+        for priority, number, digest, action, form in cursor.all(stored.where(queue.collection == self._collection)):
+            self._waiting[digest] = Queued(-(priority or 0.0), number, digest, action.encode(), form or "")
+        self._order = sorted(self._waiting.values())
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._given_up)
@@ -32,30 +45,42 @@ class Queue:
     def exhausted(self) -> bool:
         return not self._waiting
 
-    def action(self, digest: bytes) -> bytes:
-        return self._waiting[digest][1]
+    def get(self, digest: bytes) -> Queued | None:
+        return self._waiting.get(digest) or self._given_up.get(digest)
 
-    def add(self, digest: bytes, action: bytes) -> bool:
-        if digest in self._waiting or digest in self._given_up:
-            return False
-        self._waiting[digest] = (number := self._committer.next_number()), action
-        self._committer.record(ActionQueued(number, self._collection, digest, action.decode(), now()), len(action))
-        return True
+    def add(self, digest: bytes, action: bytes, form: str, priority: float | None) -> bool:
+        """Returns whether it is new. One that is queued already moves to the priority, if one is given."""
+        if old := self.get(digest):
+            if priority is None or priority == -old.urgency:
+                return False
+            self.discard(digest)
+            form = old.form
+        entry = self._waiting[digest] = Queued(-(priority or 0.0), self._committer.next_number(), digest, action, form)
+        heapq.heappush(self._order, entry)
+        queued = ActionQueued(entry.number, self._collection, digest, action.decode(), now(), form or None, priority)
+        self._committer.record(queued, len(action))
+        return old is None
 
-    def discard(self, digest: bytes) -> None:
-        if entry := self._waiting.pop(digest, None) or self._given_up.pop(digest, None):
-            self._committer.record(ActionDequeued(entry[0]))
-            self._committer.pending.freed_bytes += len(entry[1])
+    def discard(self, digest: bytes) -> bool:
+        entry = self._waiting.pop(digest, None) or self._given_up.pop(digest, None)
+        if entry:
+            self._committer.record(ActionDequeued(entry.number))
+            self._committer.pending.freed_bytes += len(entry.action)
+            if len(self._order) > 2 * len(self._waiting) + 64:
+                self._order = sorted(self._waiting.values())
+        return entry is not None
 
-    def first_free(self, is_running: Callable[[bytes], object], is_hopeless: Callable[[bytes], bool]) -> bytes | None:
-        hopeless, found = [], None
-        for digest in self._waiting:
-            if is_running(digest):
+    def first_free(self, is_taken: Callable[[bytes], object], is_hopeless: Callable[[bytes], bool]) -> Queued | None:
+        passed, found = [], None
+        while self._order and found is None:
+            entry = heapq.heappop(self._order)
+            if self._waiting.get(entry.digest) is not entry:
                 continue
-            if not is_hopeless(digest):
-                found = digest
-                break
-            hopeless.append(digest)
-        for digest in hopeless:
-            self._given_up[digest] = self._waiting.pop(digest)
+            if is_hopeless(entry.digest):
+                self._given_up[entry.digest] = self._waiting.pop(entry.digest)
+                continue
+            passed.append(entry)
+            found = None if is_taken(entry.digest) else entry
+        for entry in passed:
+            heapq.heappush(self._order, entry)
         return found

@@ -13,6 +13,7 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.query import joins
 from replaydb._engine.query.filters.columns import condition_in, fields_read
 from replaydb._engine.query.filters.simple import simple_test
 from replaydb._engine.query.mentions import MAX_QUERY_BYTES, Mentions, parse_tree
@@ -123,6 +124,7 @@ class Filters:
         collection = self._registry.get(name)
         if (selection := self._kept.get(key)) is None or selection.collection is not collection:
             with self._unlocked(collection):
+                filter = joins.on_the_pool(collection.entry, self._queries.mentions, filter)
                 condition = self._condition(filter_query(collection.entry.sql_name, filter))
             if (selection := self._kept.get(key)) is None or selection.collection is not collection:
                 selection = self._kept[key] = Selection(collection, filter, condition, self._as_float)

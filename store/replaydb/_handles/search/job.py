@@ -1,20 +1,20 @@
 """Job: the right to evaluate one action."""
 
-import json
 import math
 import sys
 import traceback
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from replaydb import _protocol as p
-from replaydb._connection.interface import Connection
 from replaydb._core.rows.packing import Values
+from replaydb._core.search.forms import as_given
 from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
-from replaydb._handles.encoder import Encoder
-from replaydb._handles.results import Fields, Result, record_of, score_of
-from replaydb._handles.salvage import remainders
+from replaydb._handles.results import Fields, Result, Score
+from replaydb._handles.search.recorder import Recorder, Spelled, parent_digests
+from replaydb._handles.search.salvage import remainders
 
 
 class Job:
@@ -24,47 +24,45 @@ class Job:
     attempt that may be tried again.
     """
 
-    def __init__(self, connection: Connection, encoder: Encoder, name: str, token: str, action: bytes) -> None:
-        self._connection, self._encoder, self._name, self._token, self._action = (
-            connection,
-            encoder,
-            name,
-            token,
-            action,
-        )
+    def __init__(
+        self, recorder: Recorder, token: str, action: Spelled, is_draw: bool = False, parents: bytes = b""
+    ) -> None:
+        self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
+        self._token, self._action, self._is_draw, self._parents = token, action, is_draw, parents
         self._ended = False
 
     @property
     def action(self) -> Any:
-        """The action, as decoded from its canonical JSON."""
-        return json.loads(self._action)
+        """The action as it was given, with lists for its tuples and arrays."""
+        return as_given(*self._action)
 
     def done(
-        self, score: float | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True, *,
-        state: Fields = None,
-    ) -> float:  # fmt: skip
+        self, score: Score | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True, *,
+        state: Fields = None, parents: Iterable[Any] | None = None,
+    ) -> Any:  # fmt: skip
         """Commit the result, with the options of `Search.record`, and return the score."""
+        if parents is not None:
+            self._parents = parent_digests(parents, self._action[0])
         return self._finish(score, fields, on_policy, replay, state, None)
 
     def _check_room(self, values: Values) -> None:
-        """Refuse, before it is paid for, an evaluation whose action or fields could not be stored."""
-        self._encoder.current().row(values | {("action_str",): self._action.decode()})
+        self._recorder.check_room(self._action, values)
 
     def _done_for_good(
-        self, result: float | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True,
+        self, result: Score | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True,
         state: Fields = None,
-    ) -> float:  # fmt: skip
+    ) -> Score:  # fmt: skip
         """For a caller that cannot try again: a score that has been paid for outlives the refusal of the rest.
 
         Raises InvalidInput if anything was left out. The job has ended if the score was recorded.
         """
         try:
-            return self.done(result, fields, on_policy, replay, state=state)
+            return self._finish(result, fields, on_policy, replay, state, None)
         except InvalidInput as error:
-            if not isinstance(result, Result):
+            if not isinstance(result, Result | Mapping):
                 raise
             refusal = error
-        for remainder, lost in remainders(result, self._encoder):
+        for remainder, lost in remainders(result if isinstance(result, Result) else Result(result), self._recorder):
             message = f"{refusal} The score, {remainder.score}, was recorded without {' and '.join(lost)}."
             try:
                 score = self._finish(remainder, fields, on_policy, replay, state, message if lost else None)
@@ -96,19 +94,21 @@ class Job:
             raise ClaimLost("This job has already been finished or released. To change a score, use search.record().")
 
     def _finish(
-        self, score: float | Result, fields: Fields, on_policy: bool, replay: bool, state: Fields, error: str | None
-    ) -> float:
+        self, score: Score | Result, fields: Fields, on_policy: bool, replay: bool, state: Fields, error: str | None
+    ) -> Score:
         self._check_held()
-        request = record_of(self._connection, self._encoder, self._name, self._action, score, fields, on_policy, state)
+        request = self._recorder.one(self._action, score, fields, on_policy, state)
         request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
+        request.repeat, request.parents = self._is_draw, [self._parents] if self._parents else []
         try:
-            self._connection.call(request)
+            answer = self._connection.call(request)
         except (KeyboardInterrupt, SystemExit):
             with suppress(Error):
                 self._connection.call(request)  # the evaluation has been paid for
             raise
         self._ended = True
-        return score_of(score.score if isinstance(score, Result) else score)
+        self._recorder.note(answer)
+        return self._recorder.score(score.score if isinstance(score, Result) else score)
 
     def _end(self, status: Literal["failed", "released"], error: str | None) -> None:
         self._connection.submit(p.EndClaim(self._name, self._token, status, error))
@@ -129,7 +129,7 @@ class Job:
         raise InvalidType("A job belongs to the process that claimed it. Send job.action, and finish the job here.")
 
     def __repr__(self) -> str:
-        return f"<Job {self._action[:60].decode(errors='ignore')} of {self._name!r}>"
+        return f"<Job {self._action[0][:60].decode(errors='ignore')} of {self._name!r}>"
 
 
 def _is_failure(error: BaseException) -> bool:

@@ -1,0 +1,77 @@
+"""Choosing rows by their niche, or by a SQL expression."""
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._core.arrays import Array
+from replaydb._engine.dispatch import Call, handles
+from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.query import joins
+from replaydb._engine.selectors.weighted import best_by, draw_weighted
+from replaydb._errors import InvalidInput, QueryFailed
+
+
+@handles(p.Elites)
+def elites(call: Call, request: p.Elites) -> p.Drawn:
+    collection = call.store.registry.get(request.name)
+    if collection.niches is None:
+        raise InvalidInput(
+            f"elites needs niches. Name the field that holds them: db.{collection.entry.kind}({request.name!r}, "
+            "niche=...)."
+        )
+    positions = collection.niches.elites(min(request.count, len(collection)))
+    return p.Drawn(collection.deliver(positions, not call.client.readonly).pack())
+
+
+def _values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> tuple[Array, Array]:
+    """The arrival numbers of the rows that pass the filter, and the expression's value for each."""
+    store, expression, where = call.store, request.expression, request.filter.where
+    with store.lock:
+        entry = store.registry.entry(request.name)
+    if entry.kind not in ("buffer", "search"):
+        raise InvalidInput(f"{option} needs a buffer or a search.")
+    source = joins.source(entry, store.queries.mentions, expression, where)
+    query = f"SELECT _seq, (\n{expression}\n)::DOUBLE FROM {source} WHERE (\n{where}\n)"
+    found = store.select(call.client.holder.client, query, request.filter.params)
+    if [str(kind) for kind in found.schema.types] == ["int64", "double"] and not found.column(0).null_count:
+        seqs, first = np.unique(found.column(0).to_numpy(), return_index=True)
+        if len(seqs) == len(found):
+            return seqs, found.column(1).to_numpy()[first]
+    raise QueryFailed(f"{option} must be one SQL expression with a number for each row, such as 'score - 0.1 * cost'.")
+
+
+def _still_held(collection: LiveBuffer, seqs: Array, values: Array) -> tuple[Array, Array]:
+    positions = collection.index.find_seqs(seqs)
+    return positions[positions >= 0], values[positions >= 0]
+
+
+@handles(p.TopBy, locked=False)
+def top_by(call: Call, request: p.TopBy) -> p.Drawn:
+    found = _values(call, request, "by=")
+    with call.store.lock:
+        collection = call.store.registry.get(request.name)
+        best = best_by(*_still_held(collection, *found), request.count, collection.settings.goal)
+        return p.Drawn(collection.deliver(best, not call.client.readonly).pack())
+
+
+@handles(p.WeightedSample, locked=False)
+def weighted_sample(call: Call, request: p.WeightedSample) -> p.Drawn | p.Held:
+    store = call.store
+    if held := _held(call, request):  # until then, the fields that the expression names may not exist
+        return held
+    seqs, weights = _values(call, request, "weight=")
+    with store.lock:
+        collection = store.registry.get(request.name)
+        if reason := collection.rate_limit.holds_sampler(len(collection)):
+            return p.Held(reason)
+        rng = store.context.rng if request.seed is None else np.random.default_rng(request.seed)
+        draw = draw_weighted(request, *_still_held(collection, seqs, weights), rng)
+        collection.count_samples(p.Sample(request.name, request.count), len(draw.positions))
+        return draw.with_rows(collection.deliver(draw.positions, not call.client.readonly).pack())
+
+
+def _held(call: Call, request: p.WeightedSample) -> p.Held | None:
+    with call.store.lock:
+        collection = call.store.registry.get(request.name)
+        reason = collection.rate_limit.holds_sampler(len(collection))
+    return p.Held(reason) if reason else None

@@ -1,0 +1,57 @@
+"""The Pareto front of a search's results, evicted or not, kept up to date by each write."""
+
+import numpy as np
+
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.search import fronts
+from replaydb._engine.kinds.search.results import COUNTS, Results
+
+
+class Front:
+    """A new result is compared with the front alone. Only the correction of a member looks at all the results."""
+
+    def __init__(self, results: Results, goals: list[str]) -> None:
+        self.version = 0
+        self.slots = NO_POSITIONS  # best first by the first objective, then by the second, and so on
+        self._results, self._goals = results, goals
+        self._points: Array = np.zeros((0, len(goals)))
+        self._offer(np.flatnonzero(results["flags"] & COUNTS))
+
+    def ids(self) -> Array:
+        ids: Array = self._results["id"][self.slots]
+        return ids
+
+    def update(self, slots: Array, *, all_new: bool = False) -> Array:
+        """These results have changed. Returns the slots of any others that have come onto the front by it."""
+        uncovered = NO_POSITIONS if all_new else self._remove(slots)
+        self._offer(np.union1d(slots[self._results["flags"][slots] & COUNTS != 0], uncovered))
+        return np.intersect1d(np.setdiff1d(uncovered, slots), self.slots) if len(uncovered) else uncovered
+
+    def _costs(self, slots: Array | slice) -> Array:
+        return fronts.costs(self._results["objectives"][slots], self._goals)
+
+    def _remove(self, slots: Array) -> Array:
+        """Returns the results that only those which left may have been hiding."""
+        if not (gone := np.isin(self.slots, slots)).any():
+            return NO_POSITIONS
+        corner = self._points[gone].min(axis=0)
+        self.slots, self._points = self.slots[~gone], self._points[~gone]
+        self.version += 1
+        behind = (self._costs(slice(None)) >= corner).all(axis=1) & (self._results["flags"] & COUNTS != 0)
+        behind[self.slots] = False
+        return np.flatnonzero(behind)
+
+    def _offer(self, slots: Array) -> None:
+        points = self._costs(slots)
+        if not len(slots) or (len(slots) == 1 and fronts.is_dominated(points[0], self._points)):
+            return
+        if len(slots) == 1:
+            stay = ~fronts.dominated_by(points[0], self._points)
+            slots, points = np.append(self.slots[stay], slots), np.concatenate([self._points[stay], points])
+        else:
+            slots, points = np.append(self.slots, slots), np.concatenate([self._points, points])
+            front = fronts.front_of(points)
+            slots, points = slots[front], points[front]
+        order = np.lexsort((self._results["id"][slots], *points.T[::-1]))
+        self.slots, self._points = slots[order], points[order]
+        self.version += 1

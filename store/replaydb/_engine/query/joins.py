@@ -1,0 +1,40 @@
+"""A condition or an expression on a search's pool may also name a few columns of its history."""
+
+from collections.abc import Callable
+
+from replaydb._core.search.columns import added_names
+from replaydb._core.sql_text import fold, quote
+from replaydb._engine.query.mentions import Mentions
+from replaydb._engine.storage import history
+from replaydb._engine.storage.entry import Entry
+from replaydb._protocol import Filter
+
+_JOINED = ("params", "children", "repeats", "spread", "program")
+
+MentionsOf = Callable[[str], Mentions]
+
+
+def history_columns(entry: Entry, mentions: MentionsOf, *expressions: str) -> dict[str, str]:
+    """Those that the expressions name, each with what it is called in this search."""
+    if entry.kind != "search" or not any(name in text.lower() for text in expressions for name in _JOINED):
+        return {}
+    words = mentions("SELECT " + ", ".join(f"(\n{text}\n)" for text in expressions)).words
+    return {
+        column: name for column, name in added_names(entry.specs).items() if column in _JOINED and fold(name) in words
+    }
+
+
+def source(entry: Entry, mentions: MentionsOf, *expressions: str) -> str:
+    """The FROM clause that the expressions need."""
+    view = f"main.{quote(entry.sql_name)}"
+    if not (names := history_columns(entry, mentions, *expressions).values()):
+        return view
+    return f"{view} JOIN (SELECT _id, {', '.join(map(quote, names))} FROM {history.view_of(entry)}) USING (_id)"
+
+
+def on_the_pool(entry: Entry, mentions: MentionsOf, filter: Filter) -> Filter:
+    """The same filter as a condition on the pool's view alone."""
+    if not history_columns(entry, mentions, filter.where):
+        return filter
+    rows = f"SELECT _seq FROM {source(entry, mentions, filter.where)} WHERE (\n{filter.where}\n)"
+    return Filter(f"_seq IN ({rows})", filter.params)

@@ -1,0 +1,251 @@
+"""Search: scored actions, each paid for once."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from replaydb import _protocol as p
+from replaydb._connection.interface import Connection
+from replaydb._core import arguments
+from replaydb._core.actions import canonical, digest, spelled
+from replaydb._errors import ClaimLost, Error, InvalidInput
+from replaydb._handles.params import Params, filter_of
+from replaydb._handles.results import Fields, Result, Score, encoded_state, new_token
+from replaydb._handles.search.job import Job
+from replaydb._handles.search.reading import SearchReading
+from replaydb._handles.search.recorder import Recorder, many_of, parent_digests
+from replaydb._handles.waiting import wait_for
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+A = TypeVar("A")
+T = TypeVar("T")
+Actions = Iterable[Any]
+
+_ENQUEUE_BATCH = 4096
+_MOST_REPEATS = 2**31
+_evaluating: set[tuple[int, str, str, bytes]] = set()
+
+
+class Search(SearchReading):
+    """Get one from `Store.search`. An action is a JSON-like value or an array."""
+
+    def __init__(self, connection: Connection, name: str, description: p.Description | None) -> None:
+        super().__init__(connection, name, description)
+        self._recorder = Recorder(connection, self._encoder, name)
+
+    def evaluate(
+        self, action: A, fn: Callable[[A], Score | Result], fields: Fields = None, on_policy: bool = False,
+        replay: bool = True, *, state: Fields = None, timeout: float | None = None, repeats: int = 1,
+        parents: Actions | None = None,
+    ) -> Any:  # fmt: skip
+        """The action's score. `fn(action)` is called only if no process has evaluated it or is doing so.
+
+        In a search with objectives, `fn` returns a dict of them and so does this. With `repeats`, `fn` is called
+        until the action has so many draws, and the score is their mean. `timeout` bounds the wait for another's
+        evaluation. If `fn` raises, the attempt is logged and the action may be tried again. A NaN score is final.
+        The other options are those of `record`.
+
+            mean = search.evaluate({"lr": 0.01}, train, repeats=5)
+        """
+        encoded, form = given = spelled(action)
+        values = self._recorder.fields(fields)  # a mistake in the options should not cost an evaluation
+        encoded_state(state)
+        repeats, ancestors = arguments.whole("repeats", repeats, 1, _MOST_REPEATS), parent_digests(parents, encoded)
+        if (mine := (threading.get_ident(), self._connection.client, self.name, encoded)) in _evaluating:
+            raise InvalidInput("fn evaluates the action that it was called for, so it would wait for itself.")
+        finished_here = False
+
+        def attempt(token: str) -> Score | None:
+            nonlocal finished_here
+            answer = wait_for(
+                self.name, timeout,
+                lambda left: self._connection.call(p.Claim(self.name, token, encoded, left, repeats, bool(replay))),
+            )  # fmt: skip
+            if isinstance(answer, p.Known):
+                if on_policy and not finished_here:
+                    self._connection.submit(p.Revisit(self.name, encoded, form))
+                    self._connection.flush()
+                return self._score_of(answer)
+            job = Job(self._recorder, token, given, repeats > 1, ancestors)
+            job._check_room(values)
+            with job:
+                _evaluating.add(mine)
+                result = fn(action)
+                finished_here = answer.drawn + 1 >= repeats or self._is_failure(result)
+                at_the_end = (on_policy, replay, state) if finished_here else (False, replay, None)
+                score = job._done_for_good(result, fields, *at_the_end)
+            return score if repeats == 1 else None  # the next claim learns the mean
+
+        try:
+            while (score := self._with_token(attempt)) is None:
+                pass
+            return score
+        finally:
+            _evaluating.discard(mine)
+
+    def _score_of(self, known: p.Known) -> Score:
+        return dict(zip(self._recorder.objectives, known.objectives, strict=True)) if known.objectives else known.score
+
+    def _is_failure(self, result: Score | Result) -> bool:
+        with suppress(InvalidInput):
+            score = self._recorder.score(result.score if isinstance(result, Result) else result)
+            return any(map(math.isnan, score.values() if isinstance(score, Mapping) else [score]))
+        return False
+
+    def claim(self, action: Any, *, repeats: int = 1) -> Job | None:
+        """The job of evaluating the action, or None if it has a result or someone else has the job.
+
+        With `repeats`, the job is one draw, and there is one to be had until the result has so many.
+        """
+        given, repeats = spelled(action), arguments.whole("repeats", repeats, 1, _MOST_REPEATS)
+
+        def attempt(token: str) -> Job | None:
+            answer = self._connection.call(p.Claim(self.name, token, given[0], repeats=repeats))
+            return Job(self._recorder, token, given, repeats > 1) if isinstance(answer, p.Granted) else None
+
+        return self._with_token(attempt)
+
+    def _with_token(self, attempt: Callable[[str], T]) -> T:
+        """Wherever Ctrl-C strikes, a claim that was granted must end, for nobody else would ever end it."""
+        token = new_token()
+        try:
+            return attempt(token)
+        except BaseException:
+            with suppress(Error):
+                self._connection.submit(p.EndClaim(self.name, token, "released"))
+            raise
+
+    def record(
+        self, action: Any, score: Score | Result, fields: Fields = None, on_policy: bool = False,
+        replay: bool = True, *, state: Fields = None, lookup_only: bool = False, parents: Actions | None = None,
+        repeat: bool = False,
+    ) -> None:  # fmt: skip
+        """Commit a result. Recording an action again replaces its score and the fields given, and keeps its id.
+
+        `on_policy` also enters it in the window of `recent`. `replay=False` keeps a new action out of the
+        pool, and `lookup_only` out of the best score too, until `evaluate` asks for it. `state` holds entries of
+        `db.state` to commit in the same transaction. `parents` lists the actions that it was made from. With
+        `repeat`, the score is one more draw to average with those that the action has.
+        """
+        given, repeat = spelled(action), arguments.flag("repeat", repeat)
+        ancestors = parent_digests(parents, given[0])
+        request = self._recorder.one(given, score, fields, None if lookup_only else on_policy, state)
+        request.replay, request.lookup_only, request.repeat = bool(replay), bool(lookup_only), repeat
+        request.parents = [ancestors] if ancestors else []
+        self._recorder.note(self._connection.call(request))
+
+    def record_many(
+        self, actions: Sequence[Any], scores: "ArrayLike | Sequence[Score] | Mapping[str, ArrayLike]",
+        fields: Fields = None, on_policy: bool = False, replay: bool = True, *, state: Fields = None,
+        parents: Iterable[Actions | None] | None = None, repeat: bool = False,
+    ) -> None:  # fmt: skip
+        """Commit many results at once, with `fields` as columns and a list in `parents` for each action.
+
+        A repeated action ends with its last score or, with `repeat`, the mean. Objectives are a list of dicts, or
+        a dict of columns.
+        """
+        entries, repeat = encoded_state(state), arguments.flag("repeat", repeat)
+        request = self._recorder.many(actions, scores, fields, on_policy, parents)
+        request.replay, request.state, request.repeat = bool(replay), entries, repeat
+        self._recorder.note(self._connection.call(request))
+
+    def invalidate(
+        self, actions: Actions | None = None, requeue: bool = False, *, where: str | None = None, params: Params = None
+    ) -> int:
+        """Withdraw results, so that their actions can be evaluated again. Returns how many there were.
+
+        Give either a list of `actions`, or `where`, a SQL condition on the view `history.NAME`. The results leave
+        the pool, the history and the best score, and their attempts stay in `meta.attempts` as withdrawn. `requeue`
+        queues the actions in the same commit.
+
+            search.invalidate(where="params.depth > ?", params=[5], requeue=True)
+        """
+        filter, requeue = filter_of(where, params), arguments.flag("requeue", requeue)
+        if (actions is None) == (filter is None):
+            raise InvalidInput(
+                "invalidate needs either a list of actions or where=. To withdraw all, give where='true'."
+            )
+        given = [] if actions is None else [spelled(action) for action in many_of("actions", actions)]
+        texts, forms = [text for text, _ in given], [form for _, form in given]
+        return self._connection.call(p.Withdraw(self.name, new_token(), texts, forms, filter, requeue))
+
+    # The queue
+
+    def enqueue(self, actions: Actions, *, priority: float | None = None) -> int:
+        """Durably queue those of the actions that have no result and are not queued. Returns how many.
+
+        A higher `priority` goes first, and equal ones go in order of arrival. It is 0 unless given. If it is given,
+        actions that are queued already move to it.
+        """
+        level = None if priority is None else arguments.number("priority", priority, -1e300, 1e300)
+        given, added = [spelled(action) for action in many_of("actions", actions)], 0
+        for start in range(0, len(given), _ENQUEUE_BATCH):
+            texts, forms = map(list, zip(*given[start : start + _ENQUEUE_BATCH], strict=True))
+            added += self._connection.call(p.Enqueue(self.name, texts, forms, level))
+        return added
+
+    def cancel(self, actions: Actions) -> int:
+        """Take actions out of the queue, and return how many were in it. One that is running may still finish."""
+        digests = [digest(canonical(action)) for action in many_of("actions", actions)]
+        return self._connection.call(p.Dequeue(self.name, digests))
+
+    def take(self, *, timeout: float | None = None) -> Job | None:
+        """The job of the next queued action, or None when the queue is finished.
+
+        While all that remain are running elsewhere it waits, up to `timeout`, since they may come back.
+        """
+        return self._with_token(lambda token: self._take(token, timeout))
+
+    def _take(self, token: str, timeout: float | None, untried: bool = False) -> Job | None:
+        call = self._connection.call
+        granted = wait_for(self.name, timeout, lambda left: call(p.Take(self.name, token, left, untried)))
+        return None if granted is None else Job(self._recorder, token, (granted.action, granted.form))
+
+    def work(self, fn: Callable[[Any], Score | Result], *, timeout: float | None = None) -> int:
+        """Evaluate queued actions until the queue is finished. Returns how many this call finished.
+
+        If `fn` raises, the error is logged and the action is tried again, up to `max_attempts` times in all.
+        So it is if `fn` returns no score. Fields or state that cannot be stored are logged and left out.
+        """
+
+        def work_once(token: str) -> bool | None:
+            if (job := self._take(token, timeout)) is None:
+                return None
+            with job, suppress(ClaimLost):
+                return _attempt(job, fn)
+            return False
+
+        finished = sum(iter(lambda: self._with_token(work_once), None))
+        if (stats := self.stats()).queued > stats.running:
+            logging.getLogger("replaydb").warning(
+                "%d queued actions of %r are unfinished. meta.attempts says why, and a higher max_attempts "
+                "tries again those that have used theirs.", stats.queued - stats.running, self.name,
+            )  # fmt: skip
+        return finished
+
+
+def _attempt(job: Job, fn: Callable[[Any], Score | Result]) -> bool:
+    """Whether a score was recorded. What goes wrong with this action alone is logged, so that the queue goes on."""
+    try:
+        job._check_room({})
+        result = fn(job.action)
+    except Exception as error:
+        return _failed(job, error)
+    try:
+        job._done_for_good(result)
+    except InvalidInput as error:
+        if not job._ended:
+            return _failed(job, error)
+        logging.getLogger("replaydb").warning("%r: %s", job, error)
+    return True
+
+
+def _failed(job: Job, error: Exception) -> bool:
+    logging.getLogger("replaydb").warning("%r failed", job, exc_info=error)
+    job.fail(error, retry=True)
+    return False

@@ -1,0 +1,160 @@
+"""The calls that read a search: its results, their history, and what to replay."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaydb import _protocol as p
+from replaydb._connection.shards.history import joined_results
+from replaydb._core import arguments
+from replaydb._core.actions import DIGEST_BYTES, canonical, digest, ranks, split_digests
+from replaydb._core.arguments import Rng
+from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import OWN_FIELDS
+from replaydb._errors import InvalidInput, NotFound
+from replaydb._handles.batch import Batch
+from replaydb._handles.params import Params, filter_of
+from replaydb._handles.results import Result
+from replaydb._handles.search import batches
+from replaydb._handles.table import Table
+
+_SOLVED_RANK = 0.99
+_FIRST_PIECE = 256  # results, before their size is known
+_NOT_FIELDS = {"action", *(spec.name for spec in OWN_FIELDS["search"])}
+
+
+class SearchReading(Table):
+    def lookup(self, action: Any) -> Result | None:
+        """The action's result, even if its sample was evicted; None if it has none.
+
+        It has `score`, `status` and `fields`. The fields of an evicted result are those that the history keeps.
+        """
+        known = self._connection.call(p.Lookup(self.name, digest(canonical(action)), True))
+        if known is None or known.row is None:
+            return None if known is None else Result(known.score)
+        (row,) = batches.samples(Rows.unpack(known.row)).rows()
+        return Result(known.score, {name: value for name, value in row.items() if name not in _NOT_FIELDS} or None)
+
+    def __contains__(self, action: object) -> bool:
+        """Whether the action is in the replay pool now."""
+        return self._connection.call(p.Contains(self.name, digest(canonical(action))))
+
+    # The history
+
+    def history(self, where: str | None = None, params: Params = None) -> Batch:
+        """Every result that stands, evicted and failed ones included, in the order in which they were recorded.
+
+        Beside a sample's columns it has `status`, `repeats`, `spread` and, for actions that are dicts, `params`.
+        `where` is a SQL condition on the view `history.NAME`. It does not count as use.
+
+            deep = search.history("params.depth > ?", [5])
+            deep["params"]["depth"], deep["score"]
+        """
+        listed = self._connection.call(p.ListResults(self.name, filter_of(where, params)))
+        return batches.results(list(self._pieces(listed.digests)))
+
+    def _best_results(self, k: int, where: str | None = None) -> Batch:
+        """Like `top_k`, among all the results that count."""
+        listed = self._connection.call(p.ListResults(self.name, filter_of(where, None), arguments.whole("k", k)))
+        return batches.samples(Rows.unpack(joined_results(list(self._pieces(listed.digests))).rows))
+
+    def _count_results(self, where: str, params: Params) -> int:
+        return len(self._connection.call(p.ListResults(self.name, filter_of(where, params))).digests) // DIGEST_BYTES
+
+    def _pieces(self, digests: bytes) -> Iterator[p.Results]:
+        """At least one, so that no results still have their columns."""
+        start, count = 0, max(1, min(_FIRST_PIECE, 2**24 // self._encoder.current().packer.layout.width))
+        while not start or start < len(digests):
+            stop = start + count * DIGEST_BYTES
+            yield (piece := self._connection.call(p.GetResults(self.name, digests[start:stop])))
+            start, count = stop, piece.at_once
+
+    def pareto(self) -> Batch:
+        """The results that no other matches in every objective and beats in one, best first by the first objective.
+
+        Equal points are all on it, and evicted results count. It has the columns of `history`, among them one for
+        each objective. Raises InvalidInput unless the search's goal is a dict.
+
+            front = db.search("models", goal={"loss": "min", "ms": "min"}).pareto()
+            front["loss"], front["ms"], front["action"]
+        """
+        return batches.results([self._connection.call(p.Pareto(self.name))])
+
+    def lineage(self, action: Any) -> Batch:
+        """The action's result and then those of its ancestors, nearest first and each once, evicted or not.
+
+        It has the columns of `history`, and `parents` holds each one's parents by their `ids`. A parent that never
+        had a result is left out. Raises NotFound if the action itself never had one.
+
+            search.evaluate(child, fn, parents=[mother, father])
+            search.lineage(child)["action"]  # child, mother, father, their parents...
+        """
+        first = digest(text := canonical(action))
+        found = self._connection.call(p.Ancestry(self.name, [first]))
+        parents = dict(zip(found.digests, map(split_digests, found.parents), strict=True))
+        if first not in parents:
+            raise NotFound(f"{self.name!r} has no result for {text[:200].decode(errors='ignore')}, so no lineage.")
+        order, places = [first], {first: 0}
+        for child in order:
+            for parent in parents[child]:
+                if parent in parents and parent not in places:
+                    places[parent] = len(order)
+                    order.append(parent)
+        links = [[places[parent] for parent in parents[child] if parent in places] for child in order]
+        return batches.results(list(self._pieces(b"".join(order))), links)
+
+    # Replay
+
+    def replay(
+        self, n: int, greedy: bool = True, threshold: float | None = 0.8, rng: Rng = None, *,
+        where: str | None = None, params: Params = None,
+    ) -> Batch:  # fmt: skip
+        """The best `n` samples in random order or, if not `greedy`, `n` distinct ones at random.
+
+        Only samples that meet the SQL condition `where` are considered. Of those, only the ones ranked at least
+        `threshold` qualify, and if none does the single best is returned. Without a reference every sample qualifies.
+        """
+        n, random = arguments.whole("n", n, 0, p.MAX_DRAWS), arguments.generator(rng)
+        min_rank = None if threshold is None else arguments.any_number("threshold", threshold)
+        filter = filter_of(where, params)
+        if greedy:
+            drawn = self._connection.call(p.TopK(self.name, n, filter, min_rank))
+        else:
+            seed = arguments.seed_from(random)
+            drawn = self._draw(p.Sample(self.name, n, seed, replace=False, filter=filter, min_rank=min_rank), None)
+        if n and not len(drawn.rows):
+            drawn = self._connection.call(p.TopK(self.name, 1, filter))
+        rows = Rows.unpack(drawn.rows)
+        return batches.samples(rows.take(random.permutation(len(rows))), drawn)
+
+    def recent(self, n: int) -> Batch:
+        """The last `n` on-policy records, oldest first and repeats included, from the durable window."""
+        return self._batch(self._connection.call(p.Recent(self.name, arguments.whole("n", n))))
+
+    def baseline(self, epoch: int, n: int) -> float:
+        """The mean rank that a policy gradient should beat, or the mean score if there is no reference.
+
+        It is 0.0 with no on-policy record. In epoch 0, or while the pool is empty, it is taken over the
+        on-policy window, and later over the best max(2, 2n - 1) samples.
+        """
+        epoch, n = arguments.whole("epoch", epoch), arguments.whole("n", n, most=2**60)
+        rows = Rows.unpack(self._connection.call(p.Recent(self.name, 2**62)).rows)
+        if len(rows) and epoch:
+            best = Rows.unpack(self._connection.call(p.TopK(self.name, max(2, 2 * n - 1), use=False)).rows)
+            rows = best if len(best) else rows
+        settings = self._encoder.current().settings
+        values = rows.stored(("score",))[~np.isnan(rows.stored(("score",)))]
+        if settings.reference is not None:
+            values = ranks(values, settings.goal, settings.reference)
+        return float(values.mean()) if len(values) else 0.0
+
+    def is_hard(self) -> bool:
+        """Whether the best rank among the results that stand is below 0.99. It is true of an empty search."""
+        best, settings = self.stats().best, self._encoder.current().settings
+        if settings.reference is None:
+            raise InvalidInput(f"is_hard needs the best achievable score: db.search({self.name!r}, reference=...).")
+        return best is None or bool(ranks(np.array([best]), settings.goal, settings.reference)[0] < _SOLVED_RANK)
+
+    def _batch(self, drawn: p.Drawn) -> Batch:
+        return batches.samples(Rows.unpack(drawn.rows), drawn)
