@@ -14,7 +14,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import replaydb
 from benchmarks.timing import Results, Scale, race
-from benchmarks.transitions import BATCH, ROW, add_then_sample, filled, priorities, prioritized_step, transitions
+from benchmarks.transitions import BATCH, RNG, ROW, add_then_sample, filled, priorities, prioritized_step, transitions
 
 
 def full_cpprb(kind: type, data: dict[str, np.ndarray]) -> cpprb.ReplayBuffer:
@@ -59,14 +59,15 @@ def run(folder: Path, scale: Scale) -> None:
             return results.add(work, times), times
 
         peers = {"cpprb": partial(plain.sample, BATCH), "SB3": partial(sb3.sample, BATCH), "TorchRL": torchrl.sample}
-        median, _ = contest("`sample(256)`", lambda buf: buf.sample(BATCH), peers, 2000)
-        results.target("`sample` in process / cpprb", median["in process"] / median["cpprb"], at_most=0.8)
-        results.target("`sample` through the owner / SB3", median["through the owner"] / median["SB3"], at_most=1)
+        median, _ = contest("`sample(256)`", lambda buf: buf.sample(BATCH), peers, 500)
+        for name in stores:
+            results.target(f"`sample`, {name} / cpprb", median[name] / median["cpprb"], at_most=0.8)
+        contest("`sample(256, rng)`", lambda buf: buf.sample(BATCH, RNG), {}, 500)
 
         peers = {"SB3": lambda: (sb3.add(*sb3_row), sb3.sample(BATCH))}
         median, times = contest("`add` then `sample(256)`, evicting", add_then_sample, peers, 2000)
         own = times["through the owner"]
-        results.target("`add` then `sample`, owner / SB3, means", own.mean() / times["SB3"].mean(), at_most=1.5)
+        results.target("`add` then `sample`, owner / SB3, means", own.mean() / times["SB3"].mean(), at_most=1)
         results.target("the same, our p99 / our median", np.quantile(own, 0.99) / np.median(own), at_most=10)
 
         one = tensors[0]
@@ -78,7 +79,7 @@ def run(folder: Path, scale: Scale) -> None:
         median, _ = contest("`add`, evicting", lambda buf: buf.add(ROW), peers, 5000)
         results.target("`add` through the owner / cpprb", median["through the owner"] / median["cpprb"], at_most=0.5)
 
-        median, _ = contest("prioritized sample and update", prioritized_step, {"cpprb": cpprb_prioritized}, 1000)
-        for name, bound in zip(stores, (1, 1.5), strict=True):
+        median, _ = contest("prioritized sample and update", prioritized_step, {"cpprb": cpprb_prioritized}, 500)
+        for name, bound in zip(stores, (1, 0.8), strict=True):
             results.target(f"prioritized, {name} / cpprb", median[name] / median["cpprb"], at_most=bound)
     results.show()

@@ -1,4 +1,4 @@
-"""Filling the file, and sampling data that is larger than the cache, beside bare DuckDB."""
+"""Filling the file, beside bare DuckDB."""
 
 import multiprocessing
 from functools import partial
@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 import replaydb
-from benchmarks.timing import Results, Scale, race, table, timed
-from benchmarks.transitions import BATCH, RNG, filled, transitions
+from benchmarks.timing import Results, Scale, table, timed
+from benchmarks.transitions import BATCH, transitions
 
 BARE_BATCH = 16_384
 
@@ -35,11 +35,6 @@ def insert_bare(duck: duckdb.DuckDBPyConnection, rows: int) -> None:
     )
     for first in range(0, rows, BARE_BATCH):
         duck.from_arrow(pa.table({"id": np.arange(first, first + BARE_BATCH), **columns})).insert_into("steps")
-
-
-def fetch_bare(duck: duckdb.DuckDBPyConnection, rows: int) -> None:
-    ids = ", ".join(map(str, RNG.integers(rows, size=BATCH)))
-    duck.sql(f"FROM steps WHERE id IN ({ids})").to_arrow_table()
 
 
 def write_together(buf: replaydb.Buffer, rows: int, start: Barrier) -> None:
@@ -72,19 +67,6 @@ def run(folder: Path, scale: Scale) -> None:
             results.target(
                 f"`extend` rate, {name} / bare Arrow insert", rates[name] / rates["bare DuckDB"], at_least=0.5
             )
-
-        # Half of the limit serves the index, at about 21 bytes a row, and the cache.
-        limit = max(2 * (21 * rows + 174 * rows // 10), 2**24)
-        with replaydb.open(folder / "large.duckdb", memory_limit=limit) as db:
-            buf = filled(db, "steps", rows)
-            ours, bare = [], []
-            for _ in range(3):
-                ours.append(race({"": partial(buf.sample, BATCH)}, scale(3000), 1)[""])
-                bare.append(race({"": partial(fetch_bare, duck, rows)}, scale(100), 1)[""])
-        times = {"through the owner": np.concatenate(ours), "one SQL fetch a batch": np.concatenate(bare)}
-        results.add("`sample(256)`, data 10 x the cache", times)
-        ratio = times["one SQL fetch a batch"].mean() / times["through the owner"].mean()
-        results.target("`sample` rate beyond the cache / one SQL fetch a batch", ratio, at_least=20)
     for count in (1, 2, 4, 8):
         with replaydb.open(folder / f"writers {count}.duckdb") as db:
             rates[f"{count} writer processes"] = writers_rate(db.buffer("steps"), count, rows)

@@ -12,17 +12,20 @@ import replaydb
 from benchmarks.timing import Results, Scale, duration, race, table, timed
 from benchmarks.transitions import BATCH, ROW, add_then_sample, filled, prioritized_step
 
-MEMORY_LIMIT = "6GiB"  # so that ten million rows fit in the cache
+
+def until_cached(buf: replaydb.Buffer) -> None:
+    while timed(partial(buf.sample, BATCH, 0)) > 0.02:
+        pass
 
 
-def costs(path: Path, rows: int, scale: Scale) -> dict[str, str]:
-    with replaydb.open(path, memory_limit=MEMORY_LIMIT) as db:
+def costs(path: Path, rows: int, scale: Scale, first_samples: dict[int, float]) -> dict[str, str]:
+    with replaydb.open(path) as db:
         filled(db, "steps", rows, capacity=rows)
     found = {"Bytes on disk a row (165 of data)": f"{path.stat().st_size / rows:.0f}"}
     opened = []
-    found["`open` to first sample"] = duration(
-        timed(lambda: opened.append(replaydb.open(path, memory_limit=MEMORY_LIMIT)) or opened[0]["steps"].sample(BATCH))
-    )
+    seconds = timed(lambda: opened.append(replaydb.open(path)) or opened[0]["steps"].sample(BATCH))
+    first_samples[rows] = seconds
+    found["From then until the cache is full"] = duration(timed(partial(until_cached, opened[0]["steps"])))
     with opened[0] as db:
         buf = db.buffer("steps")
         works = {
@@ -69,7 +72,12 @@ def atari(folder: Path, scale: Scale) -> None:
 
 def run(folder: Path, scale: Scale) -> None:
     sizes = [scale(rows) for rows in (100_000, 1_000_000, 10_000_000)]
-    columns = [costs(folder / "steps.duckdb", rows, scale) for rows in sizes]
+    first_samples: dict[int, float] = {}
+    columns = [costs(folder / "steps.duckdb", rows, scale, first_samples) for rows in sizes]
+    results, ratio = Results(), first_samples[sizes[2]] / first_samples[sizes[1]]
+    results.add("`open` to first sample", {f"{rows:,} rows": np.array([took]) for rows, took in first_samples.items()})
+    results.target("`open` to first sample, 10 million rows / 1 million", ratio, at_most=3)
+    results.show()
     header = ["Through the owner", *(f"{rows:,} rows" for rows in sizes)]
     table(header, [[name, *(column[name] for column in columns)] for name in columns[0]])
     atari(folder, scale)

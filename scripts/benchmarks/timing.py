@@ -1,8 +1,10 @@
 """Interleaved timing, and the tables that show it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -54,26 +56,65 @@ def table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
     print(flush=True)
 
 
+class Target(NamedTuple):
+    what: str
+    at_least: float
+    at_most: float
+
+    @property
+    def bound(self) -> str:
+        return f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:g}"
+
+    def is_met(self, ratio: float) -> bool:
+        return self.at_least <= ratio <= self.at_most
+
+
 class Results:
     """Collects timings and the targets that are judged on them."""
 
+    shown: ClassVar[list["Results"]] = []  # in this process
+
     def __init__(self) -> None:
-        self._timings: list[list[str]] = []
-        self._targets: list[list[str]] = []
+        self.timings: dict[tuple[str, str], tuple[float, float, float]] = {}  # median, mean and p99, by work and store
+        self.ratios: dict[Target, float] = {}
 
     def add(self, work: str, times: dict[str, np.ndarray]) -> dict[str, float]:
         """Returns the medians."""
-        for number, (name, seconds) in enumerate(times.items()):
-            figures = (np.median(seconds), seconds.mean(), np.quantile(seconds, 0.99))
-            self._timings.append([work * (number == 0), name, *map(duration, figures)])
+        for name, seconds in times.items():
+            self.timings[work, name] = (np.median(seconds), seconds.mean(), np.quantile(seconds, 0.99))
         return {name: float(np.median(seconds)) for name, seconds in times.items()}
 
     def target(self, what: str, ratio: float, *, at_most: float = np.inf, at_least: float = 0) -> None:
-        bound = f"≥ {at_least:g}" if at_least else f"≤ {at_most:g}"
-        self._targets.append([what, f"{ratio:.2f}", bound, "met" if at_least <= ratio <= at_most else "**missed**"])
+        self.ratios[Target(what, at_least, at_most)] = ratio
 
     def show(self) -> None:
-        if self._targets:
-            table(["Ratio", "Measured", "Target", ""], self._targets)
-        if self._timings:
-            table(["Work", "Store", "Median", "Mean", "p99"], self._timings)
+        self.shown.append(self)
+        show_runs([self])
+
+
+def show_runs(runs: Iterable[Results]) -> None:
+    """Each figure once, as the range over the runs that have it."""
+    ratios, timings = defaultdict(list), defaultdict(list)
+    for run in runs:
+        for target, ratio in run.ratios.items():
+            ratios[target].append(ratio)
+        for key, figures in run.timings.items():
+            timings[key].append(figures)
+    if ratios:
+        rows = [[t.what, _range(found, "{:.2f}".format), t.bound, _verdict(t, found)] for t, found in ratios.items()]
+        table(["Ratio", "Measured", "Target", ""], rows)
+    if timings:
+        rows, last = [], None
+        for (work, store), found in timings.items():
+            rows.append([work * (work != last), store, *(_range(figure, duration) for figure in np.transpose(found))])
+            last = work
+        table(["Work", "Store", "Median", "Mean", "p99"], rows)
+
+
+def _range(values: Sequence[float], text: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys([text(min(values)), text(max(values))]))
+
+
+def _verdict(target: Target, ratios: list[float]) -> str:
+    met = sum(map(target.is_met, ratios))
+    return "met" if met == len(ratios) else f"**met in {met} of {len(ratios)}**" if met else "**missed**"
