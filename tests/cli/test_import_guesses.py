@@ -7,8 +7,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import replaydb
-
 ADVICE = "import the study's own SQLite or journal file"
 
 
@@ -26,6 +24,18 @@ def load(db, name, tmp_path):
 @pytest.fixture
 def scores(db, name):
     return lambda: dict(zip(*db.sql(f"SELECT action_str, score FROM {name}").to_pydict().values(), strict=True))
+
+
+def test_what_a_pruned_or_failed_trial_left_can_be_read(db, name, load):
+    load("number,value,params_x,state / 0,0.25,2.0,PRUNED / 1,0.1,3.0,COMPLETE / 2,,4.0,FAIL / 3,,5.0,PRUNED")
+    trials = db.sql(f"SELECT params.x, score, last_value, state FROM history.{name} ORDER BY number").to_pylist()
+    assert [tuple(trial.values()) for trial in trials] == [
+        (2, None, 0.25, "PRUNED"),
+        (3, 0.1, None, "COMPLETE"),
+        (4, None, None, "FAIL"),
+        (5, None, None, "PRUNED"),
+    ]
+    assert db[name].stats().best == 0.1 and len(db[name]) == 1
 
 
 def test_optunas_none_is_an_empty_cell(db, name, load, scores):
@@ -87,7 +97,7 @@ def test_every_trial_of_a_real_study_is_found_by_its_params(db, name, tmp_path, 
     else:
         pytest.skip("Parquet cannot hold a column of mixed types, or of distributions")
     notes = db.import_file(path, name, goal="min").notes
-    assert [db[name].lookup(trial.params) for trial in study.trials] == [replaydb.Result(t.value) for t in study.trials]
+    assert [db[name].lookup(trial.params).score for trial in study.trials] == [trial.value for trial in study.trials]
     assert any(ADVICE in note for note in notes) == (suggest is not beyond_the_plain_table)
 
 
