@@ -292,3 +292,14 @@ def test_a_running_action_that_is_cancelled_does_not_come_back(db):
         first.done(1)
         second.fail("why", retry=True)
     assert search.take() is None and search.stats().evaluated == 1
+
+
+def test_the_history_is_read_only_on_a_read_only_store(site):
+    search = site.db.search("s")
+    search.record({"n": 1}, 1, {"cost": 2})
+    search.enqueue(["a"])
+    search = site.reopen(readonly=True)["s"]
+    for change in (lambda: search.invalidate([{"n": 1}]), lambda: search.cancel(["a"])):
+        with pytest.raises(replaydb.AccessDenied):
+            change()
+    assert search.history("cost = 2")["score"] == search.lineage({"n": 1})["score"] == [1]

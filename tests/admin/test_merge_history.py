@@ -1,0 +1,69 @@
+"""Merging keeps a search's history: its fields, draws, withdrawals, parents, front and niches."""
+
+import math
+
+import numpy as np
+import pytest
+
+import replaydb
+
+SETTINGS = {"goal": {"loss": "min", "ms": "min"}, "niche": "cell", "keep_best": 1, "capacity": 6}
+
+
+def draw(search, action, *points, **options):
+    for loss, ms in points:
+        search.record(action, {"loss": loss, "ms": ms}, repeat=True, **options)
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    """`b` starts as a copy of `a`, and `c` has nothing in common with them."""
+    a, b, c, out, again = (tmp_path_factory.mktemp("history") / f"{name}.duckdb" for name in ("a", "b", "c", "out", "again"))
+    with replaydb.open(a, in_process=True) as db:
+        search = db.search("s", **SETTINGS)
+        draw(search, "noisy", (1, 10), (3, 30))
+        draw(search, "corrected", (50, 50), (60, 60))
+        search.record("wrong", {"loss": 0, "ms": 0})
+        search.record({"x": 1.0, "a": 1}, {"loss": 9, "ms": 99}, {"cell": 1, "n": 1}, parents=["wrong"])
+        search.clear()
+        db.backup(b)
+        draw(search, "noisy", (5, 50))
+    with replaydb.open(b, in_process=True) as db:
+        search = db["s"]
+        draw(search, "noisy", (7, 70))
+        search.record("corrected", {"loss": 20, "ms": 20})
+        draw(search, "corrected", (40, 40))
+        search.invalidate(["wrong"], requeue=True)
+        search.enqueue([{"q": 1.0}], priority=3)
+    with replaydb.open(c, in_process=True) as db:
+        search = db.search("s", **SETTINGS)
+        draw(search, "noisy", (9, 90))
+        search.record({"x": 2.5, "y": "text"}, {"loss": 8, "ms": 1}, {"n": 0.5, "cell": 1}, parents=[{"x": 1, "a": 1}])
+        search.record("failed", math.nan, {"why": "diverged"})
+    replaydb.merge(out, [a, b, c])
+    replaydb.merge(again, [out, a])  # nothing counts twice
+    with replaydb.open(again, in_process=True) as db:
+        yield db["s"]
+        assert db.check() == []
+
+
+def test_each_draw_counts_once_unless_it_was_corrected(search):
+    rows = {row["action"]: row for row in search.history("repeats > 1").rows()}
+    assert {name: (row["repeats"], row["loss"], row["ms"]) for name, row in rows.items()} == {
+        "noisy": (5, 5, 50), "corrected": (2, 30, 30),
+    }  # fmt: skip
+    assert rows["noisy"]["spread"] == pytest.approx(np.std([1, 3, 5, 7, 9], ddof=1))
+    assert search.evaluate("noisy", lambda action: 1 / 0, repeats=5) == {"loss": 5, "ms": 50}
+
+
+def test_a_withdrawal_holds_in_every_copy_and_the_queue_keeps_its_order(search):
+    assert search.lookup("wrong") is None and search.stats().best == 5
+    with search.take() as first, search.take() as second:
+        assert (repr(first.action), second.action) == ("{'q': 1.0}", "wrong")
+
+
+def test_fields_parameters_and_lineage_span_the_stores(search):
+    assert search.history("params.x > 0.5")["n"].tolist() == [1, 0.5] and len(search.history("params.y = 'text'")) == 1
+    assert search.lookup("failed").fields["why"] == "diverged"
+    assert repr(search.lineage({"x": 2.5, "y": "text"})["action"].tolist()[1:]) == "[{'x': 1.0, 'a': 1}, 'wrong']"
+    assert search.pareto()["loss"].tolist() == [5, 8] and search.elites()["loss"].tolist() == [8]

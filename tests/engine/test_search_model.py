@@ -1,0 +1,212 @@
+"""A search agrees with a plain Python model under random records, repeats, corrections, evictions and restarts."""
+
+import math
+import random
+import statistics
+from dataclasses import dataclass, field
+
+import pytest
+
+import replaydb
+from support import kill, owner_pid
+
+ACTIONS, CELLS, CAPACITY = 40, 4, 14
+GOAL = {"gain": "max", "cost": "min"}
+
+
+def action_of(number):
+    return {"n": number, "half": number / 2}
+
+
+@dataclass
+class Standing:
+    draws: list  # of (gain, cost); a failure is NaN
+    fields: dict
+    lookup_only: bool = False
+
+    def mean(self, objective):
+        return statistics.fmean(draw[objective] for draw in self.draws)
+
+    @property
+    def failed(self):
+        return math.isnan(self.mean(0))
+
+
+@dataclass
+class Model:
+    results: dict = field(default_factory=dict)  # in the order of recording
+    parents: dict = field(default_factory=dict)  # of every action that has had a result
+    queue: dict = field(default_factory=dict)  # each one's priority, in order of arrival
+    withdrawn_attempts: int = 0
+    attempts: dict = field(default_factory=dict)
+
+    def record(self, n, draw, fields, parents=(), repeat=False, lookup_only=False):
+        old = self.results.pop(n, None)
+        extends = repeat and old and not old.failed
+        self.results[n] = Standing([*old.draws, draw] if extends else [draw], (old.fields if old else {}) | fields, lookup_only)
+        given, earlier = [p for p in dict.fromkeys(parents) if p != n], self.parents.get(n, [])
+        self.parents[n] = (earlier or given) if extends else (given or earlier)
+        self.attempts[n] = self.attempts.get(n, 0) + 1
+        self.queue.pop(n, None)
+
+    def withdraw(self, numbers, requeue):
+        found = [n for n in dict.fromkeys(numbers) if n in self.results]
+        for n in found:
+            del self.results[n]
+            self.withdrawn_attempts += self.attempts.pop(n)
+            self.queue |= {n: 0} if requeue else {}
+        return len(found)
+
+    def counted(self):
+        return {n: r for n, r in self.results.items() if not r.failed and not r.lookup_only}
+
+    def front(self):
+        points = {n: (-r.mean(0), r.mean(1)) for n, r in self.counted().items()}
+        return {n for n, p in points.items() if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points.values())}
+
+    def lineage(self, n):
+        order = [n]
+        for child in order:
+            order += [p for p in self.parents[child] if p in self.parents and p not in order]
+        return order
+
+
+class Trial:
+    def __init__(self, seed, has_objectives):
+        self.random, self.model, self.has_objectives = random.Random(seed), Model(), has_objectives
+        self.settings = {"goal": GOAL if has_objectives else "max", "niche": "cell", "keep_best": 1, "capacity": CAPACITY}
+        self.settings["evict"] = ["lru", "fifo", "worst"][seed % 3]
+
+    def draw(self):
+        """Multiples of 840 have whole means, so that ties are exact."""
+        fails = self.random.random() < 0.08
+        return (math.nan, math.nan) if fails else (840.0 * self.random.randrange(9), 840.0 * self.random.randrange(9))
+
+    def score(self, draw):
+        return dict(zip(GOAL, draw, strict=True)) if self.has_objectives else draw[0]
+
+    def fields(self):
+        note = {"note": str(self.random.random())} if self.random.random() < 0.5 else {}
+        return {"cell": self.random.randrange(CELLS), **note}
+
+    def numbers(self, most):
+        return [self.random.randrange(ACTIONS) for _ in range(self.random.randrange(most + 1))]
+
+    def record(self, search):
+        n, draw, fields, parents = self.random.randrange(ACTIONS), self.draw(), self.fields(), self.numbers(2)
+        lookup_only = n not in self.model.results and self.random.random() < 0.3
+        search.record(action_of(n), self.score(draw), fields, parents=map(action_of, parents), lookup_only=lookup_only)
+        self.model.record(n, draw, fields, parents, lookup_only=lookup_only)
+
+    def record_many(self, search):
+        numbers, repeat = self.numbers(6), self.random.random() < 0.5
+        numbers = [n for n in numbers if not repeat or n not in self.model.results or len(self.model.results[n].draws) < 3]
+        draws, cells = [self.draw() for _ in numbers], [self.random.randrange(CELLS) for _ in numbers]
+        search.record_many([*map(action_of, numbers)], [*map(self.score, draws)], {"cell": cells}, repeat=repeat)
+        order = sorted(range(len(numbers)), key=lambda at: repeat * numbers[:at].count(numbers[at]))
+        for at in order:
+            self.model.record(numbers[at], draws[at], {"cell": cells[at]}, repeat=repeat)
+
+    def evaluate(self, search):
+        n, repeats, parents, paid = self.random.randrange(ACTIONS), self.random.randint(1, 4), self.numbers(2), []
+        before = self.model.results.get(n)
+        missing = repeats if before is None else 0 if before.failed else max(0, repeats - len(before.draws))
+
+        def fn(action):
+            paid.append(draw := self.draw())
+            self.model.record(n, draw, fields := self.fields(), parents, repeat=repeats > 1)
+            return replaydb.Result(self.score(draw), fields)
+
+        answer = search.evaluate(action_of(n), fn, repeats=repeats, parents=map(action_of, parents))
+        result = self.model.results[n]
+        result.lookup_only &= result.failed
+        assert len(paid) == missing or (len(paid) < missing and result.failed)
+        assert answer == pytest.approx(self.score((result.mean(0), result.mean(1))), nan_ok=True)
+
+    def invalidate(self, search):
+        numbers, requeue = self.numbers(3), self.random.random() < 0.5
+        if self.random.random() < 0.7:
+            assert search.invalidate(map(action_of, numbers), requeue) == self.model.withdraw(numbers, requeue)
+        elif self.model.results:
+            selected = [n for n, r in self.model.results.items() if n / 2 > 15 and r.fields["cell"] == 1]
+            count = search.invalidate(where="params.half > 15 AND cell = 1", requeue=requeue)
+            assert count == self.model.withdraw(selected, requeue)
+
+    def use_queue(self, search):
+        model, numbers, priority = self.model, self.numbers(3), self.random.randrange(3)
+        new = [n for n in dict.fromkeys(numbers) if n not in model.results]
+        assert search.enqueue(map(action_of, numbers), priority=priority) == len(set(new) - model.queue.keys())
+        for n in new:
+            if model.queue.get(n) != priority:
+                model.queue.pop(n, None)
+                model.queue[n] = priority
+        gone = self.random.randrange(ACTIONS)
+        assert search.cancel([action_of(gone)]) == (model.queue.pop(gone, None) is not None)
+        if job := search.take():
+            assert repr(job.action) == repr(action_of(n := max(model.queue, key=model.queue.get)))
+            job.done(self.score(draw := self.draw()), fields := self.fields())
+            model.record(n, draw, fields)
+
+    def compare(self, search):
+        model, stats, counted = self.model, search.stats(), self.model.counted()
+        best = max((result.mean(0) for result in counted.values()), default=None)
+        assert (stats.best, stats.evaluated, stats.queued) == (best, len(model.results), len(model.queue))
+        pool = search.to_dict()
+        held = {action["n"]: score for action, score in zip(pool["action"], pool["score"], strict=True)}
+        assert len(held) == stats.rows <= CAPACITY and held == {n: counted[n].mean(0) for n in held}
+        if self.has_objectives:
+            assert {action["n"] for action in search.pareto()["action"]} == model.front() <= held.keys()
+        if counted:
+            leaders, elites = {}, search.elites()
+            for result in sorted(counted.values(), key=lambda result: result.mean(0)):
+                leaders[result.fields["cell"]] = result.mean(0)
+            assert dict(zip(elites["cell"], elites["score"], strict=True)) == leaders
+
+    def compare_history(self, db):
+        model, search = self.model, db["s"]
+        rows = list(search.history().rows())
+        assert [repr(row["action"]) for row in rows] == [repr(action_of(n)) for n in model.results]
+        for row, result in zip(rows, model.results.values(), strict=True):
+            assert {name: row[name] for name in ("cell", "note") if name in row} == result.fields
+            assert (row["repeats"], row["status"]) == (len(result.draws), "failed" if result.failed else "done")
+            if len(result.draws) > 1 and not result.failed:
+                assert row["spread"] == pytest.approx(statistics.stdev(draw[0] for draw in result.draws))
+        for n in list(model.parents)[-3:]:
+            assert [action["n"] for action in search.lineage(action_of(n))["action"]] == model.lineage(n)
+        shown = db.sql("SELECT params.n, score, children FROM history.s ORDER BY _seq").to_pylist()
+        assert [tuple(row.values()) for row in shown] == [
+            (n, None if r.failed else r.mean(0), sum(n in model.parents[child] for child in model.results))
+            for n, r in model.results.items()
+        ]
+        assert db.sql("FROM meta.attempts WHERE status = 'withdrawn'").num_rows == model.withdrawn_attempts
+
+    def run(self, search, steps):
+        calls = [self.record, self.record_many, self.evaluate, self.invalidate, self.use_queue]
+        for call in self.random.choices(calls, [4, 2, 4, 1, 1], k=steps):
+            call(search)
+            self.compare(search)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_search_agrees_with_the_model(tmp_path, seed):
+    trial = Trial(seed, has_objectives=seed % 2 == 0)
+    for _ in range(3):
+        with replaydb.open(tmp_path / "store.duckdb", in_process=True) as db:
+            trial.compare(search := db.search("s", **trial.settings))
+            trial.run(search, 50)
+            trial.compare_history(db)
+            assert db.check() == []
+
+
+@pytest.mark.slow
+def test_it_agrees_across_kills_of_the_owner(tmp_path):
+    trial = Trial(7, has_objectives=True)
+    with replaydb.open(path := tmp_path / "store.duckdb") as db:
+        search = db.search("s", **trial.settings)
+        for _ in range(2):
+            trial.run(search, 60)
+            kill(owner_pid(path))
+            trial.compare(search)
+            trial.compare_history(db)
+        assert search.stats().evicted > 0 and db.check() == []
