@@ -29,6 +29,7 @@ SECTIONS = [
     "episodes",
     "edits",
     "searches",
+    "history",
     "many_searches",
     "studies",
     "training",

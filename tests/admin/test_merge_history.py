@@ -18,7 +18,9 @@ def draw(search, action, *points, **options):
 @pytest.fixture(scope="module")
 def search(tmp_path_factory):
     """`b` starts as a copy of `a`, and `c` has nothing in common with them."""
-    a, b, c, out, again = (tmp_path_factory.mktemp("history") / f"{name}.duckdb" for name in ("a", "b", "c", "out", "again"))
+    a, b, c, out, again = (
+        tmp_path_factory.mktemp("history") / f"{name}.duckdb" for name in ("a", "b", "c", "out", "again")
+    )
     with replaydb.open(a, in_process=True) as db:
         search = db.search("s", **SETTINGS)
         draw(search, "noisy", (1, 10), (3, 30))

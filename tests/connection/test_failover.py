@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -126,6 +127,37 @@ def test_a_dead_workers_action_is_handed_out_again_up_to_a_limit(db, path, spawn
     assert column(db, "SELECT status FROM meta.attempts ORDER BY finished") == ["failed", "lost", "lost", "done"]
     assert column(db, "SELECT status FROM meta.episodes") == ["interrupted"] * 2
     assert db.search("s", max_attempts=3).evaluate("A", lambda action: 1.0) == 1.0
+
+
+@pytest.mark.slow
+def test_repeats_are_shared_by_processes_and_outlive_kills(db, path, spawn):
+    draws = """
+        def draw(action):
+            print("drawing", flush=True)
+            return float(input())
+        print(replaydb.open(sys.argv[1]).search("s").evaluate("a", draw, repeats=4))
+    """
+    first = spawn(draws, path)
+    first.stdin.write("1\n2\n"), first.stdin.flush()
+    assert [first.stdout.readline() for _ in range(3)] == ["drawing\n"] * 3
+    kill(first.pid, owner_pid(path))
+    others = [spawn(draws, path) for _ in range(2)]
+    for other in others:
+        other.stdin.write("4.5\n" * 4), other.stdin.flush()
+    printed = [other.communicate(timeout=60)[0].split() for other in others]
+    assert [lines[-1] for lines in printed] == ["3.0"] * 2 and sum(lines.count("drawing") for lines in printed) == 2
+
+
+def test_a_withdrawal_that_is_sent_again_spares_the_result_made_since(db, path):
+    search, sent = db.search("s"), []
+    search.record("a", 1)
+    call = db._connection.call
+    with mock.patch.object(db._connection, "call", lambda request: sent.append(request) or call(request)):
+        assert search.invalidate(["a"]) == 1
+    search.record("a", 2)
+    kill(owner_pid(path))
+    assert call(sent[0]) == 1  # to the next owner, as if the first had died before it answered
+    assert search.lookup("a").score == 2
 
 
 def test_a_late_answer_cannot_overwrite(db, path):

@@ -43,7 +43,9 @@ class Model:
     def record(self, n, draw, fields, parents=(), repeat=False, lookup_only=False):
         old = self.results.pop(n, None)
         extends = repeat and old and not old.failed
-        self.results[n] = Standing([*old.draws, draw] if extends else [draw], (old.fields if old else {}) | fields, lookup_only)
+        self.results[n] = Standing(
+            [*old.draws, draw] if extends else [draw], (old.fields if old else {}) | fields, lookup_only
+        )
         given, earlier = [p for p in dict.fromkeys(parents) if p != n], self.parents.get(n, [])
         self.parents[n] = (earlier or given) if extends else (given or earlier)
         self.attempts[n] = self.attempts.get(n, 0) + 1
@@ -62,7 +64,9 @@ class Model:
 
     def front(self):
         points = {n: (-r.mean(0), r.mean(1)) for n, r in self.counted().items()}
-        return {n for n, p in points.items() if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points.values())}
+        return {
+            n for n, p in points.items() if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points.values())
+        }
 
     def lineage(self, n):
         order = [n]
@@ -74,7 +78,12 @@ class Model:
 class Trial:
     def __init__(self, seed, has_objectives):
         self.random, self.model, self.has_objectives = random.Random(seed), Model(), has_objectives
-        self.settings = {"goal": GOAL if has_objectives else "max", "niche": "cell", "keep_best": 1, "capacity": CAPACITY}
+        self.settings = {
+            "goal": GOAL if has_objectives else "max",
+            "niche": "cell",
+            "keep_best": 1,
+            "capacity": CAPACITY,
+        }
         self.settings["evict"] = ["lru", "fifo", "worst"][seed % 3]
 
     def draw(self):
@@ -100,7 +109,9 @@ class Trial:
 
     def record_many(self, search):
         numbers, repeat = self.numbers(6), self.random.random() < 0.5
-        numbers = [n for n in numbers if not repeat or n not in self.model.results or len(self.model.results[n].draws) < 3]
+        numbers = [
+            n for n in numbers if not repeat or n not in self.model.results or len(self.model.results[n].draws) < 3
+        ]
         draws, cells = [self.draw() for _ in numbers], [self.random.randrange(CELLS) for _ in numbers]
         search.record_many([*map(action_of, numbers)], [*map(self.score, draws)], {"cell": cells}, repeat=repeat)
         order = sorted(range(len(numbers)), key=lambda at: repeat * numbers[:at].count(numbers[at]))
@@ -143,7 +154,8 @@ class Trial:
         gone = self.random.randrange(ACTIONS)
         assert search.cancel([action_of(gone)]) == (model.queue.pop(gone, None) is not None)
         if job := search.take():
-            assert repr(job.action) == repr(action_of(n := max(model.queue, key=model.queue.get)))
+            n = max(model.queue, key=model.queue.get)
+            assert repr(job.action) == repr(action_of(n))
             job.done(self.score(draw := self.draw()), fields := self.fields())
             model.record(n, draw, fields)
 

@@ -1,13 +1,16 @@
 """The examples and the Pong measurement, at a tiny size."""
 
+import itertools
+import json
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import replaydb
-from support import ROOT, kill, owner_pid
+from support import ROOT, kill, owner_pid, shared_data
 
 
 def command(script, *options):
@@ -73,6 +76,44 @@ def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):
     steps = sum(map(int, re.findall(r"actor-\d: \d+ episodes, (\d+) steps", printed)))
     assert abs(steps - (100 + 50 * 64 / 8)) <= 500 / 8 + 1
     assert "the learned policy" in printed
+
+
+def made_up_table(folder):
+    rng, networks = np.random.default_rng(0), ["".join(layers) for layers in itertools.product("012", repeat=6)]
+    sizes = {network: sum(map(int, network)) + rng.random() for network in networks}
+    table = {network: {"mean_acc": size + rng.normal(), "flops": size} for network, size in sizes.items()}
+    (path := folder / "table.json").write_text(json.dumps(table))
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table_in", [made_up_table, lambda _: shared_data("nas/nas-bench-macro_cifar10.json")])
+def test_the_architecture_search_ends_with_the_true_front_across_a_kill(tmp_path, table_in):
+    table = json.loads((file := table_in(tmp_path)).read_text())
+    options = ["examples/nas_front.py", file, "--path", path := tmp_path / "nas.duckdb"]
+    killed_after(f"network {len(table) // 10 * 2},", path, *options)
+    assert int(re.match(r"starting with (\d+)", run(*options))[1]) >= len(table) // 10 * 2 - 1
+    points = np.array([(-row["mean_acc"], row["flops"]) for row in table.values()])
+    beaten = [((points <= point).all(axis=1) & (points < point).any(axis=1)).any() for point in points]
+    front = {network for network, is_beaten in zip(table, beaten, strict=True) if not is_beaten}
+    with replaydb.open(path, in_process=True) as db:
+        search = db["nas"]
+        assert set(search.pareto()["action"]) == front <= set(search.to_dict()["action"]) and len(search) < 150
+        assert db.sql("FROM meta.attempts WHERE final").num_rows == len(table) and db.check() == []
+
+
+@pytest.mark.slow
+def test_map_elites_prints_its_winners_whole_lineage_across_a_kill(tmp_path):
+    options = ["examples/map_elites.py", "--path", path := tmp_path / "arm.duckdb"]
+    killed_after("evaluation", path, *options, "--evaluations", 10**6)
+    printed = run(*options, "--evaluations", 1200)
+    lineage = [json.loads(action) for action in re.findall(r"(?:held|evicted): (.*)", printed)]
+    with replaydb.open(path, in_process=True) as db:
+        results = db["arm"].history()
+        assert lineage[0] == results["action"][results["score"].argmax()] and lineage[-1] == results["action"][0]
+        cells = db.sql("SELECT max(score) AS best FROM history.arm GROUP BY cell ORDER BY best DESC")
+        assert db["arm"].elites()["score"].tolist() == cells["best"].to_pylist()
+    assert "evicted" in printed and np.abs(np.diff(lineage, axis=0)).max() < 1.2  # each step is one mutation
 
 
 def test_pong_stacks_come_back_exactly_and_small():

@@ -271,3 +271,20 @@ def test_a_stage_that_one_shard_refuses_says_what_the_others_took(db):
     with pytest.raises(replaydb.StorageFailed, match="staged their part"):
         buffer.stage({"blob": [bytes(800)] * 3})
     assert buffer.stats().staged == 3
+
+
+def test_what_shards_cannot_do_for_a_search_is_refused_by_name(db):
+    search = db.search("s")
+    search.record_many([{"depth": n} for n in range(9)], range(9), {"cost": range(9)})
+    refused = {
+        "top_k\\(by=": lambda: search.top_k(1, by="score"),
+        "sample\\(weight=": lambda: search.sample(1, weight="score"),
+        "enqueue\\(priority=": lambda: search.enqueue(["a"], priority=1),
+        "cannot use params": lambda: search.invalidate(where="params.depth > 5"),
+        "cannot use children": lambda: search.replay(1, where="children = 0"),
+        "history views": lambda: db.sql("FROM history.s"),
+    }
+    for name, call in refused.items():
+        with pytest.raises(replaydb.Error, match=name):
+            call()
+    assert search.history("(action ->> 'depth')::INT > 5 AND cost < 8")["params"]["depth"].sum() == 13
