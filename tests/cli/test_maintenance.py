@@ -1,4 +1,4 @@
-"""backup, compact, upgrade, repair, delete, clear and drop."""
+"""backup, restore, compact, upgrade, repair, delete, clear and drop."""
 
 import io
 import sys
@@ -90,3 +90,14 @@ def test_delete_counts_whole_episodes_before_it_asks(cli, db, store, name):
     assert "Deleted 2 rows" in cli("delete", store, name, "--id", episodes[0], "--id", episodes[1], "-y").out
     assert cli("delete", store, name, "-y").code == 2 and cli("delete", store, name, "--where", "nope").code == 1
     assert [step["reward"] for step in eps] == [0, 3]
+
+
+def test_restore_asks_and_takes_the_named_collection_back(cli, db, store, name, tmp_path):
+    db.buffer(name).add({"x": 1})
+    db.backup(copy := tmp_path / "copy.duckdb")
+    db[name].add({"x": 2})
+    db.flush()
+    assert (
+        "--yes" in cli("restore", store, copy, name).err and "'typo'" in cli("restore", store, copy, "typo", "-y").err
+    )
+    assert len(db[name]) == 2 and cli("restore", store, copy, name, "-y").code == 0 and list(db[name]) == [{"x": 1}]

@@ -143,6 +143,18 @@ def test_rows_arrive_with_their_priorities(site):
     assert column(site.reopen(), "SELECT _priority FROM b ORDER BY x") == [0, 0.5, 0, 9, 9, 9, 9, 2, 2]
 
 
+def test_restore_works_on_this_host_and_is_refused_by_name_elsewhere(db, kind, tmp_path):
+    db.buffer("b").add({"x": 1})
+    if kind in ("tcp", "ray"):
+        with pytest.raises(replaydb.AccessDenied if kind == "tcp" else replaydb.InvalidInput, match="restore"):
+            db.restore(tmp_path / "copy.duckdb")
+    else:
+        db.backup(tmp_path / "copy.duckdb")
+        db["b"].add({"x": 2})
+        db.restore(tmp_path / "copy.duckdb")
+    assert list(db["b"]) == [{"x": 1}]
+
+
 # Episodes
 
 

@@ -25,7 +25,7 @@ MemoryOption = Annotated[
 ]
 
 _ORDER = """demo info top sql watch report run invalidate import
-    export check backup compact upgrade repair delete clear drop""".split()
+    export check backup restore compact upgrade repair delete clear drop""".split()
 
 
 class _Commands(TyperGroup):

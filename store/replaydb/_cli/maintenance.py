@@ -28,6 +28,25 @@ def backup(
 
 
 @app.command()
+def restore(
+    store: FileArgument,
+    source: Annotated[Path, typer.Argument(metavar="COPY", help="A file from `replaydb backup`.")],
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="The collections to restore. By default, everything."),
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Take a store, or some of its collections, back to a backup, even while a run is using it."""
+    what = ", ".join(map(repr, names)) if names else "every collection and the state"
+    with open_existing(store) as db:
+        _confirm(f"Replace {what} of {store} with what {source} holds?", yes)
+        with err.status("Restoring"):
+            db.restore(source, names or None)
+    say(f"Restored {what} from {source}.")
+
+
+@app.command()
 def compact(store: StoreArgument) -> None:
     """Give the file's free space back to the disk. It is safe to kill."""
     with open_existing(store) as db, err.status("Compacting"):

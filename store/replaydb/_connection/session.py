@@ -115,6 +115,8 @@ class Session:
         if reply.settings_version != self._engine_version or deadline is not None:
             self._engine_version = reply.settings_version
             self.settings_version += 1
+        if reply.id_floor > self._next_id:
+            self._id_limit = 0
         self._fault = reply.fault
         if reply.refused:
             self._refused += reply.refused

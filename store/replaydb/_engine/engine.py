@@ -89,6 +89,7 @@ class Engine:
                 return self.exchange(client, envelope)
             reply.failure = _failure(error)
         store.context.promises.wait_out()
+        reply.id_floor = store.ids.floor
         reply.applied, reply.committed = client.applied, client.committed
         reply.settings_version, reply.fault = store.registry.settings_version, store.committer.fault
         return reply

@@ -16,6 +16,7 @@ from replaydb._engine.commit.clients import Clients, Holder, Ids
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.maintenance import restore
 from replaydb._engine.query.filters.kept import Filters
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
@@ -41,6 +42,8 @@ class OpenStore:
         with ExitStack() as on_failure:
             on_failure.callback(self.database.close)
             recovery.recover(self.database)
+            if self.database.keeps_changes:
+                restore.discard_waiting(self.database)
             entries: dict[str, Entry] = {}
             self.row_groups = RowGroups(self.database, entries)
             self._checkpoints = Checkpoints(self.database, self.row_groups)

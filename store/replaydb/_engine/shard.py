@@ -25,7 +25,7 @@ from replaydb._errors import QueryFailed, StorageFailed
 
 # Shard 0 gives out every id, so the others' counters start above any that it will reach.
 _BEYOND_ALL_IDS = 2**62
-_COUNTERS = ("shard_number", "shard_count", "shard_set")
+_COUNTERS = (schema.SHARD_NUMBER, "shard_count", "shard_set")
 
 
 class Stamp(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType as Omitted
 from types import TracebackType
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
 from replaydb._connection.address import resolved
+from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments, settings
 from replaydb._core.extras import needs_extra
@@ -36,6 +37,7 @@ Niche = str | Sequence[str]
 Policy = Literal["lru", "fifo", "worst"]
 
 SQL_TIMEOUT = 60.0
+_HANDOVER_SECONDS = 3.0  # that the owner of a backup which was just closed may take to end
 _HANDLES: dict[str, type[Buffer | Search | Episodes]] = {"buffer": Buffer, "search": Search, "episodes": Episodes}
 
 
@@ -236,6 +238,33 @@ class Store:
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy of the store to a new file, while the run goes on."""
         self._connection.call(p.Backup(str(resolved(path))))
+
+    def restore(self, path: str | os.PathLike[str], names: Iterable[str] | None = None) -> None:
+        """Go back to a backup, in one transaction, while other processes stay connected. No id is used again.
+
+            db.restore("copy.duckdb", names=["steps"])
+
+        Args:
+            path: A file from `backup`, or any store that is closed. It is only read.
+            names: The collections to take from it. Without them, all collections and `db.state` become the
+                backup's, and collections that it lacks are dropped.
+
+        Raises:
+            NotFound: If the backup lacks one of the names. Like any other failure, that changes nothing.
+            Busy: If the backup is open.
+        """
+        if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
+            raise InvalidType(f"names must be a list of collections' names; got {arguments.brief(names)}.")
+        chosen = None if names is None else [arguments.text("A collection's name", name) for name in names]
+        source = resolved(path)
+        if str(source) == self._connection.address.location:
+            raise InvalidInput(f"{source} is the store itself. Give the path of a backup.")
+        seat = Seat(source)
+        seat.take("restoring from it", _HANDOVER_SECONDS)
+        try:
+            self._connection.call(p.Restore(str(source), chosen, int.from_bytes(os.urandom(7))))
+        finally:
+            seat.leave()
 
     def compact(self) -> None:
         """Give the file's free space back to the disk. Other calls wait meanwhile, and a kill does no harm."""

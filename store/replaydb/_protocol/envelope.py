@@ -75,6 +75,7 @@ class Reply(Struct, array_like=True):
     fault: str | None = None  # why commits are failing
     refused: list[Failure] = []
     last: bool = False  # after a goodbye: the file is closed and the owner is ending
+    id_floor: int = 0  # after a restore: ids below it that were reserved and not yet used must be given up
 
 
 class Hello(Struct):

@@ -44,6 +44,12 @@ class Backup(Request[None]):
     destination: str
 
 
+class Restore(Change[None]):
+    source: str
+    names: list[str] | None
+    token: Count
+
+
 class Compact(Change[None]):
     pass
 
@@ -115,6 +121,7 @@ StoreRequest = (
     | Goodbye
     | Check
     | Backup
+    | Restore
     | Compact
     | GetState
     | ListState

@@ -22,7 +22,8 @@ from replaydb._errors import Error, InvalidInput, QueryFailed, StorageFailed, Ti
 
 T = TypeVar("T")
 
-_CALLS: dict[type, str] = {p.LeaseRows: "take()", p.SampleGroups: "sample(groups=True)"}  # as users know them
+# Requests that shards cannot answer, as users know them.
+_CALLS: dict[type, str] = {p.LeaseRows: "take()", p.SampleGroups: "sample(groups=True)", p.Restore: "restore()"}
 
 
 class Router:

@@ -120,6 +120,7 @@ class Ids:
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
         self._committer = committer
         self.next = counter(cursor, schema.NEXT_ID) or 1
+        self.floor = 0  # restored rows may have any id below it
         self._bounds = [(self.next, 0)]  # stored values, each with the commit that holds it
 
     def reserve(self, count: int) -> tuple[int, int]:

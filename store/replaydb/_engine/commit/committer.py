@@ -98,6 +98,10 @@ class Committer:
         """For a new entry of one of the numbered tables."""
         return next(self._entry_numbers)
 
+    def number_after(self, highest: int) -> None:
+        """The numbered tables have been given entries up to this one."""
+        self._entry_numbers = itertools.count(max(self.next_number(), highest + 1))
+
     def unwritten(self) -> Iterator[AnyChange]:
         """The changes that the tables may still lack, oldest first."""
         return itertools.chain(*(commit.changes for commit in self._sealed), self._pending.changes)

@@ -19,18 +19,20 @@ from replaydb._errors import InvalidInput
 T = TypeVar("T")
 
 
-def received(call: Call, packed: Packed) -> Rows:
+def received(call: Call, collection: LiveBuffer, packed: Packed) -> Rows:
     rows = Rows.unpack(packed, trusted=False)
     ids = rows.ids.view("uint64")  # so that a negative id is a large one
     if len(ids) and (ids.item() if len(ids) == 1 else ids.max()) >= call.store.ids.next:
         raise InvalidInput("The rows carry ids that this store never gave out. Was its file replaced?")
+    if len(ids) and ids[0] < call.store.ids.floor and (collection.index.find_ids(rows.ids) >= 0).any():
+        raise InvalidInput("The rows' ids have just been taken by rows restored from another store. Add them again.")
     return rows
 
 
 @handles(p.Append)
 def append(call: Call, write: p.Append) -> None:
     collection = call.store.registry.get(write.name)
-    rows = received(call, write.rows)
+    rows = received(call, collection, write.rows)
     kind = collection.entry.kind
     if kind == "search" or (write.pool is not None and kind != "buffer") or sum(write.calls) != len(rows):
         raise InvalidInput(f"These rows cannot be added to {write.name!r} in this way.")

@@ -125,7 +125,7 @@ def record(call: Call, request: p.Record) -> p.Texts | None:
 def apply_record(call: Call, request: p.Record) -> str:
     """Returns a note on what the history left out, if anything. It needs the lock."""
     search, claims = call.store.registry.search(request.name), call.store.registry.claims
-    rows = search.conformed(received(call, request.rows))
+    rows = search.conformed(received(call, search, request.rows))
     running = claims.by_token.get(request.token)
     if request.claimed:
         if running is None or running.holder.client != call.client.holder.client:

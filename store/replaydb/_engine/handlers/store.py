@@ -7,11 +7,14 @@ import duckdb
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
+from replaydb._engine.commit import tables
+from replaydb._engine.commit.changes import CounterSet
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import append
 from replaydb._engine.handlers.searches import apply_record
 from replaydb._engine.handlers.state import write_state
 from replaydb._engine.handlers.studies import apply_spooled
+from replaydb._engine.maintenance import restore
 from replaydb._engine.maintenance.backup import compact_file, write_backup
 from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.open_store import OpenStore
@@ -179,6 +182,24 @@ def backup(call: Call, request: p.Backup) -> None:
         raise AccessDenied("A backup is written on the server's disk, so run `replaydb backup` on that host.")
     call.store.write_back()
     write_backup(call.store.database, call.store.committer, call.store.row_groups, Path(request.destination))
+
+
+@handles(p.Restore, locked=False)
+def restore_backup(call: Call, request: p.Restore) -> None:
+    store = call.store
+    if not call.client.holder.process:
+        raise AccessDenied("A backup is read from the server's disk, so run `replaydb restore` on that host.")
+    if call.again and store.database.read(lambda cursor: tables.counter(cursor, schema.LAST_RESTORE)) == request.token:
+        return  # doing it again would undo what others have written since
+    with restore.opened(Path(request.source), store.database) as source:
+        source.chosen(request.names)
+        with store.lock:
+            _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
+        store.committer.commit(stored_in)
+        with restore.tables_copied(source, request.names, store.database, store.committer), store.exclusive() as cursor:
+            restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names)
+            store.committer.record(CounterSet(schema.LAST_RESTORE, request.token))
+            store.ids.floor = source.next_id
 
 
 @handles(p.Compact, locked=False)

@@ -172,6 +172,14 @@ class Registry:
         self.studies.create(entry, request)
         self._context.committer.pending.nbytes += _DDL_BYTES
 
+    def adopt(self, entry: Entry) -> None:
+        """A collection has been put in the file whole."""
+        self.entries[entry.name] = entry
+        for later in [other for other in self.entries.values() if other.id > entry.id]:  # keep them oldest first
+            self.entries[later.name] = self.entries.pop(later.name)
+        self._context.committer.pending.nbytes += _DDL_BYTES
+        self.settings_version += 1
+
     def clear(self, cursor: Cursor, name: str) -> None:
         self._delete(cursor, name, catalog.clear)
 

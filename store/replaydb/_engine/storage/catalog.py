@@ -137,7 +137,8 @@ def drop(cursor: Cursor, entry: Entry) -> None:
         cursor.execute(sa.insert(schema.counters).values((schema.DROPPED_STUDY, entry.id)))
     if entry.shared:
         clear(cursor, entry)
-        history.drop(cursor, entry)
+        if entry.kind == "search":
+            history.drop(cursor, entry)
     else:
         cursor.execute(f"DROP TABLE {entry.table_name}")
     for table in schema.metadata.tables.values():

@@ -119,6 +119,19 @@ class RowGroups:
                     written = 0
 
 
+def copy_table(database: Database, source: str, target: str, entry: Entry) -> None:
+    """Make a table like that of one collection in another file, in small groups. It needs the writer."""
+    with database.transaction() as cursor:
+        cursor.duck.execute(f"CREATE TABLE {target} AS FROM {source} LIMIT 0")
+    written = 0
+    for span, nbytes in _pieces(database.writer, source, _row_size([entry])):
+        with database.transaction() as cursor:
+            cursor.duck.execute(f"INSERT INTO {target} FROM {source} WHERE {span}")
+        if (written := written + nbytes) >= GROUP_BYTES:
+            database.checkpoint()
+            written = 0
+
+
 def _row_size(sharers: list[Entry]) -> str:
     collections: dict[int, list[str]] = defaultdict(list)
     for entry in sharers:
