@@ -27,12 +27,11 @@ from replaydb._errors import (
     Timeout,
 )
 from replaydb._handles.batch import Batch
-from replaydb._handles.buffer import Buffer
+from replaydb._handles.buffer import Buffer, Lease
 from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.episodes.hindsight import Hindsight
 from replaydb._handles.episodes.writer import EpisodeWriter
 from replaydb._handles.imported import Imported
-from replaydb._handles.lease import Lease
 from replaydb._handles.opening import open
 from replaydb._handles.results import Result
 from replaydb._handles.search import Job, Search

@@ -53,6 +53,12 @@ def test_a_bad_update_names_its_fault_and_changes_nothing(db, columns, named):
     assert list(buf) == [{"r": 1.0, "n": 0, "note": "a"}, {"r": 2.0, "n": 0, "note": "b"}]
 
 
+def test_none_makes_a_whole_dict_of_fields_absent(db):
+    buf = db.buffer("b")
+    buf.update(buf.add({"x": 1, "info": {"a": 1, "b": "c"}}), {"info": None})
+    assert list(buf) == [{"x": 1}]
+
+
 def test_rows_that_grow_stay_within_the_budget(db):
     buf = db.buffer("b", budget=6000, evict="fifo")
     ids = buf.extend({"a": ["x" * 100] * 30, "b": [""] * 30})

@@ -110,6 +110,13 @@ def test_a_batch_becomes_a_data_frame_with_nulls(db, gappy):
         pandas.DataFrame(search.top_k(2))
 
 
+def test_a_searchs_history_becomes_a_table(db):
+    search = db.search("s", history="full", fields={"raw": bytes, "ids": ("int32", (None,))})
+    search.record(np.array([1, 2]), 1.0, {"raw": b"x", "ids": [3]})
+    row = search.history().to_arrow().select(["action", "status", "raw", "ids"]).to_pylist()
+    assert row == [{"action": "[1,2]", "status": "done", "raw": b"x", "ids": [3]}]
+
+
 def test_a_sequence_is_one_row_of_a_table(db):
     eps = db.episodes("e")
     eps.add_episode(np.arange(6).reshape(3, 2), [7, 8], [0, 0])

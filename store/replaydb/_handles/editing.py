@@ -51,6 +51,8 @@ class Editable(Collection):
         given = encoder.chosen(packing.values_of("columns", with_gaps(columns), encoder.json_paths, keep_absent=True))
         if not given:
             raise InvalidInput(f"columns has no field that {self.name!r} keeps, so there is nothing to update.")
+        for path in [path for path, column in given.items() if column is None]:  # it may be a dict of fields
+            given |= {spec.path: None for spec in encoder.packer.layout.specs if spec.path[: len(path)] == path}
         check_updatable(encoder.description.kind, encoder.settings, given)
         values, count = packing.columns_of({path: _flat_column(path, column, shape) for path, column in given.items()})
         if not count:

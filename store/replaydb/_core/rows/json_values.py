@@ -40,8 +40,12 @@ def decode(data: bytes) -> Any:
 
 
 def texts(values: Array) -> Array:
-    """A column of values that were decoded from JSON, as text again."""
-    return objects([msgspec.json.encode(value).decode() for value in values])
+    """A column of JSON values or of actions, as text again."""
+    return objects([msgspec.json.encode(value, enc_hook=_listed).decode() for value in values])
+
+
+def _listed(value: Array | np.generic) -> Any:
+    return value.tolist()
 
 
 def is_valid(data: bytes) -> bool:

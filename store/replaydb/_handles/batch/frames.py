@@ -37,12 +37,22 @@ def _arrow_array(column: Column) -> Any:
     values = column.values.reshape(absent.size, *column.values.shape[absent.ndim :])
     if values.dtype != object:
         spec = Spec(column.path, values.dtype.name, values.shape[1:])
-    elif spec is None or spec.dtype == "json":
+    elif (spec := spec or _spec_of(column.path, values[~absent.reshape(-1)])).dtype == "json":
         spec, values = Spec(column.path, "text"), json_values.texts(values)
     chunk = Chunk({})
     chunk.put(spec.path, values, ~absent.reshape(-1))
     array = flat_batch([spec], chunk).column(0)
     return pa.FixedSizeListArray.from_arrays(array, absent.shape[1]) if absent.ndim > 1 else array
+
+
+def _spec_of(path: Path, present: Array) -> Spec:
+    """For a column of objects that is not a stored field's."""
+    kinds = set(map(type, present))
+    if path == ("action",) or not (kinds <= {str} or kinds == {bytes} or kinds == {np.ndarray}):
+        return Spec(path, "json")
+    if kinds == {np.ndarray}:
+        return Spec(path, present[0].dtype.name, (None, *present[0].shape[1:]))
+    return Spec(path, "bytes" if kinds == {bytes} else "text")
 
 
 def data_frame(columns: list[Column]) -> Any:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas
     import pyarrow
 
-    from replaydb._handles.frames import Column
+    from replaydb._handles.batch.frames import Column
 
 
 class Batch:
@@ -111,7 +111,7 @@ class Batch:
 
             search.top_k(10).to_pandas().plot(y="score")
         """
-        from replaydb._handles import frames
+        from replaydb._handles.batch import frames
 
         return frames.data_frame(self._frame_columns())
 
@@ -120,12 +120,12 @@ class Batch:
 
         Nested fields are structs, arrays and sequences are lists, and JSON values and actions are JSON text.
         """
-        from replaydb._handles import frames
+        from replaydb._handles.batch import frames
 
         return frames.arrow_table(self._frame_columns())
 
     def _frame_columns(self) -> list["Column"]:
-        from replaydb._handles.frames import Column
+        from replaydb._handles.batch.frames import Column
 
         specs = {spec.path: spec for spec in Layout.named(self._drawn.rows.layout).specs} if self._drawn else {}
         specs = {("next_obs", *path[1:]): spec for path, spec in specs.items() if path[0] == "obs"} | specs

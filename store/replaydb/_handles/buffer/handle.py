@@ -16,8 +16,8 @@ from replaydb._core.rows.layout import Packed, Rows
 from replaydb._core.settings import missing_key
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch, with_gaps
+from replaydb._handles.buffer.lease import Lease, end_lease
 from replaydb._handles.editing import Editable
-from replaydb._handles.lease import Lease, end_lease
 from replaydb._handles.params import Params, filter_of
 from replaydb._handles.results import new_token
 from replaydb._handles.table import Table
