@@ -83,3 +83,12 @@ def test_merits_sort_best_first_and_turn_back_into_scores(ascending, goal):
     best_first = merits if goal == "min" else merits[::-1]
     assert (best_first[:-1] < best_first[1:]).all() and (merits < score_keys.UNRANKED).all()
     assert (score_keys.scores_of(merits, goal, ascending.dtype.name) == ascending.astype(float)).all()
+
+
+@pytest.mark.parametrize("goal", ["min", "max"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_one_score_gets_the_merit_that_it_would_among_many(goal, dtype):
+    scores = np.array([-np.inf, -2.5, -0.0, 0.0, 6e-8, 1, np.inf, np.nan, 3], dtype)
+    absent = scores == 3
+    alone = [score_keys.merits(scores[[n]], absent[[n]], goal).item() for n in range(len(scores))]
+    assert alone == score_keys.merits(scores, absent, goal).tolist()

@@ -18,7 +18,7 @@ GREETING_BYTES = 4096  # all that is read from a peer that has not said who it i
 
 _HEADER = 4
 _BUFFER = 2**18
-_POLL_SECONDS = 400e-6
+_POLL_SECONDS = 1e-3
 _encode_into = msgspec.msgpack.Encoder().encode_into
 
 

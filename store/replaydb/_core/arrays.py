@@ -1,5 +1,6 @@
 """Array type names and the small conversions that every layer needs."""
 
+import functools
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +29,17 @@ def from_bytes(data: bytes, dtype: str) -> Array:
 
 
 def to_npy(array: Array) -> bytes:
+    if array.dtype.kind in "if" and array.flags.c_contiguous:  # making the header costs more than a small commit
+        return _npy_header(array.dtype.str, array.shape) + array.tobytes()
     file = io.BytesIO()
     np.save(file, array, allow_pickle=False)
+    return file.getvalue()
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
     return file.getvalue()
 
 

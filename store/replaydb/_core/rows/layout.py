@@ -115,6 +115,9 @@ class Rows:
         """A copy of the rows at these offsets."""
         return Rows(self.layout, self.ids[which], self.records.take(which, 0), [b[which] for b in self.blobs])
 
+    def copy(self) -> Rows:
+        return Rows(self.layout, self.ids.copy(), self.records.copy(), [blob.copy() for blob in self.blobs])
+
     def between(self, start: int, stop: int) -> Rows:
         span = slice(start, stop)
         return Rows(self.layout, self.ids[span], self.records[span], [blob[span] for blob in self.blobs])
@@ -141,6 +144,9 @@ class Rows:
         flags: Array = self.records[:, self.layout.flags_at + self.layout.number[path]] != 0
         return flags
 
+    def any_absent(self, path: Path) -> bool:
+        return any(self.records[:, self.layout.flags_at + self.layout.number[path]].tobytes())
+
     def assign(self, path: Path, values: object, absent: Array | bool = False) -> None:
         self.stored(path)[...] = values
         self.records[:, self.layout.flags_at + self.layout.number[path]] = absent
@@ -157,6 +163,8 @@ class Rows:
         return columns
 
     def variable_bytes(self) -> Array:
+        if len(self.ids) == 1:
+            return np.array([sum([len(blob[0]) for blob in self.blobs])], np.int64)
         sizes = np.zeros(len(self), np.int64)
         for blob in self.blobs:
             sizes += np.fromiter(map(len, blob), np.int64, len(blob))

@@ -6,10 +6,11 @@ belongs to one dict, outer before inner, and lists the places of its keys in sor
 canonical JSON says it all, so most actions of one search share one short form, or have none.
 """
 
-import json
 from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
+
+import msgspec
 
 
 class Spelling:
@@ -34,7 +35,7 @@ class Spelling:
 
 def as_given(text: str | bytes, form: str) -> Any:
     """The action that had this canonical JSON and this form, with lists for its tuples and arrays."""
-    action = json.loads(text)
+    action = msgspec.json.decode(text)
     if not form:
         return action
     letters, *orders = form.split(";")

@@ -25,6 +25,7 @@ from replaydb._errors import AccessDenied, Displaced, Error, StorageFailed
 T = TypeVar("T")
 
 TABLES_DELAY = 0.2  # seconds from a change to the start of the transaction that writes it to the tables
+_LOGGED_FACTOR = 2.5  # while the log is in use it is longer, since each transaction slows the commits beside it
 _LARGEST_LOGGED_BYTES = 2**18  # a larger commit goes straight to the tables, so that bulk data is written once
 
 
@@ -428,7 +429,8 @@ class Committer:
         self._wake.clear()
         self._asleep = time.monotonic() - self._last_change > 1
         since = self._behind_since
-        delay = None if since is None else since + TABLES_DELAY - time.monotonic()
+        period = TABLES_DELAY * (_LOGGED_FACTOR if self._synced > self._in_tables else 1)
+        delay = None if since is None else since + period - time.monotonic()
         if self._restore:
             with self.writer.held(), self.lock:
                 self._read_again(self._restore)

@@ -132,8 +132,10 @@ class RowSet:
 
     def size_of(self, where: slice | Array) -> int:
         count = where.stop - where.start if isinstance(where, slice) else len(where)
-        variable = self.index[VARIABLE_BYTES][where].sum(dtype=np.int64) if self.layout.variable else 0
-        return int(count * self.layout.fixed_bytes + variable)
+        if not self.layout.variable:
+            return count * self.layout.fixed_bytes
+        sizes = self.index[VARIABLE_BYTES][where]
+        return count * self.layout.fixed_bytes + int(sizes.item() if count == 1 else sizes.sum(dtype=np.int64))
 
     def _next_tick(self) -> int:
         self._tick += 1

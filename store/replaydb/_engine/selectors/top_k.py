@@ -67,7 +67,10 @@ class BestRows(Watcher):
         return contenders
 
     def added(self, span: slice) -> None:
-        self.replaced(np.arange(span.start, span.stop))
+        is_alone = span.stop - span.start == 1
+        has_cutoff = not self._complete and len(self._best) >= max(self._keep_best, 1)
+        if not (is_alone and has_cutoff and self._index[MERIT].item(span.start) > self._best[-1][0]):
+            self.replaced(np.arange(span.start, span.stop))
 
     def replaced(self, positions: Array) -> None:
         positions = self._contenders(positions)

@@ -71,8 +71,8 @@ class LiveSearch(LiveBuffer):
 
     def record(self, rows: Rows, attempt: Attempt, replay: bool, repeat: bool, parents: Sequence[bytes]) -> str:
         """Returns a note on what the history had to leave out, if anything."""
-        rows = self.conformed(rows).take(np.arange(len(rows)))
-        if rows.absent(ACTION).any() or rows.absent(SCORE).any():
+        rows = self.conformed(rows).copy()
+        if rows.any_absent(ACTION) or rows.any_absent(SCORE):
             raise InvalidInput("A result needs an action and a score.")
         if len(parents) not in (0, len(rows)) or any(len(some) % actions.DIGEST_BYTES for some in parents):
             raise InvalidInput("The parents do not match the results.")
@@ -94,6 +94,9 @@ class LiveSearch(LiveBuffer):
 
     def _record_distinct(self, arrivals: Arrivals) -> None:
         rows, slots = arrivals.rows, [self.results.slots.get(digest) for digest in arrivals.digests]
+        if slots.count(None) == len(slots) and not (self.embeddings or self.archive.front):
+            self._record_new(arrivals, slots)
+            return
         known = {n: self.results.get(slot) for n, slot in enumerate(slots) if slot is not None}
         standing = [n for n, result in known.items() if result.flags & STANDS]
         positions, before = np.full(len(rows), -1), NO_POSITIONS
@@ -110,6 +113,19 @@ class LiveSearch(LiveBuffer):
             self.jobs.queue.discard(digest)
         self._enter(stored, positions, arrivals.replay)
         self._bring_back(uncovered, niches)
+
+    def _record_new(self, arrivals: Arrivals, slots: list[int | None]) -> None:
+        """The usual case, in which no earlier result is affected. A numpy call costs much beside one row."""
+        rows = arrivals.rows
+        self.archive.add(arrivals, slots, [])
+        rank(rows, self.settings)
+        for digest in arrivals.digests:
+            self.jobs.queue.discard(digest)
+        is_plain = not any(rows.stored(ON_POLICY).tolist()) and not any(map(math.isnan, rows.stored(SCORE).tolist()))
+        if is_plain and arrivals.replay:
+            self.append(rows, [1] * len(slots))
+        else:
+            self._enter(rows, np.full(len(slots), -1), arrivals.replay)
 
     def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, slots: Array) -> Rows:
         """Give the rows that had a result its form, and the fields that they leave out. Returns them as stored."""

@@ -17,6 +17,9 @@ ACTION, SCORE, RANK, ON_POLICY = ("action_str",), ("score",), ("rank",), ("on_po
 
 
 def rank(rows: Rows, settings: Settings) -> None:
+    if settings.reference is None:
+        rows.assign(RANK, 0, absent=True)
+        return
     ranks = actions.ranks(rows.stored(SCORE), settings.goal, settings.reference)
     rows.assign(RANK, np.where(np.isnan(ranks), 0, ranks), np.isnan(ranks))
 
