@@ -92,6 +92,7 @@ class Server:
                 if not envelope.unanswered:
                     channel.send(reply)
                 del envelope, reply  # an idle connection must not hold a large batch
+                self._engine.do_chores()
         except Broken as error:
             _log.debug("A connection ended: %s", error)
         finally:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 RECONNECT_SECONDS = 60.0
 
 _STAGED_BYTES = 2**20
+_FEW_BYTES = 2**14
 _LARGEST_ID_RANGE = 2**18
 _BACKGROUND_PATIENCE = 1.0  # short, since a call with a timeout may be waiting for its turn
 _MOST_DEATHS = 12  # a request that kills every owner it meets must not do so for ever
@@ -87,7 +88,10 @@ class Session:
                 if not p.is_slow(request):
                     result = self._exchange(request, patience, seal=True)
                     return result
-                self._exchange(None, patience, seal=True)
+                if request.slow or self._outbox.staged_bytes > _FEW_BYTES:
+                    self._exchange(None, patience, seal=True)
+                else:  # a filter is mostly quick, so the writes go with it; if it is not, the sender repeats them
+                    self._outbox.envelope(None, False, seal=True)
         try:
             result = self._exchange(request, patience, seal=False)
         except (KeyboardInterrupt, SystemExit):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, highest, lowest
 from replaydb._errors import InvalidInput, InvalidType
 
 
@@ -17,7 +17,7 @@ def checked_priorities(given: Any, count: int) -> Array:
     priorities = priorities.reshape(-1) if priorities.ndim else priorities.repeat(count)
     if len(priorities) != count:
         raise InvalidInput(f"There must be one priority for each id; got {len(priorities)} for {count}.")
-    if count and not 0 <= priorities.min() <= priorities.max() <= 1e30:
+    if count and not 0 <= lowest(priorities) <= highest(priorities) <= 1e30:
         wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
         raise InvalidInput(f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td).")
     return priorities

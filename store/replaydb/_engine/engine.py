@@ -94,6 +94,16 @@ class Engine:
         reply.settings_version, reply.fault = store.registry.settings_version, store.committer.fault
         return reply
 
+    def do_chores(self) -> None:
+        """After a reply has been sent, while its client is busy with it. Whatever is skipped is done when needed."""
+        store = self._store
+        if store.context.chores and store.lock.acquire(blocking=False):
+            try:
+                while store.context.chores:
+                    store.context.chores.popitem()[1]()
+            finally:
+                store.lock.release()
+
     def _has_replaced(self, store: OpenStore) -> bool:
         if store.database.keeps_changes:
             return False

@@ -19,6 +19,8 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 def plain_params(params: Params) -> list[Any] | dict[str, Any] | None:
     if params is None:
         return None
+    if type(params) is list and all(type(v) is float or (type(v) is int and abs(v) < 2**63) for v in params):
+        return params.copy()
     if not isinstance(params, list | tuple | dict | np.ndarray):
         raise InvalidType(f"params must be a list for ? or a dict for $name; got {brief(params)}.")
     try:

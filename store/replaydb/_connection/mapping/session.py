@@ -60,9 +60,7 @@ class MappingSession(Session):
         if answer.places is None:
             self._shared.pop(name, None)
             return answer
-        if (found := self._view(name, answer.places.files, answer.rows.layout)) and found.fill(
-            answer.rows, answer.places
-        ):
+        if (found := self._view(name, answer.places.files, answer.rows.layout)) and found.fill(answer, answer.places):
             return answer
         return super().call(replace(request, mapping=_REPEATS))
 

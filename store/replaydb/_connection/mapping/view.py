@@ -11,7 +11,7 @@ from replaydb import _platform
 from replaydb import _protocol as p
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows import mapped
-from replaydb._core.rows.layout import Layout, Packed
+from replaydb._core.rows.layout import Layout
 
 _LARGEST_DRAW_BYTES = 2**25
 _LIVE = bytes([mapped.LIVE])
@@ -57,10 +57,10 @@ class View:
     def is_outgrown(self) -> bool:
         return self._rows.file_bytes != self.header[mapped.FILE_BYTES]
 
-    def fill(self, rows: Packed, places: p.Places) -> bool:
+    def fill(self, drawn: p.Drawn, places: p.Places) -> bool:
         """Gather the values of rows that the owner has drawn. Returns whether they were all still there."""
-        slots = from_bytes(places.slots, "int32").astype(np.int64)
-        rows.records, rows.blobs = self._rows.records[slots].data, self._rows.blobs(slots)  # type: ignore[assignment]
+        slots = from_bytes(places.slots, "int32")
+        drawn.rows = self._rows.gather(slots, drawn.rows.ids)
         # After any update the sample is made again. If only those that met it were, updated rows would be too rare.
         return self._rows.unchanged(slots, places.version) and self.header[mapped.REWRITES] == places.rewrites
 
@@ -74,16 +74,15 @@ class View:
         if not (0 < population <= end <= self._capacity and count <= self._most_draws and len(added) <= foreseen):
             return None
         slots, states = self._any_live(count, end, population, rng)
-        ids = rows.ids[slots]
         result: p.Drawn | Proposal
-        if added and (own := rng.binomial(count, len(added) / (population + len(added)))):
-            ids[rng.choice(len(ids), min(own, len(ids)), replace=False)] = rng.choice(added, min(own, len(ids)))
+        if added and (own := min(rng.binomial(count, len(added) / (population + len(added))), len(slots))):
+            ids = rows.ids[slots]
+            ids[rng.permutation(len(ids))[:own]] = [added[int(place * len(added))] for place in rng.random(own)]
             result = Proposal(ids.tobytes())
         elif states != _LIVE * count:
-            result = Proposal(ids.tobytes())
+            result = Proposal(rows.ids[slots].tobytes())
         else:
-            packed = Packed(rows.layout.key, ids.tobytes(), rows.records[slots].data, [])  # type: ignore[arg-type]
-            result = p.Drawn(packed, population + min(len(added), room))
+            result = p.Drawn(rows.gather(slots), population + min(len(added), room))
         return result if header[mapped.VERSION] == version and not _platform.has_ended(self._lifeline) else None
 
     def _any_live(self, count: int, end: int, population: int, rng: np.random.Generator) -> tuple[Array, bytes]:

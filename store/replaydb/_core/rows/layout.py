@@ -60,7 +60,7 @@ class Packed(msgspec.Struct, array_like=True):
 
     layout: bytes
     ids: bytes
-    records: bytes
+    records: bytes  # those that a client has gathered from a mapped cache are a view, with a tail after each
     blobs: list[list[bytes]]
 
     def __len__(self) -> int:
@@ -93,7 +93,8 @@ class Rows:
                 raise InvalidInput("The rows do not match their layout.")
             for number, values in zip(layout.variable, packed.blobs, strict=True):
                 cells.check_encoded(layout.specs[number], values)
-        records = np.frombuffer(packed.records, np.uint8).reshape(len(ids), layout.width)
+        stride = len(packed.records) // len(ids) if len(ids) else layout.width
+        records = np.ndarray((len(ids), layout.width), np.uint8, packed.records, strides=(stride, 1))
         return Rows(layout, ids, records, [objects(values) for values in packed.blobs])
 
     @staticmethod

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._core.rows.layout import Layout
+from replaydb._core.rows.layout import Layout, Packed
 
 # The header's 64-bit words.
 TOKEN = 0  # random, and so names these files
@@ -65,9 +65,16 @@ class MappedRows:
         self.states: Array = np.frombuffer(control, np.uint8, offset=HEADER_BYTES)
         stride = slot_bytes(layout)
         self.table: Array = np.frombuffer(records, np.uint8, len(records) // stride * stride).reshape(-1, stride)
-        self.records: Array = self.table[:, : layout.width].view(f"V{layout.width}")[:, 0]
         self.tails: Array = self.table[:, tail_start(layout) :].view(np.int64)
         self.ids: Array = self.tails[:, ID]
+        self._id_column = tail_start(layout) // 8 + ID
+
+    def gather(self, slots: Array, ids: bytes | None = None) -> Packed:
+        """A copy of these slots' rows, for `Rows.unpack` alone: each record is still followed by its tail."""
+        table = self.table.take(slots, 0)
+        if ids is None:
+            ids = table.view(np.int64)[:, self._id_column].tobytes()
+        return Packed(self.layout.key, ids, table.reshape(-1).data, self.blobs(slots))  # type: ignore[arg-type]
 
     def blobs(self, slots: Array) -> list[list[bytes]]:
         """The values of each variable field."""

@@ -1,5 +1,7 @@
 """Finding rows by id, many at a time."""
 
+import itertools
+
 import numpy as np
 
 from replaydb._core.arrays import Array
@@ -31,8 +33,9 @@ class IdMap:
         slots = wanted & mask
         found = self._table.take(slots).astype(np.int64)
         unsure = ((ids.take(found) != wanted) | ~alive.take(found)).nonzero()[0]
+        probes = 0
         while len(unsure) and len(unsure := unsure[found[unsure] != _EMPTY]):
-            slots[unsure] = (slots[unsure] + _stride(wanted[unsure])) & mask
+            slots[unsure] = _next_slots(slots[unsure], wanted[unsure], probes := probes + 1) & mask
             found[unsure] = tried = self._table[slots[unsure]]
             unsure = unsure[(ids[tried] != wanted[unsure]) | ~alive[tried]]
         return found
@@ -45,18 +48,21 @@ class IdMap:
         for start in range(self._known, len(ids), 2**18):
             positions = np.arange(start, min(start + 2**18, len(ids)))
             slots = ids[positions].astype(np.int64) & mask
-            while True:
+            for probes in itertools.count(1):
                 free = self._table[slots] == _EMPTY
                 self._table[slots[free]] = positions[free]
                 lost = self._table[slots] != positions
                 if not lost.any():
                     break
                 positions = positions[lost]
-                slots = (slots[lost] + _stride(ids[positions])) & mask
+                slots = _next_slots(slots[lost], ids[positions], probes) & mask
         self._known = len(ids)
 
 
-def _stride(ids: Array) -> Array:
-    """An odd step, so that probing visits every slot."""
-    stride: Array = ((ids.astype(np.int64) * 0x2545F4914F6CDD1D) >> 32) | 1
-    return stride
+def _next_slots(slots: Array, ids: Array, probes: int) -> Array:
+    """Scattered, since a fixed step can crawl along a run of ids. Once the hash is used up, it visits every slot."""
+    scattered = (ids.astype(np.int64).view(np.uint64) * np.uint64(0x2545F4914F6CDD1D)) >> np.uint64(
+        min(4 * probes + 16, 64)
+    )
+    following: Array = 5 * slots + 1 + scattered.view(np.int64)
+    return following

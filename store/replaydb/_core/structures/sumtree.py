@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, lowest
 
 _BITS = 4
 _FANOUT = 1 << _BITS  # a wide tree needs few numpy calls, and calls cost more than arithmetic here
 _BLOCK = 1024  # weights whose least is remembered together
 _WIDEST_TOP = 512
 _ONES = np.ones(_FANOUT)
-_SUM_BEFORE = np.triu(np.ones((_FANOUT, _FANOUT)), 1)
+_SUM_BEFORE = np.tril(np.ones((_FANOUT, _FANOUT)), -1)
 
 
 class SumTree:
@@ -33,7 +33,7 @@ class SumTree:
         return sum(level.nbytes for level in self._levels)
 
     def total(self) -> float:
-        return float(self._levels[-1].sum())
+        return float(np.add.reduce(self._levels[-1]))
 
     def update(self, positions: Array, weights: Array) -> None:
         """Where a position is repeated, its last weight holds."""
@@ -42,11 +42,11 @@ class SumTree:
         if self._least is not None:
             if self.weights[self._least_at] != self._least:
                 self._least = None
-            elif weights.min() < self._least:
+            elif lowest(weights) < self._least:
                 self._find_least(positions, self.weights[positions])
         for families, sums in zip(self._families, self._levels[1:], strict=True):
             positions = positions >> _BITS
-            sums[positions] = families.take(positions, 0) @ _ONES
+            sums[positions] = families.take(positions, 0).dot(_ONES)
 
     def least(self) -> float:
         """The smallest positive weight, or infinity if there is none."""
@@ -72,16 +72,20 @@ class SumTree:
         top = self._levels[-1]
         before = np.zeros(len(top) + 1)
         top.cumsum(out=before[1:])
-        mass = rng.random(count) * before[-1]
-        nodes: Array = before[:-1].searchsorted(mass, "right") - 1
+        mass = rng.random(count) * before.item(-1)
+        order = mass.argsort()  # a binary search is four times as quick for values in order
+        mass = mass.take(order)
+        nodes: Array = before[1:-1].searchsorted(mass, "right")
         mass -= before.take(nodes)
-        starts = np.arange(0, count * _FANOUT, _FANOUT)
+        draws = np.arange(count)
         for families in reversed(self._families):
-            before = families.take(nodes, 0, mode="clip") @ _SUM_BEFORE
-            # The first child that starts beyond the mass follows the chosen one; with none, 0 wraps to the last.
-            child = ((before > mass[:, None]).argmax(axis=1) - 1) & (_FANOUT - 1)
-            mass -= before.take(starts + child)
-            nodes = (nodes << _BITS) + child
+            before = _SUM_BEFORE.dot(families.take(nodes, 0, mode="clip").T)  # a row for each child
+            child = np.add.reduce((before[1:] <= mass).view(np.uint8), 0, np.uint8).astype(np.int64)
+            if families is not self._families[0]:
+                mass -= before.take(child * count + draws)
+            nodes <<= _BITS
+            nodes += child
+        nodes[order] = nodes.copy()
         drawn = self.weights.take(nodes, mode="clip")
         if np.count_nonzero(drawn) < count:  # rounding led past the last weighted child
             missed = np.flatnonzero(drawn == 0)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from replaydb._core import score_keys
-from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.arrays import NO_POSITIONS, Array, lowest
 from replaydb._core.embedding import CODE
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rate_limit import RateLimit
@@ -234,7 +234,7 @@ class LiveBuffer:
     def set_priorities(self, ids: Array, priorities: Array) -> int:
         priorities = checked_priorities(priorities, len(ids))
         positions = self.index.find_ids(ids)
-        if positions.min(initial=0) < 0:
+        if len(positions) and lowest(positions) < 0:
             positions, priorities = positions[positions >= 0], priorities[positions >= 0]
         if len(positions):
             self.priorities.set(positions, priorities)

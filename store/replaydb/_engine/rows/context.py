@@ -1,6 +1,7 @@
 """The services that every part of one engine shares."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,7 @@ class Context:
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     promises: Promises = field(default_factory=Promises)
     waiters: int = 0
+    chores: dict[object, Callable[[], None]] = field(default_factory=dict)  # optional work, for when a reply has gone
 
     def __post_init__(self) -> None:
         self._progress = threading.Condition(self.committer.lock)

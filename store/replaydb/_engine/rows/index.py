@@ -154,6 +154,11 @@ class Index:
 
     def first_from(self, seq: int) -> int:
         """The first position, live or dead, whose arrival number is at least this. It may be `end`."""
+        guess = self.end - 1 - (self.seq.item(self.end - 1) - seq) if self.end else -1  # the latest have no gaps
+        if 0 <= guess < self.end and self.seq.item(guess) == seq:
+            return guess
+        if guess >= self.end:
+            return self.end
         return int(self.seq[: self.end].searchsorted(self.seq.dtype.type(seq)))
 
     def find_seqs(self, seqs: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, highest
 from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import PRIORITY
@@ -52,6 +52,7 @@ class Priorities(Watcher):
             self._rowset.skip_past(self.log.highest_seq)
 
     def close(self) -> None:
+        self._context.chores.pop(self, None)
         self.renumbered()
 
     def get(self, positions: Array) -> Array:
@@ -60,9 +61,10 @@ class Priorities(Watcher):
     def set(self, positions: Array, priorities: Array) -> None:
         self._activate()
         self._values()[positions] = priorities
-        self.log.peak = self._rowset.new_priority = max(self._rowset.new_priority, float(priorities.max()))
+        self.log.peak = self._rowset.new_priority = max(self._rowset.new_priority, highest(priorities))
         self.log.note(positions, priorities)
         self.reweigh(positions)
+        self._context.chores[self] = self._all.catch_up
 
     def added(self, span: slice) -> None:
         self._values()[span] = self._rowset.new_priority

@@ -25,6 +25,8 @@ class Uniform:
         return Draw(self._index.nth(_places(rng, population, count, request.replace)), population)
 
     def among(self, request: Sample, allowed: Array, rng: np.random.Generator) -> Draw:
+        if request.seed is None and request.replace:  # half the cost of `integers`
+            return Draw(allowed.take((rng.random(request.count) * len(allowed)).astype(np.int64)), len(allowed))
         return Draw(allowed[_places(rng, len(allowed), request.count, request.replace)], len(allowed))
 
 

@@ -57,6 +57,11 @@ class Weighing:
             if len(self._stale) > 4096:
                 self.reset()
 
+    def catch_up(self) -> None:
+        """Do now what the next draw would have to do first."""
+        if self._tree is not None and self._stale:
+            self.tree().least()
+
     def tree(self) -> SumTree:
         index, scale, drawable = self._index, self._scale, self._drawable()
         if self._tree is not None and self._stale and len(self._tree.weights) >= index.end:

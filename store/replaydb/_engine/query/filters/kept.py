@@ -107,7 +107,7 @@ class Filters:
         key = msgspec.msgpack.encode([name, filter])
         with self._lock:
             selection = self._selection(key, name, filter)
-            selection.users += 1
+            selection.users, nbytes = selection.users + 1, selection.matches.nbytes
             try:
                 for _ in range(_TRIES):
                     if selection.catch_up():
@@ -118,7 +118,8 @@ class Filters:
                 yield selection
             finally:
                 selection.users, selection.used_at = selection.users - 1, time.monotonic()
-                self._trim()
+                if selection.matches.nbytes != nbytes or len(self._kept) > _MOST_KEPT:
+                    self._trim()
 
     def _selection(self, key: bytes, name: str, filter: Filter) -> Selection:
         collection = self._registry.get(name)

@@ -68,7 +68,7 @@ class MappedShelf:
     def read(self, slots: Array, ids: Array, mapping: bool) -> Rows:
         layout = self._layout
         if mapping or not self.on_disk:
-            records = self.view.records[slots].view(np.uint8).reshape(len(slots), layout.width)
+            records = np.ascontiguousarray(self.view.table.take(slots, 0)[:, : layout.width])
             return Rows(layout, ids, records, [objects(values) for values in self.view.blobs(slots)])
         table = np.empty((len(slots), self.slot_bytes), np.uint8)
         for start, stop in self._runs(slots):
@@ -111,6 +111,8 @@ class MappedShelf:
             slot = slots.item()
             view.table[slot, : self._layout.width] = rows.records
             view.ids[slot], view.tails[slot, mapped.WRITTEN_IN] = rows.ids.item(), version
+            view.states[slot] = mapped.LIVE
+            return
         else:
             view.table[slots, : self._layout.width] = rows.records
             view.ids[slots], view.tails[slots, mapped.WRITTEN_IN] = rows.ids, version
