@@ -141,6 +141,12 @@ def test_export_writes_the_view(cli, store, db, live, tmp_path):
     assert float(row["x"]) == live.best_params["x"] and row["started"].endswith("Z")
 
 
+def test_drop_deletes_it_and_clear_refuses(cli, store, db, storage, name):
+    optuna.create_study(storage=storage, study_name=name).ask()
+    assert "is an Optuna study" in cli("clear", store, name, "--yes").err
+    assert "with its 1 trial" in cli("drop", store, name, "--yes").out and name not in db
+
+
 def optuna_file(kind, path):
     if kind == "sqlite":
         return optuna.storages.RDBStorage(f"sqlite:///{path}")

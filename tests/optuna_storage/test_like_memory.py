@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import random
 import time
 from datetime import datetime
 
@@ -170,6 +171,41 @@ def test_trials_that_have_left_the_owners_memory_are_read_from_the_tables(storag
     assert storage.get_trial(trials[1]._trial_id) == trials[1] == study.best_trial
     with pytest.raises(optuna.exceptions.UpdateFinishedTrialError):
         storage.set_trial_user_attr(trials[1]._trial_id, "late", 1)
+
+
+@pytest.mark.slow
+def test_readers_of_any_states_agree_with_memory_through_random_changes(path, monkeypatch):
+    monkeypatch.setattr("replaydb._engine.kinds.study.trials._RECENT_BYTES", 600)
+    monkeypatch.setattr("replaydb._engine.kinds.study.trials._PAGE_BYTES", 900)
+    rng, states = random.Random(0), list(TrialState)
+    with replaydb.open(path, in_process=True) as db:
+        ours, *readers = (replaydb.optuna.Storage(db) for _ in range(4))
+        studies = [optuna.create_study(storage=storage, study_name="s") for storage in (ours, None)]
+        for step in range(300):
+            unfinished = studies[1].get_trials(False, [TrialState.RUNNING, TrialState.WAITING])
+            move, state = rng.choice(["ask", "enqueue", "report", "set", "set"]), rng.choice(states)
+            number = rng.choice(unfinished).number if unfinished else None
+            for study in studies:
+                storage = study._storage
+                if number is None or move == "ask":
+                    study.ask()
+                elif move == "enqueue":
+                    study.enqueue_trial({})
+                elif move == "report":
+                    trial = storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
+                    storage.set_trial_intermediate_value(trial, step % 3, step)
+                else:
+                    trial = storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
+                    storage.set_trial_state_values(trial, state, [step] if state == TrialState.COMPLETE else None)
+                    if study is studies[1]:  # it would not look again at a trial that waits for a second time
+                        storage._prev_waiting_trial_number[study._study_id] = 0
+            if step % 7 == 0:
+                wanted = rng.choice([None, (TrialState.COMPLETE,), (TrialState.WAITING,), rng.sample(states, 2)])
+                found = rng.choice(readers).get_all_trials(studies[0]._study_id, states=wanted)
+                assert [(t.number, t.state, t.values, t.intermediate_values) for t in found] == [
+                    (t.number, t.state, t.values, t.intermediate_values) for t in studies[1].get_trials(states=wanted)
+                ]
+        assert db.check() == []
 
 
 def test_times_are_local_in_optuna_and_utc_in_sql(storage, monkeypatch):

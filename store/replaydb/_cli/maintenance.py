@@ -122,9 +122,11 @@ def clear(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> N
 def drop(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> None:
     """Delete a collection with all that is recorded of it, its ledger included."""
     with open_existing(store) as db:
-        stats = db[name].stats()
+        stats = db._stats_of(name)
         loss = f"{name!r} with its {counted(stats.rows, 'row')}"
-        if stats.evaluated:
+        if stats.kind == "study":
+            loss = f"the study {name!r} with its {counted(stats.rows, 'trial')}"
+        elif stats.evaluated:
             loss += f" and its ledger of {counted(stats.evaluated, 'evaluation')}"
         _confirm(f"Delete {loss}?", yes)
         db.drop(name)

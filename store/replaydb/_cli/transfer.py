@@ -148,7 +148,7 @@ def export(
     """Write a collection's rows to a file, in bounded memory."""
     with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db, progress_bar("Exporting") as show:
         rows = db.export(name, file, where, format=format, progress=show, history=history)
-        stats = db[name].stats()
+        stats = db._stats_of(name)
     if left_out := (stats.kind == "search" and not history) * (stats.evaluated - stats.rows):
         warn(f"Note: left out {counted(left_out, 'result')} that the pool does not hold. --history writes them too.")
     if json:

@@ -126,6 +126,10 @@ class Store:
         """The totals of every collection."""
         return self._connection.call(p.Summarize()).collections
 
+    def _stats_of(self, name: str) -> p.Stats:
+        """Of a collection of any kind, even a study, which has no handle."""
+        return (StoredStudy.find(self._connection, name) or self[name]).stats()
+
     def drop(self, name: str) -> None:
         """Delete a collection with all that is recorded of it, a search's ledger included."""
         self._connection.call(p.Drop(name if name == "" else arguments.label("A collection's name", name)))

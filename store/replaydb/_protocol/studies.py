@@ -161,7 +161,8 @@ class GetTrialChanges(Request[TrialChanges]):
     study: Count
     epoch: Int64
     since: Count
-    after: Count
+    after: Count  # the finished ones up to this version need not be read from the tables again
+    finished_only: bool
 
 
 class TrialWrite(Write):

@@ -39,7 +39,7 @@ class Report:
         self.problems: list[str] = []
         everything = db.stats()
         if only:
-            everything = [(StoredStudy.find(db._connection, name) or db[name]).stats() for name in dict.fromkeys(only)]
+            everything = [db._stats_of(name) for name in dict.fromkeys(only)]
         elif len(everything) > MOST_SECTIONS:
             everything.sort(key=lambda stats: -(stats.evaluated or stats.rows + stats.evicted))
         detailed = everything if only else everything[:MOST_SECTIONS]

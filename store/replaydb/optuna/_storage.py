@@ -240,7 +240,7 @@ class Storage(BaseStorage):
             return []
         key = self._connection.client, _id(study_id)
         mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
-        trials = mirror.trials() if states is None else [t for t in mirror.trials() if t.state in states]
+        trials = mirror.trials(states)
         return copy.deepcopy(trials) if deepcopy else trials
 
 

@@ -193,7 +193,9 @@ def get_trial_changes(call: Call, request: p.GetTrialChanges) -> p.TrialChanges:
         trials = store.registry.studies.trials(request.study)
         since, after = (request.since, request.after) if request.epoch == trials.epoch else (0, 0)
         if after >= (last := trials.stored_to):
-            return p.TrialChanges(trials.epoch, trials.version, False, trials.changed_since(since))
+            return p.TrialChanges(
+                trials.epoch, trials.version, False, trials.changed_since(since, request.finished_only)
+            )
         stored_in = trials.stored_in
     page, end = store.committer.read_acknowledged(lambda c: stored_page(c, request.study, after, last), stored_in)
     return p.TrialChanges(trials.epoch, end, True, page)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import random
 from datetime import UTC, datetime, timedelta
 from typing import Any, cast
@@ -54,6 +55,8 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_f
 
 
 def to_json(what: str, name: str, value: Any) -> str:
+    if type(value) is float and math.isfinite(value):  # the usual parameter, at a tenth of the cost
+        return repr(value)
     try:
         text = _encode(value)
         text.encode()
@@ -98,10 +101,16 @@ def _object(members: dict[str, str]) -> str:
 
 def distribution_to_json(name: str, distribution: BaseDistribution) -> str:
     """In the form of Optuna's own `distribution_to_json`, which takes no numpy value and loses tuples."""
-    attributes = distribution._asdict()
-    if isinstance(distribution, CategoricalDistribution):
-        attributes = {"choices": list(map(_marked, distribution.choices))}
-    return to_json("A choice of parameter", name, {"name": type(distribution).__name__, "attributes": attributes})
+    kind = type(distribution).__name__
+    if not isinstance(distribution, CategoricalDistribution):
+        return _range_to_json(kind, *distribution._asdict().items())
+    attributes = {"choices": list(map(_marked, distribution.choices))}
+    return to_json("A choice of parameter", name, {"name": kind, "attributes": attributes})
+
+
+@functools.lru_cache(maxsize=4096)
+def _range_to_json(kind: str, *attributes: tuple[str, Any]) -> str:
+    return _encode({"name": kind, "attributes": dict(attributes)})
 
 
 @functools.lru_cache(maxsize=4096)

@@ -215,10 +215,10 @@ class Trials:
             return value is not None
         return value > other if self._entry.settings.goal == "max" else value < other
 
-    def changed_since(self, version: int) -> list[Trial]:
+    def changed_since(self, version: int, finished_only: bool) -> list[Trial]:
         """Of those in memory."""
         newest_first = takewhile(lambda trial: trial.version > version, reversed(self.in_memory.values()))
-        return [trial.message() for trial in newest_first]
+        return [trial.message() for trial in newest_first if trial.is_finished or not finished_only]
 
 
 def stored_page(cursor: Cursor, collection: int, after: int, last: int) -> tuple[list[Trial], int]:
