@@ -33,23 +33,23 @@ def test_an_update_changes_only_the_given_values(site):
         assert db["b"].sample(20, where="r > 5").ids.tolist() == [ids[0]] * 20
 
 
-@pytest.mark.parametrize(
-    ("columns", "named"),
-    [
-        ({"r": [7.0, 7.0], "n": [1, 300]}, "'n'"),
-        ({"r": [7.0]}, "'r'"),
-        ({"r": np.zeros((2, 3))}, "'r'"),
-        ({"r": ["x", "y"]}, "'r'"),
-        ({"r": [7.0, 7.0], "note": ["", "x" * 9000]}, "budget"),
-        ({"_id": [1, 2]}, "'_id'"),
-        ({}, "nothing to update"),
-    ],
-)
-def test_a_bad_update_names_its_fault_and_changes_nothing(db, columns, named):
+BAD_UPDATES = [
+    ({"r": [7.0, 7.0], "n": [1, 300]}, "'n'"),
+    ({"r": [7.0]}, "'r'"),
+    ({"r": np.zeros((2, 3))}, "'r'"),
+    ({"r": ["x", "y"]}, "'r'"),
+    ({"r": [7.0, 7.0], "note": ["", "x" * 9000]}, "budget"),
+    ({"_id": [1, 2]}, "'_id'"),
+    ({}, "nothing to update"),
+]
+
+
+def test_a_bad_update_names_its_fault_and_changes_nothing(db):
     buf = db.buffer("b", budget=6000)
     ids = buf.extend({"r": [1.0, 2.0], "n": np.zeros(2, "uint8"), "note": ["a", "b"]})
-    with pytest.raises(replaydb.InvalidInput, match=named):
-        buf.update(ids, columns)
+    for columns, named in BAD_UPDATES:
+        with pytest.raises(replaydb.InvalidInput, match=named):
+            buf.update(ids, columns)
     assert list(buf) == [{"r": 1.0, "n": 0, "note": "a"}, {"r": 2.0, "n": 0, "note": "b"}]
 
 

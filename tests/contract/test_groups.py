@@ -54,21 +54,19 @@ def test_groups_are_taken_oldest_first_and_once(site):
     assert (len(db["q"]), db["q"].stats().evicted) == (12, 0)
 
 
-@pytest.mark.parametrize(
-    "key", [int, str, lambda n: [n, 7], lambda n: [{"prompt": n}]], ids=["int", "str", "array", "json"]
-)
-def test_interleaved_rows_find_their_groups_across_a_restart(site, key):
-    queue = site.db.buffer("q", group_by="g", group_size=2)
-    for n, number in enumerate([1, 2, 3, 2, 2, 1, 4]):
-        queue.add({"g": key(number), "n": n})
-    for turn in range(2):
-        with queue.take(2, timeout=0) as lease:
-            assert lease.batch["n"].tolist() == [0, 5, 1, 3]
+def test_interleaved_rows_find_their_groups_across_a_restart(site):
+    keys = {"int": int, "text": str, "array": lambda n: [n, 7], "json": lambda n: [{"prompt": n}]}
+    for name, key in keys.items():
+        queue = site.db.buffer(name, group_by="g", group_size=2)
+        for n, number in enumerate([1, 2, 3, 2, 2, 1, 4]):
+            queue.add({"g": key(number), "n": n})
         with pytest.raises(replaydb.Timeout, match="3 more rows are in unfinished groups"):
             queue.take(3, timeout=0)
-        queue = queue if turn else site.reopen()["q"]
-    queue.add({"g": key(2), "n": 7})
-    assert queue.take(3).batch["n"].tolist() == [0, 5, 1, 3, 4, 7]
+        assert queue.take(2).batch["n"].tolist() == [0, 5, 1, 3]
+    db = site.reopen()
+    for name, key in keys.items():
+        db[name].add({"g": key(2), "n": 7})
+        assert db[name].take(3).batch["n"].tolist() == [0, 5, 1, 3, 4, 7]
 
 
 def test_a_group_is_withheld_until_every_row_qualifies(db):

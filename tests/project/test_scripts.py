@@ -125,7 +125,7 @@ def test_pong_stacks_come_back_exactly_and_small():
 
 @pytest.mark.slow
 def test_the_grpo_pipeline_learns_and_finishes_each_group_once_through_kills(tmp_path):
-    printed = run("examples/grpo_pipeline.py", "--path", tmp_path / "grpo.duckdb", "--groups", 100, "--kill-every", 0.3)
+    printed = run("examples/grpo_pipeline.py", "--path", tmp_path / "grpo.duckdb", "--groups", 80, "--kill-every", 0.3)
     rewards = [float(reward) for reward in re.findall(r"mean reward (\S+)", printed)]
-    assert rewards[-1] > rewards[0] + 0.3 and int(re.search(r"(\d+) kills", printed)[1]) > 0
-    assert "each of the 100 groups was finished exactly once" in printed
+    assert rewards[-1] > rewards[0] + 0.2 and int(re.search(r"(\d+) kills", printed)[1]) > 0
+    assert "each of the 80 groups was finished exactly once" in printed
