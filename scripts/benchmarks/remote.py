@@ -1,15 +1,18 @@
 """A store over TCP with TLS, and shards on a local Ray cluster, beside the local owner."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import replaydb
 from benchmarks.bulk import extend_and_commit
 from benchmarks.searches import new_action, score
 from benchmarks.timing import Results, Scale, race, table, timed
-from benchmarks.transitions import BATCH, ROW, prioritized_step
+from benchmarks.transitions import BATCH, RNG, ROW, add_then_sample, prioritized_step
 
 
 def run(folder: Path, scale: Scale) -> None:
@@ -32,13 +35,19 @@ def run(folder: Path, scale: Scale) -> None:
         stores = {name: stack.enter_context(opener()) for name, opener in openers.items()}
         buffers = {name: db.buffer("steps") for name, db in stores.items()}
         rates = {name: rows / timed(partial(extend_and_commit, buf, rows)) for name, buf in buffers.items()}
-        for work, call, calls in (
-            ("`add`", lambda buf: buf.add(ROW), 2000),
-            ("`sample(256)`", lambda buf: buf.sample(BATCH), 50),
-            ("prioritized sample and update", prioritized_step, 25),
-        ):
+
+        def contest(work: str, call: Callable, calls: int, rounds: int) -> dict[str, np.ndarray]:
             works = {name: partial(call, buf) for name, buf in buffers.items()}
-            results.add(work, race(works, scale(calls), settle=[db.flush for db in stores.values()]))
+            results.add(work, times := race(works, scale(calls), rounds, [db.flush for db in stores.values()]))
+            return times
+
+        times = contest("`sample(256)`", lambda buf: buf.sample(BATCH), 1000, 4)
+        ratio = times["Ray, 3 shards"].mean() / times["TCP with TLS"].mean()
+        results.target("`sample` on 3 shards / over TCP, means", ratio, at_most=10)
+        contest("`sample(256, rng)`", lambda buf: buf.sample(BATCH, RNG), 50, 4)
+        contest("`add` then `sample(256)`", add_then_sample, 50, 4)
+        contest("prioritized sample and update", prioritized_step, 25, 8)
+        contest("`add`", lambda buf: buf.add(ROW), 2000, 8)
         searches = {name: db.search("new") for name, db in stores.items()}
         works = {name: lambda s=search: s.evaluate(new_action(), score) for name, search in searches.items()}
         results.add("`evaluate` of a new action", race(works, scale(20)))

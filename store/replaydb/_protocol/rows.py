@@ -108,6 +108,12 @@ class Sample(Request[Drawn | Held]):
         return self.mapping is not None and self.mapping.repeats
 
     @property
+    def draws_from_all(self) -> bool:
+        """Whether its draws are independent and from all the rows, so that any of them may stand in for another."""
+        narrowed = self.filter is not None or self.min_rank is not None or self.narrows_starts
+        return self.seed is None and self.replace and not narrowed
+
+    @property
     def narrows_starts(self) -> bool:
         """Whether a step that passes the filter may still be unable to start a window."""
         return self.whole or self.every_step or self.goals is not None
@@ -118,6 +124,22 @@ class Weigh(Request[Weight]):
 
     slow = True
     sample: Sample
+
+
+class Offered(Message):
+    weight: Weight
+    drawn: Drawn | None  # None if there is nothing to draw from, or no draws were wanted
+    stamp: int  # changes whenever the collection's rows do
+
+
+class Offer(Request[Offered]):
+    """A shard's weight together with draws, of which the caller takes what it needs. They do not count as use.
+
+    With `promised`, no change to the rows is acknowledged for the next PROMISE_SECONDS.
+    """
+
+    sample: Sample
+    promised: bool = False
 
 
 class TopK(Request[Drawn]):
@@ -148,5 +170,5 @@ class Admit(Request[Held | None]):
 
 
 RowWrite = Append | SetPriorities | Use
-RowRequest = Refresh | ReserveIds | Get | Prefetch | ListIds | Sample | Weigh | TopK | AwaitRows | Admit
-RowResult = Drawn | Weight
+RowRequest = Refresh | ReserveIds | Get | Prefetch | ListIds | Sample | Weigh | Offer | TopK | AwaitRows | Admit
+RowResult = Drawn | Weight | Offered

@@ -288,3 +288,29 @@ def test_what_shards_cannot_do_for_a_search_is_refused_by_name(db):
         with pytest.raises(replaydb.Error, match=name):
             call()
     assert search.history("(action ->> 'depth')::INT > 5 AND cost < 8")["params"]["depth"].sum() == 13
+
+
+@pytest.mark.slow
+def test_batches_fetched_ahead_are_uniform_count_as_use_when_served_and_miss_no_change(db, folder):
+    def settled(count):
+        """Sample until batches are waiting that no shard will be asked for again."""
+        drawn = [buf.sample(count) for _ in range(24)]
+        assert any(kind.starts for kind in db._connection._ahead._kinds.values())
+        return np.concatenate([batch["n"] for batch in drawn])
+
+    buf = db.buffer("b", capacity=3000)
+    ids = buf.extend({"n": np.arange(3000)})
+    served = settled(10)
+    used = db.sql("SELECT n FROM b WHERE _recency > (SELECT min(_recency) FROM b)")["n"]
+    assert set(used.to_pylist()) == set(served)
+    assert follows(np.concatenate([settled(500), settled(500)]) // 30, np.ones(100))
+    with replaydb.ray.open(folder) as other:
+        other["b"].delete(ids[:1500])
+        assert buf.sample(500)["n"].min() >= 1500
+        settled(500)
+        other["b"].extend({"n": np.arange(3000, 6000)})
+        other.flush()
+        assert buf.sample(500)["n"].min() >= 3000
+    settled(500)
+    buf.extend({"n": np.arange(6000, 9000)})
+    assert buf.sample(500)["n"].min() >= 6000

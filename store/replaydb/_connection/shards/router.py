@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from replaydb import _protocol as p
 from replaydb._connection.session import Session
+from replaydb._connection.shards.ahead import SamplesAhead
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.history import ShardHistory
@@ -37,6 +38,7 @@ class Router:
         self._results: dict[str, Iterator[p.Page]] = {}
         self._spooled: dict[str, Counter[int]] = {}
         reader, sampler = ShardReader(group, catalog), ShardSampler(group, catalog)
+        self._ahead = SamplesAhead(group, catalog, sampler)
         history = ShardHistory(group, catalog, self._placer)
         self._routes: dict[type, Callable[[Any], Any]] = {
             **dict.fromkeys((p.ListNames, p.ReserveIds, p.GetState, p.ListState), group.first.call),
@@ -52,7 +54,7 @@ class Router:
             p.Open: catalog.open, p.Define: catalog.define, p.Drop: catalog.drop,
             p.GetStats: catalog.stats, p.Summarize: catalog.summarize, p.Check: catalog.check,
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,
-            p.Recent: reader.recent, p.Sample: sampler.sample, p.AwaitRows: sampler.await_rows,
+            p.Recent: reader.recent, p.Sample: self._ahead.sample, p.AwaitRows: sampler.await_rows,
             p.Take: self._take, p.Record: self._record, p.SetState: self._set_state,
             p.Query: self._query, p.NextPage: self._next_page, p.Cancel: self._cancel,
             p.Spool: self._spool, p.ApplySpool: self._apply_spool,
@@ -103,6 +105,7 @@ class Router:
             share = priorities and priorities_of(part, rows, priorities)
             self._group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs, stream, share)
         self._placer.forget_ended(name, rows)
+        self._ahead.writes[name] += 1
 
     def _parts(self, write: p.AnyWrite) -> Mapping[int, p.AnyWrite]:
         match write:
@@ -118,6 +121,7 @@ class Router:
     def submit(self, write: p.AnyWrite) -> None:
         for shard, part in self._parts(write).items():
             self._group.sessions[shard].submit(part)
+        self._ahead.writes[write.name] += 1
 
     def post(self, write: p.AnyWrite) -> None:
         self.apply(write)
@@ -251,6 +255,7 @@ class Router:
     def close(self) -> None:
         self._group.each(lambda shard: self._group.sessions[shard].close())
         self._results.clear()
+        self._ahead.forget()
         self._group.rest()
 
     def abort(self) -> None:

@@ -20,6 +20,8 @@ POLL_SECONDS = 0.1
 _TRACE = 1e-280
 _TRIES = 5  # a shard may lose its last matching row between being weighed and being asked
 
+_Offers = Sequence[p.Offered] | None
+
 
 class ShardSampler:
     def __init__(self, group: Group, catalog: Catalog) -> None:
@@ -36,10 +38,11 @@ class ShardSampler:
         time.sleep(min(request.wait, POLL_SECONDS))
         return p.Held(reason)
 
-    def sample(self, request: p.Sample) -> p.Drawn | p.Held:
+    def sample(self, request: p.Sample, offers: _Offers = None) -> p.Drawn | p.Held:
+        """With `offers`, it asks again only if they have too few draws, and what it returns does not count as use."""
         rng, tries = np.random.default_rng(request.seed), 0
         while True:
-            weights = self._group.all(p.Weigh(request))
+            weights = [offer.weight for offer in offers] if offers else self._group.all(p.Weigh(request))
             population = sum(weight.population for weight in weights)
             too_few = population < self._catalog.settings(request.name).min_size
             if too_few and (held := self.await_rows(p.AwaitRows(request.name, 0))):
@@ -48,12 +51,13 @@ class ShardSampler:
                 if not population or not request.count:
                     drawn = self._ask(request, {self._fullest(request): request.count}, rng)[0]  # or says why not
                 elif request.prioritized and any(weight.mass > 0 for weight in weights):
-                    drawn = self._prioritized(request, _on_one_scale(weights), rng)
+                    drawn = self._prioritized(request, on_one_scale(weights), rng, offers)
                 else:
-                    drawn = self._uniform(replace(request, prioritized=False), weights, rng)
+                    drawn = self._uniform(replace(request, prioritized=False), weights, rng, offers)
             except Empty:
                 if not population or (tries := tries + 1) == _TRIES:
                     raise
+                offers = offers and self._group.all(p.Offer(request))
             else:
                 return replace(drawn, population=population)
 
@@ -61,27 +65,45 @@ class ShardSampler:
         """The shard that can best explain why there is nothing to draw."""
         return int(np.argmax([stats.rows for stats in self._group.all(p.GetStats(request.name))]))
 
-    def _ask(self, request: p.Sample, counts: dict[int, int], rng: np.random.Generator) -> list[p.Drawn]:
+    def _ask(
+        self, request: p.Sample, counts: dict[int, int], rng: np.random.Generator, offers: _Offers = None
+    ) -> list[p.Drawn]:
+        if offers:
+            return self._offered(request, counts, offers)
+
         def part(count: int) -> p.Sample:  # with no seed, a shard may draw ahead
             return replace(request, count=count, seed=None if request.seed is None else int(rng.integers(2**63)))
 
         answers = self._group.some({shard: part(count) for shard, count in counts.items()})
         return [drawn for drawn in answers if isinstance(drawn, p.Drawn)]  # a shard holds no sampler back
 
-    def _uniform(self, request: p.Sample, weights: Sequence[p.Weight], rng: np.random.Generator) -> p.Drawn:
+    def _offered(self, request: p.Sample, counts: dict[int, int], offers: Sequence[p.Offered]) -> list[p.Drawn]:
+        """The split stands even if a shard offered too few, since drawing it anew would thin out its tails."""
+        parts = {shard: offers[shard].drawn for shard in counts}
+        short = {n: p.Offer(replace(request, count=count)) for n, count in counts.items() if _draws(parts[n]) < count}
+        parts |= {shard: offer.drawn for shard, offer in zip(short, self._group.some(short), strict=True)}
+        if None in parts.values():
+            raise Empty(f"Cannot sample {request.name!r}: a shard keeps losing all its rows. Try again.")
+        return [drawn for drawn in parts.values() if drawn]
+
+    def _uniform(
+        self, request: p.Sample, weights: Sequence[p.Weight], rng: np.random.Generator, offers: _Offers
+    ) -> p.Drawn:
         ends = np.cumsum([weight.population for weight in weights])
         count = request.count if request.replace else min(request.count, int(ends[-1]))
         shards = ends.searchsorted(rng.choice(int(ends[-1]), count, replace=request.replace), "right")
-        pooled = Pooled(self._ask(request, _counts(shards), rng))
+        pooled = Pooled(self._ask(request, _counts(shards), rng, offers))
         return pooled.pick(_dealt(shards, pooled.counts))
 
-    def _prioritized(self, request: p.Sample, weights: Sequence[p.Weight], rng: np.random.Generator) -> p.Drawn:
+    def _prioritized(
+        self, request: p.Sample, weights: Sequence[p.Weight], rng: np.random.Generator, offers: _Offers
+    ) -> p.Drawn:
         masses = np.array([weight.mass for weight in weights])
         if request.replace:
             counts = _counts(shards := rng.choice(len(masses), request.count, p=masses / masses.sum()))
         else:
             counts = dict.fromkeys(np.flatnonzero(masses > 0).tolist(), request.count)
-        pooled = Pooled(parts := self._ask(request, counts, rng))
+        pooled = Pooled(parts := self._ask(request, counts, rng, offers))
         chances = joined_values([part.probabilities for part in parts], "float64")
         if len(chances) != pooled.counts.sum():
             raise Empty(f"Cannot sample {request.name!r}: its priorities keep changing to 0. Try again.")
@@ -97,7 +119,7 @@ class ShardSampler:
         return replace(pooled.pick(which), probabilities=probabilities.tobytes(), weights=importance.tobytes())
 
 
-def _on_one_scale(weights: Sequence[p.Weight]) -> list[p.Weight]:
+def on_one_scale(weights: Sequence[p.Weight]) -> list[p.Weight]:
     """A shard whose mass underflows beside the others' keeps a trace of it, since its rows may still be drawn."""
     largest = max(weight.log_scale for weight in weights if weight.mass > 0)
 
@@ -106,6 +128,10 @@ def _on_one_scale(weights: Sequence[p.Weight]) -> list[p.Weight]:
         return p.Weight(weight.population, max(weight.mass * factor, _TRACE), max(weight.least * factor, _TRACE))
 
     return [scaled(weight) if weight.mass > 0 else weight for weight in weights]
+
+
+def _draws(drawn: p.Drawn | None) -> int:
+    return len(drawn.lengths) // 8 or len(drawn.rows) if drawn else 0
 
 
 def _counts(shards: Array) -> dict[int, int]:

@@ -116,6 +116,7 @@ class Registry:
     def _unload(self, name: str) -> None:
         if (collection := self.loaded.pop(name, None)) is not None:
             self.leases.unloaded(collection)
+            self._context.promises.changed(name)
             collection.close()
         self._context.announce()
 

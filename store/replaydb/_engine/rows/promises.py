@@ -2,8 +2,11 @@
 
 import os
 import time
+from typing import Literal
 
 from replaydb._protocol import PROMISE_SECONDS
+
+_Subject = tuple[str, Literal["edits", "rows"]]
 
 
 class Promises:
@@ -14,20 +17,35 @@ class Promises:
 
     def __init__(self) -> None:
         self._first_stamp = int.from_bytes(os.urandom(6))  # so that another owner's stamps differ
-        self._stamps: dict[str, int] = {}
-        self._ends: dict[str, float] = {}
+        self._stamps: dict[_Subject, int] = {}
+        self._ends: dict[_Subject, float] = {}
         self._replies_from = 0.0
 
     def give(self, name: str) -> int:
-        """Returns the collection's stamp. It needs the lock."""
-        self._ends[name] = time.monotonic() + PROMISE_SECONDS
-        return self._stamps.setdefault(name, self._first_stamp)
+        """Returns a stamp of the collection's edits. It needs the lock."""
+        return self._stamp((name, "edits"), promised=True)
+
+    def of_rows(self, name: str, *, promised: bool) -> int:
+        """Like `give`, for every change to the rows, so also for adds and evictions."""
+        return self._stamp((name, "rows"), promised=promised)
+
+    def _stamp(self, subject: _Subject, *, promised: bool) -> int:
+        if promised:
+            self._ends[subject] = time.monotonic() + PROMISE_SECONDS
+        return self._stamps.setdefault(subject, self._first_stamp)
 
     def edited(self, name: str) -> None:
         """Rows of the collection have been updated or deleted. It needs the lock."""
-        if name in self._stamps:
-            self._stamps[name] += 1
-            self._replies_from = max(self._replies_from, self._ends[name])
+        self._break((name, "edits"))
+
+    def changed(self, name: str) -> None:
+        """The collection's rows have changed in any way. It needs the lock."""
+        self._break((name, "rows"))
+
+    def _break(self, subject: _Subject) -> None:
+        if subject in self._stamps:
+            self._stamps[subject] += 1
+            self._replies_from = max(self._replies_from, self._ends.get(subject, 0))
 
     def wait_out(self) -> None:
         """Before any reply, and without the lock."""
