@@ -255,8 +255,8 @@ def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
     search.record("root", 0, parents=["child"])  # a cycle
     found = site.reopen()["s"].lineage({"last": 1})
     assert actions(found) == [{"last": 1.0}, "child", "root", "right", "left"] and found["n"][2] == 7
-    assert found["status"].tolist() == ["done", "done", "done", "failed", "withdrawn"]
-    assert found["parents"][1].tolist() == found.ids[3:].tolist() and actions(site.db["s"].lineage("other")) == [
+    assert found.to_arrow()["status"].to_pylist() == ["done", "done", "done", "failed", "withdrawn"]
+    assert found["parents"][1] == found.ids[3:].tolist() and actions(site.db["s"].lineage("other")) == [
         "other"
     ]
     with pytest.raises(replaydb.NotFound, match="unscored"):

@@ -58,7 +58,7 @@ def results(parts: Sequence[p.Results], parents: list[list[int]] | None = None) 
     for spec in parameter_specs(whole):
         columns[spec.path], gaps[spec.path] = _parameter(columns["action",], spec)
     if parents is not None:
-        columns[names["parents"],] = objects([rows.ids[offsets] for offsets in parents])
+        columns[names["parents"],] = objects([rows.ids[offsets].tolist() for offsets in parents])
     return _batch(rows, columns, gaps)
 
 

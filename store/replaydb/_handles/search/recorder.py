@@ -57,6 +57,8 @@ class Recorder:
             )
 
     def fields(self, fields: Fields) -> Values:
+        if fields is None:
+            return {}
         values = search_fields(fields, self.encoder)
         if values and (clash := {path[0] for path in values}.intersection(self.objectives)):
             raise reserved_name(min(clash))

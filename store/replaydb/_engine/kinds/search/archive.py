@@ -115,8 +115,9 @@ class Archive:
 
     def _keep_fields(self, arrivals: Arrivals, numbers: Array, standing: list[int]) -> list[int]:
         """A result that may yet enter the pool, or that a failure takes out of it, has no other copy of its fields."""
-        whole = np.full(len(numbers), arrivals.attempt.source == "lookup")
-        if standing:
+        whole, is_lookup = None, arrivals.attempt.source == "lookup"
+        if standing or is_lookup:
+            whole = np.full(len(numbers), is_lookup)
             whole[standing] |= np.isnan(arrivals.rows.stored(SCORE)[standing])
         sizes, left_out = self.history.write(arrivals.rows, numbers, whole)
         if left_out:

@@ -11,7 +11,6 @@ class Front:
     """A new result is compared with the front alone. Only the correction of a member looks at all the results."""
 
     def __init__(self, results: Results, goals: list[str]) -> None:
-        self.version = 0
         self.slots = NO_POSITIONS  # best first by the first objective, then by the second, and so on
         self._results, self._goals = results, goals
         self._points: Array = np.zeros((0, len(goals)))
@@ -23,9 +22,12 @@ class Front:
 
     def update(self, slots: Array, *, all_new: bool = False) -> Array:
         """These results have changed. Returns the slots of any others that have come onto the front by it."""
-        uncovered = NO_POSITIONS if all_new else self._remove(slots)
-        self._offer(np.union1d(slots[self._results["flags"][slots] & COUNTS != 0], uncovered))
-        return np.intersect1d(np.setdiff1d(uncovered, slots), self.slots) if len(uncovered) else uncovered
+        counted = slots[self._results["flags"][slots] & COUNTS != 0]
+        if all_new or not len(uncovered := self._remove(slots)):
+            self._offer(counted)
+            return NO_POSITIONS
+        self._offer(np.union1d(counted, uncovered))
+        return np.intersect1d(np.setdiff1d(uncovered, slots), self.slots)
 
     def _costs(self, slots: Array | slice) -> Array:
         return fronts.costs(self._results["objectives"][slots], self._goals)
@@ -36,7 +38,6 @@ class Front:
             return NO_POSITIONS
         corner = self._points[gone].min(axis=0)
         self.slots, self._points = self.slots[~gone], self._points[~gone]
-        self.version += 1
         behind = (self._costs(slice(None)) >= corner).all(axis=1) & (self._results["flags"] & COUNTS != 0)
         behind[self.slots] = False
         return np.flatnonzero(behind)
@@ -54,4 +55,3 @@ class Front:
             slots, points = slots[front], points[front]
         order = np.lexsort((self._results["id"][slots], *points.T[::-1]))
         self.slots, self._points = slots[order], points[order]
-        self.version += 1

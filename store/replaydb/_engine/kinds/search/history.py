@@ -66,9 +66,9 @@ class History:
             return True
         return self._level == "standard" and (spec.variable or spec.elements <= MOST_NUMBERS)
 
-    def write(self, rows: Rows, numbers: Array, whole: Array) -> tuple[Array, list[Path]]:
+    def write(self, rows: Rows, numbers: Array, whole: Array | None) -> tuple[Array, list[Path]]:
         """Keep the results' fields. Returns the bytes that each result takes, and the fields that were left out."""
-        if self._level != "standard" or not whole.any():
+        if self._level != "standard" or whole is None or not whole.any():
             return self._write_usual(rows, numbers)
         sizes, some, others = np.zeros(len(rows), np.int64), np.flatnonzero(whole), np.flatnonzero(~whole)
         sizes[some] = self._append(self._whole, self._whole.of(rows.take(some)), numbers[some])
@@ -89,6 +89,12 @@ class History:
 
     def _append(self, part: _Part, rows: Rows, numbers: Array) -> Array:
         """A result with no fields gets no row."""
+        if len(rows) == 1 and 0 in rows.records[0, rows.layout.flags_at :].tolist():  # numpy is slow for one row
+            size = rows.layout.fixed_bytes + sum([len(blob[0]) for blob in rows.blobs])
+            self._committer.record(
+                RowsAppended(part.place, part.columns, numbers.tobytes(), rows.pack(), 0, 0, 1.0), size
+            )
+            return np.array([size])
         filled = ~rows.records[:, rows.layout.flags_at :].all(axis=1)
         sizes: Array = (rows.variable_bytes() + rows.layout.fixed_bytes) * filled
         if not filled.all():
