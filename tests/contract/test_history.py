@@ -123,6 +123,15 @@ def test_an_action_comes_back_as_it_was_first_given(site):
     assert column(site.db, "SELECT action_str FROM meta.queue") == ['{"in":[{"a":3,"b":0}],"max_features":1,"n":2}']
 
 
+def test_an_evicted_neighbour_comes_back_as_it_was_given(db):
+    search, vectors = db.search("s", embedding="v", capacity=3, keep_best=0, max_codes=90), np.eye(20, 32, dtype="f4")
+    search.record_many([{"x": float(n)} for n in range(20)], range(20), {"v": vectors})
+    found = search.nearest(vectors[0], 1)
+    assert (repr(found["action"][0]), found.compressed[0]) == ("{'x': 0.0}", True)
+    search.invalidate([{"x": 0}])
+    assert search.nearest(vectors[0], 1)["action"][0] != {"x": 0}
+
+
 def test_state_has_a_view(db):
     db.state.update({"step": 3, "optimizer": {"m": np.arange(2.0)}, "large": np.zeros(9999), "raw": b"\xff"})
     shown = db.sql("SELECT key, value::VARCHAR AS value FROM meta.state WHERE bytes > 0 ORDER BY key").to_pydict()
@@ -256,9 +265,7 @@ def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
     found = site.reopen()["s"].lineage({"last": 1})
     assert actions(found) == [{"last": 1.0}, "child", "root", "right", "left"] and found["n"][2] == 7
     assert found.to_arrow()["status"].to_pylist() == ["done", "done", "done", "failed", "withdrawn"]
-    assert found["parents"][1] == found.ids[3:].tolist() and actions(site.db["s"].lineage("other")) == [
-        "other"
-    ]
+    assert found["parents"][1] == found.ids[3:].tolist() and actions(site.db["s"].lineage("other")) == ["other"]
     with pytest.raises(replaydb.NotFound, match="unscored"):
         site.db["s"].lineage("unscored")
 

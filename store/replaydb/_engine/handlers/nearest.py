@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._core import actions
-from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.arrays import Array, from_bytes, objects
 from replaydb._core.codes.scan import Metric, exact_similarities
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import FORM
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.handlers.rows import filtered
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.search.recording import ACTION, RANK, SCORE
+from replaydb._engine.kinds.search.recording import ACTION, rank
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
@@ -118,17 +118,18 @@ def _deliver(collection: LiveBuffer, embeddings: EmbeddingField, hits: _Hits, us
 def _restore_actions(call: Call, entry: Entry, rows: Rows, compressed: Array) -> None:
     """Fill in the rank of a search's compressed rows, and the action where the ledger has it."""
 
-    def read(cursor: Cursor) -> dict[int, str]:
+    def read(cursor: Cursor) -> dict[int, tuple[str, str | None]]:
         with cursor.among("row_id", np.unique(rows.ids[compressed])) as (condition, _):
             source = f"{name_of(schema.attempts)} WHERE collection = {entry.id} AND action IS NOT NULL"
-            return dict(cursor.all(f"SELECT row_id, action FROM {source} AND {condition}"))
+            found = cursor.all(f"SELECT row_id, action, form FROM {source} AND final AND {condition} ORDER BY number")
+            return {row_id: (action, form) for row_id, action, form in found}
 
     store = call.store
     with store.lock:
         results_in = store.registry.search(entry.name).ledger.last_commit
     texts, remains = store.committer.read_acknowledged(read, results_in), rows.take(compressed)
-    found = np.array([texts.get(row_id, "").encode() for row_id in remains.ids.tolist()], object)
-    remains.assign(ACTION, found, found == b"")
-    ranks = actions.ranks(remains.stored(SCORE), entry.settings.goal, entry.settings.reference)
-    remains.assign(RANK, np.where(np.isnan(ranks), 0, ranks), np.isnan(ranks))
+    for column, path in enumerate([ACTION, FORM] if FORM in remains.layout.number else [ACTION]):
+        found = objects([(texts.get(row_id, ("", ""))[column] or "").encode() for row_id in remains.ids.tolist()])
+        remains.assign(path, found, found == b"")
+    rank(remains, entry.settings)
     rows.put(compressed, remains)
