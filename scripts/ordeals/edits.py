@@ -1,5 +1,6 @@
-"""An editor that updates and deletes rows, and producers and consumers of a queue of groups."""
+"""An editor that updates and deletes rows, a worker that restores them, and the users of a queue of groups."""
 
+import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +15,13 @@ GROUP_SIZE, CAPACITY = 4, 200
 WIDTH = 16
 
 
+def backup_of(db: replaydb.Store) -> str:
+    return f"{db._connection.address.location}.backup"
+
+
 def prepare(db: replaydb.Store) -> None:
+    db.buffer("rewound").extend({"late": [False] * WIDTH})
+    db.backup(backup_of(db))
     db.buffer("edited", fields={"editor": "int64", "turn": "int64", "latent": ("int64", (WIDTH,)), "log": "json"})
     fields = {"group": str, "tokens": ("int32", (None,)), "reward": float}
     db.buffer("queue", fields=fields, group_by="group", group_size=GROUP_SIZE, capacity=CAPACITY, evict="none")
@@ -38,6 +45,17 @@ def editor(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
             if (edited.delete([doomed]) if turn % 2 else edited.delete(where="_id = ?", params=[doomed])) != 1:
                 note("problem", "a deletion did not report its row")
             note("deleted", doomed, turn)
+        yield
+
+
+def rewinder(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
+    rewound = db["rewound"]
+    for turn in itertools.count(1):
+        note("rewound id", rewound.add({"late": True}))
+        if turn % 20 == 0:  # seldom, since it holds everyone up
+            db.restore(backup_of(db), names=["rewound"])
+            if rewound.to_dict()["late"].tolist() != [False] * WIDTH:
+                note("problem", "a restore left other rows than the backup's")
         yield
 
 
@@ -68,12 +86,16 @@ def consumer(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
         yield
 
 
-ROLES = [editor, producer, consumer, consumer]
+ROLES = [editor, rewinder, producer, consumer, consumer]
 
 
 def problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:
     yield from edit_problems(db, notes)
     yield from queue_problems(db, notes)
+    if len({row_id for _, row_id in notes["rewound id"]}) < len(notes["rewound id"]):
+        yield "an id was given out again after a restore"
+    if len(db["rewound"].ids("NOT late")) != WIDTH:
+        yield "a restore was applied in part"
 
 
 def edit_problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A queue of groups agrees with a plain model, through eviction, compaction and restarts."""
+"""A queue of groups agrees with a plain model, through eviction, compaction, restores and restarts."""
 
 import random
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Model:
 
 
 @pytest.mark.slow
-def test_a_queue_agrees_with_the_model(path):
+def test_a_queue_agrees_with_the_model(path, tmp_path):
     rng, model = random.Random(0), Model()
     for turns in (260, 30):
         with replaydb.open(path, in_process=True) as db:
@@ -57,6 +57,12 @@ def test_a_queue_agrees_with_the_model(path):
                 if turn % 50 == 0:
                     doomed = model.groups.pop(rng.randrange(len(model.groups)))
                     assert queue.delete(max(doomed.rewards)) == len(doomed.rewards)
+                if turns == 30 and turn == 5:
+                    db.backup(tmp_path / "copy.duckdb")
+                    saved = [Group(group.key, dict(group.rewards)) for group in model.groups]
+                elif turns == 30 and turn == 15:
+                    db.restore(tmp_path / "copy.duckdb")
+                    model.groups, leases = saved, []
                 assert queue.ids().tolist() == model.ids()
             assert db.check() == []
         for group in model.groups:
