@@ -1,8 +1,12 @@
+import os
 import shutil
 import signal
 import subprocess
 
 import pytest
+
+# Before numpy loads. With the cores busy, OpenBLAS's threads spin for one another, and take twenty times as long.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import replaydb
 from support import start_python

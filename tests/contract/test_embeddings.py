@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb
+from vectors import recall_at_10, steep
 
 DIM = 64
 CODE = DIM // 2 + 8  # at 4 bits
@@ -380,3 +381,36 @@ def test_searches_that_share_a_table_keep_their_own_codes(db):
         )
     db.drop("small")
     assert db.search("large").nearest(vectors(2, dim=600)[1], 1)["action"] == ["b"]
+
+
+# Fits
+
+
+def test_a_collection_learns_a_fit_unasked_and_keeps_it(site):
+    buffer, given = site.db.buffer("b", embedding="e", keep_exact=False, bits=2), steep(5100, DIM)
+    given, queries = given[:5000], given[5000:]
+    ids = fill(buffer, given[:500])
+    assert buffer.stats().fits == 0 and buffer.stats().fit_bytes > 500 * DIM * 2  # the sample so far
+    ids = np.concatenate([ids, *(fill(buffer, part) for part in np.split(given[500:], 9))])
+    stats, decoded = buffer.stats(), buffer.get(ids)["e"]
+    assert stats.fits >= 1 and stats.fit_bytes < stats.fits * 200_000
+    assert stats.bytes == 5000 * (32 + 8 + DIM // 4 + 8)
+    assert cosines(decoded, given)[-500:].mean() > 0.97 > 0.95 > cosines(decoded, given)[:500].mean()
+    assert recall_at_10(buffer, ids, given, queries) > 0.675  # 0.66 without a fit
+
+    buffer = site.reopen().buffer("b")
+    assert buffer.stats() == stats
+    np.testing.assert_array_equal(buffer.get(ids)["e"], decoded)
+
+
+def test_searches_between_writes_see_fitted_rows_that_were_evicted_or_updated(db):
+    buffer, given = db.buffer("b", embedding="e", capacity=400, evict="fifo", max_codes=5000), steep(3001, DIM)
+    ids = []
+    for start in range(0, 3000, 250):
+        ids += fill(buffer, given[start : start + 250]).tolist()
+        asked = np.arange(0, len(ids), 97)
+        assert [batch.ids[0] for batch in buffer.nearest(given[asked], 1)] == [ids[row] for row in asked]
+    buffer.update([ids[-1]], {"e": given[3000:]})
+    assert buffer.near_duplicate(given[3000]).ids == [ids[-1]]
+    assert buffer.near_duplicate(given[2999]) is None
+    assert buffer.near_duplicate(given[2500], threshold=0.998).compressed == [True]

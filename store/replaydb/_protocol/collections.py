@@ -39,6 +39,8 @@ class Stats(Message):
     running: int = 0
     queued: int = 0
     episodes: int = 0
+    fits: int = 0  # how many the embedding codes have learnt
+    fit_bytes: int = 0  # those, and the sample for the next; outside the budget
 
 
 class Summary(Message):

@@ -10,6 +10,8 @@ from replaydb._core.codes.codec import Codec
 from replaydb._core.codes.diverse import diverse_top_k
 from replaydb._core.codes.ranking import best_first
 from replaydb._core.codes.scan import METRICS, exact_similarities, nearest
+from replaydb._core.codes.signs import Signs
+from replaydb._core.codes.sketch import Sketch
 from replaydb._errors import InvalidInput
 from support import shared_data
 
@@ -28,7 +30,7 @@ def structured(n, dim):
 def indexed(vectors, bits=4, quantize_prod=False):
     codec = Codec(vectors.shape[1], bits, quantize_prod, 0)
     codes = codec.encode(vectors)
-    return codec, codes, codec.sketch(codes)
+    return codec, codes, Sketch.of(codec, codes)
 
 
 def true_top_10(queries, vectors, metric):
@@ -48,25 +50,17 @@ def recall(found, truth):
 @pytest.fixture(scope="module")
 def embeddings():
     rows = np.load(shared_data("embeddings/minilm_docstrings.npy")).astype(np.float64)
-    return rows[:11_000], rows[11_000:], true_top_10(rows[11_000:], rows[:11_000], "cosine")
-
-
-@pytest.mark.parametrize(("bits", "least"), [(2, 0.86), (3, 0.92), (4, 0.95)])
-def test_recall_on_real_embeddings(embeddings, bits, least):
-    vectors, queries, truth = embeddings
-    assert recall(nearest(*indexed(vectors, bits), None, queries, 10, "cosine")[0], truth) >= least
+    return rows[:11_000], rows[11_000:]
 
 
 def test_recall_survives_a_large_mean_when_rows_arrive_singly(embeddings):
     offset = normal(384)  # about 20 times as long as the embeddings
     vectors, queries = embeddings[0][:6000] + offset, embeddings[1][:200] + offset
     codec = Codec(384, 4, False, 0)
-    codes, columns = [], []
-    for batch in np.split(vectors, range(1, 1100)):
-        codes.append(codec.encode(batch))
-        columns.append(codec.sketch(codes[-1]))
+    codes = np.vstack([codec.encode(batch) for batch in np.split(vectors, range(1, 1100))])
+    sketch = Sketch.of(codec, codes)
     for metric in METRICS:
-        found, _ = nearest(codec, np.vstack(codes), np.hstack(columns), None, queries, 10, metric)
+        found, _ = nearest(codec, codes, sketch, None, queries, 10, metric)
         assert recall(found, true_top_10(queries, vectors, metric)) >= 0.95
 
 
@@ -87,6 +81,25 @@ def test_the_shortlist_keeps_what_a_full_scoring_finds(shape):
         full, _ = nearest(*index, None, queries, 10, metric, shortlist_share=1)
         assert recall(nearest(*index, None, queries, 10, metric)[0], full) >= 0.99
         assert recall(full, true_top_10(queries, vectors, metric)) >= 0.85
+
+
+def test_the_shortlist_tells_apart_a_crowd_of_close_rows():
+    rows = normal(2, 384, seed=2)[np.arange(8020) % 2] + 0.3 * structured(8020, 384)
+    index, queries = indexed(rows[20:]), rows[:20]
+    full, _ = nearest(*index, None, queries, 10, "cosine", shortlist_share=1)
+    assert recall(nearest(*index, None, queries, 10, "cosine")[0], full) >= 0.99
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 127, 128, 300])
+def test_flips_are_counted_exactly_after_rows_are_replaced_and_moved(count):
+    is_positive, query = normal(200, 300) > 0, normal(300, seed=2)
+    is_positive[70] = query <= 0
+    signs, order = Signs(300, 200), np.random.default_rng(0).permutation(200)
+    signs.put(np.arange(200), ~is_positive)
+    signs.put(order, is_positive[order])
+    coordinates = np.random.default_rng(1).permutation(300)[:count]
+    flips = signs.take(np.arange(3, 200), 256).count_flips(query, coordinates, slice(64, 197))
+    np.testing.assert_array_equal(flips, (is_positive != (query > 0))[67:, coordinates].sum(axis=1))
 
 
 @pytest.mark.parametrize(("bits", "quantize_prod"), [(1, False), (1, True), (3, True), (8, False)])
@@ -113,11 +126,11 @@ def test_similarities_are_close_to_exact_and_best_first(dim, metric):
 def repeats():
     """Seven codes, a thousand times over."""
     codec, codes, sketch = indexed(normal(7, 130))
-    return codec, np.tile(codes, (1000, 1)), np.tile(sketch, 1000)
+    return codec, np.tile(codes, (1000, 1)), sketch.take(np.arange(7000) % 7, 7000)
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("segment_rows", [50, 5000, 1 << 18])
+@pytest.mark.parametrize("segment_rows", [64, 5120, 1 << 18])
 @pytest.mark.parametrize("share", [None, 1])
 def test_ties_go_to_the_lowest_allowed_positions(repeats, metric, segment_rows, share, monkeypatch):
     monkeypatch.setattr(scan, "_SEGMENT_ROWS", segment_rows)
@@ -130,8 +143,8 @@ def test_ties_go_to_the_lowest_allowed_positions(repeats, metric, segment_rows, 
 def test_many_queries_answer_as_single_ones_do_from_a_slice_of_larger_arrays():
     codec, codes, sketch = indexed(structured(4200, 160))
     queries = normal(70, 160)
-    together, _ = nearest(codec, codes[:4000], sketch[:, :4000], None, queries, 5, "ip")
-    copies = codes[:4000].copy(), sketch[:, :4000].copy()
+    together, _ = nearest(codec, codes[:4000], sketch, None, queries, 5, "ip")
+    copies = codes[:4000].copy(), sketch.take(np.arange(4000), 4000)
     np.testing.assert_array_equal(together, [nearest(codec, *copies, None, q, 5, "ip")[0][0] for q in queries])
 
 
@@ -165,7 +178,7 @@ def test_temporary_memory_grows_far_less_than_the_decoded_size(share):
     codec, codes, sketch = indexed(normal(1100, 384), 2)
 
     def peak(copies):
-        many = np.tile(codes, (copies, 1)), np.tile(sketch, copies)
+        many = np.tile(codes, (copies, 1)), sketch.take(np.tile(np.arange(1100), copies), 1100 * copies)
         tracemalloc.start()
         try:
             nearest(codec, *many, None, normal(12, 384), 10, "l2", shortlist_share=share)
@@ -185,7 +198,7 @@ def test_temporary_memory_grows_far_less_than_the_decoded_size(share):
         ({"queries": [np.nan] * 8}, "queries must be finite"),
         ({"queries": np.ones(7)}, "queries must have shape"),
         ({"allowed": np.ones(9, int)}, "allowed must be bool"),
-        ({"sketch": np.zeros((9, 6), np.uint64)}, r"sketch must be uint64 of shape \(6, 9\)"),
+        ({"sketch": indexed(normal(8, 8))[2]}, "sketch must describe all 9 codes"),
         ({"shortlist_share": 0}, "shortlist_share must be"),
     ],
 )

@@ -1,7 +1,6 @@
 """Plain codes and buffer codes: their error, their bias and their format."""
 
 import io
-import re
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from replaydb._core.codes.codebook import lloyd_max_codebook
 from replaydb._core.codes.codec import Codec
 from replaydb._core.codes.quantizer import Quantizer
 from replaydb._errors import InvalidInput
-from support import ROOT
+from vectors import documented_decoder
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -44,10 +43,7 @@ def through_a_file(arrays):
 
 @pytest.fixture(scope="module")
 def documented_decode():
-    page = (ROOT / "docs/codes.md").read_text()
-    namespace = {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], namespace)
-    return namespace["decode"]
+    return documented_decoder()
 
 
 @pytest.mark.parametrize("bits", PAPER_ERRORS)
@@ -223,14 +219,13 @@ def test_codes_do_not_depend_on_batching_or_restarts():
 def test_revision_follows_the_running_state_until_it_settles():
     codec = Codec(8, 2, False, 0)
     first_codes = codec.encode(normal(5, 8))
-    first_decoded, first_sketch = codec.decode(first_codes), codec.sketch(first_codes)
+    first_decoded = codec.decode(first_codes)
     for rows, changes in [(0, False), (1, True), (1017, True), (1, True), (1, False), (2000, False)]:
         revision, before = codec.revision, codec.changing_arrays()
         codec.encode(normal(rows, 8))
         assert (codec.revision > revision) == changes
         assert any(not np.array_equal(before[k], v) for k, v in codec.changing_arrays().items()) == changes
     np.testing.assert_array_equal(codec.decode(first_codes), first_decoded)
-    np.testing.assert_array_equal(codec.sketch(first_codes), first_sketch)
 
 
 def test_a_refused_batch_leaves_the_means_alone():

@@ -5,6 +5,7 @@ import pytest
 
 import replaydb
 from support import shared_data
+from vectors import recall_at_10
 
 
 @pytest.fixture(scope="module")
@@ -20,18 +21,14 @@ def embeddings():
     return rows[:11_000], rows[11_000:]
 
 
-def recall_at_10(buffer, vectors, queries):
-    ids = buffer.extend({"e": vectors})
-    units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-    truth = ids[np.argpartition(queries @ units.T, -10)[:, -10:]]
-    found = buffer.nearest(queries, 10)
-    return np.mean([np.isin(batch.ids, best).mean() for batch, best in zip(found, truth, strict=True)])
+def recall_of(buffer, vectors, queries):
+    return recall_at_10(buffer, buffer.extend({"e": vectors}), vectors, queries)
 
 
-@pytest.mark.parametrize(("bits", "least", "most_bytes"), [(2, 0.86, 104), (3, 0.92, 152), (4, 0.95, 200)])
+@pytest.mark.parametrize(("bits", "least", "most_bytes"), [(2, 0.905, 104), (3, 0.95, 152), (4, 0.97, 200)])
 def test_codes_alone_reach_their_recall_within_their_size(db, embeddings, bits, least, most_bytes):
     buffer = db.buffer(f"bits{bits}", embedding="e", bits=bits, keep_exact=False)
-    recall = recall_at_10(buffer, *embeddings)
+    recall = recall_of(buffer, *embeddings)
     print(f"{bits} bits: recall@10 {recall:.3f}")
     assert recall >= least
     assert db.sql(f"SELECT max(octet_length(_code)) AS n FROM bits{bits}")["n"][0].as_py() <= most_bytes
@@ -41,7 +38,7 @@ def test_codes_alone_reach_their_recall_within_their_size(db, embeddings, bits, 
 @pytest.mark.parametrize("bits", [1, 2, 4])
 def test_exact_vectors_lift_recall_even_from_coarse_codes(db, embeddings, bits):
     vectors, queries = embeddings
-    recall = recall_at_10(db.buffer(f"exact{bits}", embedding="e", bits=bits), vectors, queries[:200])
+    recall = recall_of(db.buffer(f"exact{bits}", embedding="e", bits=bits), vectors, queries[:200])
     print(f"{bits} bits, re-ranked: recall@10 {recall:.3f}")
     assert recall >= 0.99
 
@@ -50,4 +47,4 @@ def test_recall_survives_a_large_shared_mean(db, embeddings):
     offset = np.random.default_rng(1).normal(size=384).astype(np.float32)  # about 20 times their length
     vectors, queries = embeddings
     buffer = db.buffer("offset", embedding="e", keep_exact=False)
-    assert recall_at_10(buffer, vectors + offset, queries[:200] + offset) >= 0.95
+    assert recall_of(buffer, vectors + offset, queries[:200] + offset) >= 0.95

@@ -16,6 +16,7 @@ StoredArrays = Mapping[str, NDArray[Any]]
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _CHUNK_VALUES = 1 << 17  # keeps a chunk's temporaries near the size of a core's cache
+_PRODUCT_ROWS = 4
 
 
 def row_chunks(rows: int, width: int, values: int = _CHUNK_VALUES) -> Iterator[slice]:
@@ -91,6 +92,15 @@ def join_size(units: Doubles, rms: Doubles) -> Singles:
     """Undo `split_size`, saturating at the limits of float32."""
     rows: Doubles = units * (rms * np.sqrt(units.shape[1]))[:, None]
     return rows.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
+
+
+def row_products(rows: Singles, matrix: Singles) -> Singles:
+    """Return `rows @ matrix`, in blocks of one shape, since BLAS rounds a row differently by how many there are."""
+    count, width = rows.shape
+    padded = np.zeros((count + -count % _PRODUCT_ROWS, width), np.float32)
+    padded[:count] = rows
+    products: Singles = padded.reshape(-1, _PRODUCT_ROWS, width) @ matrix
+    return products.reshape(len(padded), -1)[:count]
 
 
 def to_singles(values: Doubles) -> Singles:

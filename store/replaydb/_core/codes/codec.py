@@ -1,4 +1,4 @@
-"""The codes a buffer stores: quantized about the running mean of its vectors."""
+"""The codes a buffer stores: quantized about the running mean of its vectors, and fitted to them."""
 
 from typing import Any, NamedTuple, Self
 
@@ -19,26 +19,33 @@ from replaydb._core.codes.arrays import (
     split_size,
 )
 from replaydb._core.codes.directions import DirectionQuantizer, Seed
-from replaydb._core.codes.means import RunningMeans
-from replaydb._core.codes.sketch import SketchView, Words, sign_words, sketch_words
+from replaydb._core.codes.fits.fit import Fit
+from replaydb._core.codes.fits.learner import FitLearner
+from replaydb._core.codes.fits.rounding import NO_FIT, Rounded
+from replaydb._core.codes.means import LAST_MEAN, RunningMeans
 from replaydb._errors import InvalidInput
 
-_TRAILER = np.dtype([("rms", "<f4"), ("angle", "<u2"), ("miss_and_mean", "<u2")])
+_TRAILER = np.dtype([("rms", "<f4"), ("angle", "<u2"), ("correction_and_basis", "<u2")])
 _STRAIGHT_ANGLE = 65_535
-_MISS_STEPS = 2048
-_MEAN_BITS = 4
+_LEAST_LENGTH = 1e-100  # so that a residual of zero stays zero
+_BASIS_BITS = 4
+_BASIS_MASK = (1 << _BASIS_BITS) - 1
+_FIRST_FIT = LAST_MEAN + 1  # a basis is a mean's number, or from here on a fit's, which goes with the last mean
+
+# By a code's last byte but one, which holds the basis.
+_MEAN_BY_BYTE = np.minimum(np.arange(256) & _BASIS_MASK, LAST_MEAN)
+_FIT_BY_BYTE = np.maximum((np.arange(256) & _BASIS_MASK) - _FIRST_FIT, NO_FIT)
 
 
 def code_bytes(dim: int, bits: int) -> int:
     return -(-dim * bits // 8) + _TRAILER.itemsize
 
 
-class _Parts(NamedTuple):
-    packed: Bytes
+class Parts(NamedTuple):
     rms: Doubles
     angles: Doubles
-    misses: Doubles
     mean_numbers: Positions
+    residuals: Rounded
 
 
 class Codec:
@@ -46,46 +53,62 @@ class Codec:
 
     The mean is taken over unit vectors, so one huge vector cannot spoil the codes of the rest. Values beyond
     the range of float32 keep their direction, while their norm saturates or becomes zero.
+
+    Once there are rows enough to learn from, that direction is quantized by a fit wherever one comes closer.
     """
 
     def __init__(self, dim: int, bits: int, quantize_prod: bool, rng: Seed = None) -> None:
         directions = DirectionQuantizer.random(dim, bits, quantize_prod, rng)
-        self._adopt(directions, RunningMeans(directions.dim))
+        self._adopt(directions, RunningMeans(directions.dim), FitLearner(directions))
 
     @classmethod
     def from_arrays(cls, arrays: StoredArrays) -> Self:
         """Rebuild from `fixed_arrays() | changing_arrays()`."""
         directions = DirectionQuantizer.from_arrays(arrays)
         codec = cls.__new__(cls)
-        codec._adopt(directions, RunningMeans.from_arrays(arrays, directions.dim))
+        codec._adopt(
+            directions, RunningMeans.from_arrays(arrays, directions.dim), FitLearner.from_arrays(arrays, directions)
+        )
         return codec
 
-    def _adopt(self, directions: DirectionQuantizer, means: RunningMeans) -> None:
+    def _adopt(self, directions: DirectionQuantizer, means: RunningMeans, learner: FitLearner) -> None:
         self.directions = directions
         self.dim = directions.dim
         self.code_bytes = code_bytes(directions.dim, directions.bits)
-        self.sketch_words = sketch_words(directions.dim)
         self._means = means
+        self._learner = learner
+        self._fixed_bytes = 3 * sum(array.nbytes for array in directions.to_arrays().values())  # as float64 and 32
         self.projected_means = directions.project(means.directions)
 
     def fixed_arrays(self) -> dict[str, NDArray[Any]]:
         return self.directions.to_arrays()
 
     def changing_arrays(self) -> dict[str, NDArray[Any]]:
-        """Return copies of the running state, which must be stored no later than the codes made with it."""
-        return self._means.to_arrays()
+        """Return the running state, which must be stored no later than the codes made with it.
+
+        Names come and go. No array is written to once it has been returned.
+        """
+        return self._means.to_arrays() | self._learner.to_arrays()
 
     @property
     def revision(self) -> int:
-        """Grows whenever `changing_arrays()` changes, and stops at 1,024."""
-        return self._means.count
+        """Grows whenever `changing_arrays()` changes. It is not kept across `from_arrays`."""
+        return self._means.count + self._learner.revision
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._fixed_bytes + self._learner.memory_bytes
+
+    @property
+    def fits(self) -> list[Fit]:
+        return self._learner.fits
 
     @property
     def means(self) -> Doubles:
         return self._means.directions
 
     def encode(self, vectors: ArrayLike) -> Bytes:
-        """Return uint8[n, code_bytes], and count the rows into the running mean in order."""
+        """Return uint8[n, code_bytes], and learn from the rows in order."""
         rows = np.atleast_2d(checked_vectors("vectors", vectors, self.dim))
         codes = np.empty((len(rows), self.code_bytes), np.uint8)
         for chunk in row_chunks(len(rows), self.dim):
@@ -97,43 +120,42 @@ class Codec:
         rows = np.atleast_2d(checked_codes(codes, self.code_bytes))
         vectors = np.empty((len(rows), self.dim), np.float32)
         for chunk in row_chunks(len(rows), self.dim):
-            parts = self._read(rows[chunk])
+            parts = self.read(rows[chunk])
             means = self.means[parts.mean_numbers]
-            residuals = self.directions.decode(parts.packed, parts.misses)
-            residuals, _ = split_size(residuals - means * np.vecdot(residuals, means)[:, None])
-            units = np.cos(parts.angles)[:, None] * means + np.sin(parts.angles)[:, None] * residuals
+            residuals = self._residuals(parts.residuals)
+            residuals -= means * np.vecdot(residuals, means)[:, None]
+            lengths = np.maximum(np.sqrt(np.vecdot(residuals, residuals)), _LEAST_LENGTH)
+            units = np.cos(parts.angles)[:, None] * means + (np.sin(parts.angles) / lengths)[:, None] * residuals
             vectors[chunk] = join_size(units, parts.rms)
         return vectors
 
-    def sketch(self, codes: ArrayLike) -> Words:
-        """Return uint64[sketch_words, n] for `nearest`. A code's column stays valid as the means move on."""
-        rows = np.atleast_2d(checked_codes(codes, self.code_bytes))
-        sketch = np.empty((self.sketch_words, len(rows)), np.uint64)
-        for chunk in row_chunks(len(rows), self.dim):
-            parts = self._read(rows[chunk])
-            values = self.directions.values(parts.packed, parts.misses)
-            view = SketchView.of(sketch[:, chunk])
-            view.mean_numbers[:] = parts.mean_numbers
-            view.norms[:] = parts.rms * np.sqrt(self.dim)
-            view.along[:] = np.cos(parts.angles)
-            view.across[:] = np.sin(parts.angles)
-            view.scales[:] = self.directions.scales(values, parts.misses)
-            view.leans[:] = np.vecdot(values, self.projected_means[parts.mean_numbers])
-            view.signs[:] = sign_words(values[:, self.directions.sign_columns])
-        return sketch
+    def residual_products(self, projected_queries: Singles, codes: Bytes, positions: Positions) -> Singles:
+        """Return float32[q, positions]: each query's inner product with the values that `estimates` gives."""
+        products = np.empty((len(projected_queries), len(positions)), np.float32)
+        for block in row_chunks(len(positions), self.code_bytes, values=1 << 20):
+            for fit, rows, some in _rounded(codes.take(positions[block], axis=0)).by_fit(self.fits):
+                if fit:
+                    products[:, block][:, rows] = fit.products(projected_queries, some.packed, some.stretches)
+                else:
+                    products[:, block][:, rows] = self._even_products(projected_queries, some)
+        return products
 
-    def residual_products(self, projected_queries: Singles, codes: Bytes, rows: Positions) -> Singles:
-        """Return float32[q, rows]: each query's inner product with the unscaled values of `codes[rows]`."""
-        chosen_products = np.empty((len(projected_queries), len(rows)), np.float32)
-        for block in row_chunks(len(rows), self.code_bytes, values=1 << 20):
-            chosen = codes.take(rows[block], axis=0)
-            packed, products = chosen[:, : -_TRAILER.itemsize], chosen_products[:, block]
-            misses = self._read(chosen).misses if self.directions.quantize_prod else np.zeros(len(chosen))
-            for chunk in row_chunks(len(packed), self.dim):
-                values = self.directions.values(packed[chunk], misses[chunk])
-                # A matrix product may round a row differently by its position, and so split ties.
-                products[:, chunk] = np.vecdot(projected_queries[:, None], values)
-        return chosen_products
+    def _even_products(self, projected_queries: Singles, rounded: Rounded) -> Singles:
+        products, misses = np.empty((len(projected_queries), len(rounded.packed)), np.float32), rounded.misses
+        for chunk in row_chunks(len(misses), self.dim):
+            values = self.directions.values(rounded.packed[chunk], misses[chunk])
+            # A matrix product may round a row differently by its position, and so split ties.
+            products[:, chunk] = np.vecdot(projected_queries[:, None], values)
+        return products
+
+    def _residuals(self, rounded: Rounded) -> Doubles:
+        residuals = np.empty((len(rounded.packed), self.dim))
+        for fit, rows, some in rounded.by_fit(self.fits):
+            if fit:
+                residuals[rows] = fit.decode(some.packed, self.directions.rotation)
+            else:
+                residuals[rows] = self.directions.decode(some.packed, some.misses)
+        return residuals
 
     def _encode_chunk(self, rows: NDArray[Any]) -> Bytes:
         units, rms = split_size(rows)
@@ -150,19 +172,31 @@ class Codec:
         # The square root gives small angles, which a large shared mean makes, the finest steps.
         trailer["angle"] = np.rint(np.sqrt(angles / np.pi) * _STRAIGHT_ANGLE)
         residuals[trailer["angle"] % _STRAIGHT_ANGLE == 0] = 0  # in line with the mean: only noise is left
-        packed, misses = self.directions.encode(residuals)
-        trailer["miss_and_mean"] = np.rint(misses * _MISS_STEPS).astype(np.int64) << _MEAN_BITS | mean_numbers
+        packed, corrections, fit_numbers = self._learner.encode(self.directions.rotation.apply(residuals))
+        # A fit is learnt from 1,024 rows, so by the time there is one every row has the last mean.
+        bases = np.where(fit_numbers == NO_FIT, mean_numbers, _FIRST_FIT + fit_numbers)
+        trailer["correction_and_basis"] = corrections << _BASIS_BITS | bases
         return np.hstack([packed, trailer[:, None].view(np.uint8)])
 
-    def _read(self, codes: Bytes) -> _Parts:
+    def check_bases(self, last_but_one: Bytes) -> None:
+        """Raise unless it has every mean and fit that codes name, given the last byte but one of each."""
+        newest = int((last_but_one & _BASIS_MASK).max()) if len(last_but_one) else -1
+        if (mean := min(newest, LAST_MEAN)) >= len(self.means):
+            raise InvalidInput(f"a code names mean number {mean}, but only {len(self.means)} are stored")
+        if (fit := newest - _FIRST_FIT) >= len(self.fits):
+            raise InvalidInput(f"a code names fit number {fit}, but only {len(self.fits)} are stored")
+
+    def read(self, codes: Bytes) -> Parts:
+        self.check_bases(codes[:, -2])
         trailer = np.ascontiguousarray(codes[:, -_TRAILER.itemsize :]).view(_TRAILER)[:, 0]
-        mean_numbers = (trailer["miss_and_mean"] & ((1 << _MEAN_BITS) - 1)).astype(np.int64)
-        if (newest := mean_numbers.max()) >= len(self.means):
-            raise InvalidInput(f"a code names mean number {newest}, but only {len(self.means)} are stored")
-        return _Parts(
-            packed=codes[:, : -_TRAILER.itemsize],
+        return Parts(
             rms=trailer["rms"].astype(np.float64),
             angles=np.pi * (trailer["angle"] / _STRAIGHT_ANGLE) ** 2,
-            misses=(trailer["miss_and_mean"] >> _MEAN_BITS) / _MISS_STEPS,
-            mean_numbers=mean_numbers,
+            mean_numbers=_MEAN_BY_BYTE.take(codes[:, -2]),
+            residuals=_rounded(codes),
         )
+
+
+def _rounded(codes: Bytes) -> Rounded:
+    low, high = codes[:, -2], codes[:, -1].astype(np.int64)
+    return Rounded(codes[:, : -_TRAILER.itemsize], (high << 8 | low) >> _BASIS_BITS, _FIT_BY_BYTE.take(low))

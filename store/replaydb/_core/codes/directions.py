@@ -40,7 +40,7 @@ class DirectionQuantizer:
         self.packed_bytes = -(-dim * bits // 8)
         # The columns of `values` whose signs say most. One bit spent on QJL leaves only zeros as centroids.
         self.sign_columns = slice(dim, None) if len(codebook) == 1 else slice(dim)
-        self._rotation = rotation
+        self.rotation = rotation
         self._qjl = qjl
         self._codebook = codebook
         self._borders = (codebook[:-1].astype(np.float64) + codebook[1:]) / 2
@@ -83,13 +83,16 @@ class DirectionQuantizer:
             "bits": np.array(self.bits, np.int64),
             "quantize_prod": np.array(self.quantize_prod, np.int64),
             "codebook": self._codebook.copy(),
-            **self._rotation.to_arrays("rotation"),
+            **self.rotation.to_arrays("rotation"),
             **({} if self._qjl is None else self._qjl.to_arrays("qjl")),
         }
 
     def encode(self, units: Doubles) -> tuple[Bytes, Doubles]:
         """Return the packed indices and the misses, which never exceed the square root of 2."""
-        rotated = self._rotation.apply(units)
+        return self.round(self.rotation.apply(units))
+
+    def round(self, rotated: Doubles) -> tuple[Bytes, Doubles]:
+        """`encode`, for unit vectors that are rotated already."""
         indices = self._borders.searchsorted(rotated)
         residuals = rotated - self._codebook[indices]
         if self._qjl is not None:
@@ -101,10 +104,10 @@ class DirectionQuantizer:
         rotated = self._centroids(packed).astype(np.float64)
         if self._qjl is not None:
             rotated += self._qjl.undo(self._qjl_signs(packed) * (misses * self._mean_size)[:, None])
-        return self._rotation.undo(rotated)
+        return self.rotation.undo(rotated)
 
-    def project(self, queries: Doubles) -> Doubles:
-        rotated = self._rotation.apply(queries)
+    def project(self, queries: Doubles, *, roughly: bool = False) -> Doubles:
+        rotated = self.rotation.apply_roughly(queries) if roughly else self.rotation.apply(queries)
         return rotated if self._qjl is None else np.hstack([rotated, self._qjl.apply(rotated)])
 
     def values(self, packed: Bytes, misses: Doubles) -> Singles:

@@ -16,6 +16,7 @@ from replaydb._core.codes.arrays import (
 )
 
 SETTLED_COUNT = 1024
+LAST_MEAN = SETTLED_COUNT.bit_length() - 1
 
 
 class RunningMeans:
@@ -27,6 +28,7 @@ class RunningMeans:
     def __init__(self, dim: int) -> None:
         self.directions: Doubles = np.empty((0, dim))
         self.count = 0
+        self._count_array = np.array(0, np.int64)
         self._sum: Doubles = np.zeros(dim)
 
     @classmethod
@@ -38,18 +40,17 @@ class RunningMeans:
         return means
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
-        return {
-            "means": self.directions.copy(),
-            "sum": self._sum.copy(),
-            "count": np.array(self.count, np.int64),
-        }
+        """The arrays are shared and never written to: one that changes is replaced."""
+        if self._count_array != self.count:
+            self._count_array = np.array(self.count, np.int64)
+        return {"means": self.directions, "sum": self._sum, "count": self._count_array}
 
     def observe(self, units: Doubles) -> Positions:
         """Count these rows in, and return for each the newest mean there was once it had arrived."""
-        numbers = np.full(len(units), SETTLED_COUNT.bit_length() - 1, np.int64)
+        numbers = np.full(len(units), LAST_MEAN, np.int64)
         # Row by row, so that rounding does not depend on how the rows were batched.
         for row, unit in enumerate(units[: SETTLED_COUNT - self.count]):
-            self._sum += unit
+            self._sum = self._sum + unit
             self.count += 1
             if self.count.bit_count() == 1:
                 self.directions = np.vstack([self.directions, split_size(self._sum[None])[0]])

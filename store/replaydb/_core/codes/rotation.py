@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._core.codes.arrays import Doubles, StoredArrays, stored_array
+from replaydb._core.codes.arrays import Doubles, Singles, StoredArrays, stored_array
 from replaydb._errors import InvalidInput
 
 _MAX_DENSE_DIM = 512
@@ -26,6 +26,7 @@ class Rotation:
         self._block: int = matrices.shape[1]
         dim = orders.shape[1]
         self._in_whole_blocks: int = dim - dim % self._block
+        self._dense = matrices[0].astype(np.float32) if matrices.shape[:2] == (1, dim) else None
 
     @classmethod
     def random(cls, dim: int, rng: np.random.Generator) -> Self:
@@ -48,6 +49,13 @@ class Rotation:
 
     def to_arrays(self, name: str) -> dict[str, NDArray[Any]]:
         return {name: self._matrices.astype(np.float32), f"{name}_order": self._orders.astype(np.int32)}
+
+    def apply_roughly(self, rows: Doubles) -> Doubles:
+        """`apply` to float32's precision. For a few rows it takes half the time, which goes on reading the matrix."""
+        if self._dense is None:
+            return self.apply(rows)
+        turned: Singles = rows.take(self._orders[0], axis=1).astype(np.float32) @ self._dense
+        return turned.astype(np.float64)
 
     def apply(self, rows: Doubles) -> Doubles:
         for matrix, order in zip(self._matrices, self._orders, strict=True):

@@ -1,8 +1,7 @@
 """Nearest-neighbour search over codes. The caller owns every array, and none is changed or kept."""
 
 import sys
-from functools import lru_cache
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,15 +20,15 @@ from replaydb._core.codes.arrays import (
 )
 from replaydb._core.codes.codec import Codec
 from replaydb._core.codes.ranking import best_first, largest
-from replaydb._core.codes.sketch import SketchView, Words, sign_words
+from replaydb._core.codes.shortlist import Metric as Metric
+from replaydb._core.codes.shortlist import Probe, shortlist
+from replaydb._core.codes.sketch import Sketch
 from replaydb._errors import InvalidInput
 
-Metric = Literal["cosine", "ip", "l2"]
 METRICS: tuple[Metric, ...] = get_args(Metric)
 
 # Rows and queries are taken in blocks, which bounds temporary memory.
-_SEGMENT_ROWS = 1 << 18
-_BLOCK_WORDS = 1 << 16  # so that a step's temporaries stay in a core's cache
+_SEGMENT_ROWS = 1 << 18  # whole words of signs
 _QUERY_BLOCK = 64
 _BLOCK_SIMILARITIES = 1 << 19
 
@@ -38,7 +37,6 @@ _SHORTLIST_SHARE_DIM = 384  # below this, signs say less and the share grows
 _MIN_SHORTLIST = 1000
 _SHORTLIST_PER_RESULT = 30
 _MAX_USEFUL_SHARE = 0.3
-_OPTIMISM_DEVIATIONS = 2.0
 
 
 class _Queries(NamedTuple):
@@ -53,7 +51,7 @@ class _Queries(NamedTuple):
 def nearest(
     codec: Codec,
     codes: Bytes,
-    sketch: Words,
+    sketch: Sketch,
     allowed: NDArray[np.bool_] | None,
     queries: ArrayLike,
     k: int,
@@ -63,8 +61,8 @@ def nearest(
 ) -> tuple[Positions, Singles]:
     """Return the positions and similarities of each query's best rows, both shaped (q, min(k, allowed rows)).
 
-    Best comes first, and ties go to the lower position. `sketch` is `codec.sketch(codes)`, one column a code.
-    Similarities come from an unbiased estimate of the cosine, clipped to [-1, 1], and the stored norms; for
+    Best comes first, and ties go to the lower position. `sketch` describes the codes, position by position.
+    Similarities come from an estimate of the cosine, clipped to [-1, 1], and the stored norms; for
     "l2" they are minus the distance. A zero query has cosine 0 with everything.
 
     Among many rows, only a shortlist chosen by sign bits is scored. `shortlist_share` overrides its share of
@@ -86,18 +84,14 @@ def nearest(
         return positions, similarities
     for block in row_chunks(len(query_rows), 1, _QUERY_BLOCK):
         prepared = _prepare(codec, query_rows[block])
-        leaders = [(np.empty(0, np.int64), np.empty(0))] * len(prepared.norms)
+        by_segment = []
         for segment in row_chunks(len(codes), 1, _SEGMENT_ROWS):
-            mask = None if allowed is None else allowed[segment]
-            scan = _Scan(codec, codes[segment], sketch[:, segment], mask, metric)
-            for query, (found, scores) in enumerate(scan.best(prepared, k, shortlist_share)):
-                # Earlier segments go first, so ties still fall to the lower position.
-                found = np.concatenate([leaders[query][0], found + segment.start])
-                scores = np.concatenate([leaders[query][1], scores])
-                order = best_first(scores, k)
-                leaders[query] = found[order], scores[order]
-        positions[block] = [found for found, _ in leaders]
-        similarities[block] = to_singles(np.array([scores for _, scores in leaders]))
+            scan = _Scan(codec, codes, sketch, segment, None if allowed is None else allowed[segment], metric)
+            by_segment.append(scan.best(prepared, k, shortlist_share))
+        for query, leaders in enumerate(zip(*by_segment, strict=True), block.start):
+            found, scores = map(np.concatenate, zip(*leaders, strict=True))  # in order of position, which settles ties
+            order = best_first(scores, k)
+            positions[query], similarities[query] = found[order], to_singles(scores[order])
     return positions, similarities
 
 
@@ -120,99 +114,49 @@ def exact_similarities(queries: ArrayLike, vectors: ArrayLike, metric: Metric) -
 
 
 class _Scan(NamedTuple):
-    """The search of one segment. `allowed` is None for all rows."""
+    """The search of one segment of the rows. `allowed` covers the segment, and is None for all of it."""
 
     codec: Codec
     codes: Bytes
-    sketch: Words
+    sketch: Sketch
+    segment: slice
     allowed: NDArray[np.bool_] | None
     metric: Metric
 
     def best(self, queries: _Queries, k: int, share: float) -> list[tuple[Positions, Doubles]]:
         """Return each query's k best rows and their similarities, in order of position."""
-        count = len(self.codes) if self.allowed is None else int(np.count_nonzero(self.allowed))
-        shortlist_size = max(_MIN_SHORTLIST, _SHORTLIST_PER_RESULT * k, int(share * count))
+        start = self.segment.start
+        count = self.segment.stop - start if self.allowed is None else int(np.count_nonzero(self.allowed))
+        size = max(_MIN_SHORTLIST, _SHORTLIST_PER_RESULT * k, int(share * count))
         found = []
-        if shortlist_size > _MAX_USEFUL_SHARE * count:
+        if size > _MAX_USEFUL_SHARE * count:
             rows = np.arange(count) if self.allowed is None else np.flatnonzero(self.allowed)
             for block in row_chunks(len(queries.norms), count, _BLOCK_SIMILARITIES):
-                found += self._best_among(rows, queries.block(block), k)
+                found += self._best_among(start + rows, queries.block(block), k)
         else:
             for single in row_chunks(len(queries.norms), 1, 1):
                 query = queries.block(single)
-                found += self._best_among(self._shortlist(query, shortlist_size), query, k)
+                rows = shortlist(self.sketch, self.segment, self.allowed, self._probe(query), k, size)
+                found += self._best_among(start + rows, query, k)
         return found
 
     def _best_among(self, rows: Positions, queries: _Queries, k: int) -> list[tuple[Positions, Doubles]]:
-        view = SketchView.of(self.sketch)
         products = self.codec.residual_products(queries.projected.astype(np.float32), self.codes, rows)
-        along = queries.along.take(view.mean_numbers[rows], axis=1)
-        # The true residual is at right angles to the mean, so the part of its code that is not is dropped.
-        cosines = (products - along * view.leans[rows]) * (view.across[rows] * view.scales[rows])
-        cosines = (cosines + along * view.along[rows]).clip(-1, 1)
-        similarities = _from_cosines(cosines, queries.norms[:, None], view.norms[rows], self.metric)
+        cosines = self.sketch.cosines(rows, products, queries.along)
+        similarities = _from_cosines(cosines, queries.norms[:, None], self.sketch.norms[rows], self.metric)
         chosen = [largest(scores, k) for scores in similarities]
         return [(rows[best], scores[best]) for best, scores in zip(chosen, similarities, strict=True)]
 
-    def _shortlist(self, query: _Queries, size: int) -> Positions:
-        """Choose the rows whose signs, norm and angle to the mean promise one query the most."""
-        view = SketchView.of(self.sketch)
-        along = query.along[0]
-        across = np.sqrt(np.maximum(1 - along**2, 0))
-        residuals = query.projected - along[:, None] * self.codec.projected_means
-        signs = sign_words(residuals[:, self.codec.directions.sign_columns])
-        cosine_by_flips = _hopeful_cosines(self.codec.dim)
-
-        # All but the first 1,023 rows ever encoded name the newest mean: assume it, then redo the others.
-        promise = np.empty(len(self.codes))
-        product_by_flips = cosine_by_flips * across[-1]
-        for chunk in row_chunks(len(promise), len(signs), _BLOCK_WORDS):
-            part = promise[chunk]
-            product_by_flips.take(_count_flips(view.signs[:, chunk], signs[:, -1:]), mode="clip", out=part)
-            part *= view.across[chunk]
-            part += along[-1] * view.along[chunk]
-        early = np.flatnonzero(view.mean_numbers != len(along) - 1)
-        numbers = view.mean_numbers[early]
-        flips = _count_flips(view.signs[:, early], signs.take(numbers, axis=1))
-        promise[early] = (
-            cosine_by_flips[flips] * across[numbers] * view.across[early] + along[numbers] * view.along[early]
-        )
-
-        if self.metric == "l2":  # minus the squared distance, less the query's constant share of it
-            promise *= 2 * query.norms[0]
-            promise -= view.norms
-        if self.metric != "cosine":
-            promise *= view.norms
-        if query.norms[0] == 0 and self.metric != "l2":
-            promise[:] = 0
-        if self.allowed is not None:
-            promise[~self.allowed] = -np.inf
-        return largest(promise, size)
+    def _probe(self, query: _Queries) -> Probe:
+        along = query.along[0, -1]
+        residual = query.projected[0] - along * self.codec.projected_means[-1]
+        return Probe(float(query.norms[0]), float(along), residual[self.codec.directions.sign_columns], self.metric)
 
 
 def _prepare(codec: Codec, queries: NDArray[np.generic]) -> _Queries:
     units, rms = split_size(queries)
     norms = np.minimum(rms, FLOAT32_MAX) * np.sqrt(codec.dim)
-    return _Queries(norms, units @ codec.means.T, codec.directions.project(units))
-
-
-def _count_flips(signs: Words, query_signs: Words) -> NDArray[np.uint16]:
-    """Count the sign bits that differ in each column."""
-    flips: NDArray[np.uint16] = np.bitwise_count(signs ^ query_signs).sum(axis=0, dtype=np.uint16)
-    return flips
-
-
-@lru_cache(maxsize=16)
-def _hopeful_cosines(dim: int) -> Doubles:
-    """For each number of flipped signs, a high estimate of the cosine.
-
-    A sign flips with probability angle / pi. Erring high favours the rows whose similarity is least certain,
-    those with a large norm or residual, over rows that are surely mediocre.
-    """
-    share = np.arange(dim + 1) / dim
-    hopeful_share = share - _OPTIMISM_DEVIATIONS * np.sqrt(share * (1 - share) / dim)
-    cosines: Doubles = np.cos(np.pi * np.maximum(hopeful_share, share / 2))
-    return cosines
+    return _Queries(norms, units @ codec.means.T, codec.directions.project(units, roughly=True))
 
 
 def _from_cosines(cosines: Doubles, query_norms: Doubles, norms: Doubles, metric: Metric) -> Doubles:
@@ -234,12 +178,13 @@ def _check_metric(metric: str) -> None:
         raise InvalidInput(f"metric must be one of {', '.join(map(repr, METRICS))}, got {metric!r}")
 
 
-def _check_aligned(codec: Codec, codes: Bytes, sketch: Words, allowed: NDArray[np.bool_] | None) -> None:
+def _check_aligned(codec: Codec, codes: Bytes, sketch: Sketch, allowed: NDArray[np.bool_] | None) -> None:
     expected: list[tuple[str, NDArray[np.generic] | None, str, tuple[int, ...]]] = [
         ("codes", codes, "uint8", (len(codes), codec.code_bytes)),
-        ("sketch", sketch, "uint64", (codec.sketch_words, len(codes))),
         ("allowed", allowed, "bool", (len(codes),)),
     ]
     for name, array, dtype, shape in expected:
         if array is not None and (array.dtype != dtype or array.shape != shape):
             raise InvalidInput(f"{name} must be {dtype} of shape {shape}, got {array.dtype} of {array.shape}")
+    if sketch.capacity < len(codes) or sketch.mean_count != len(codec.means):
+        raise InvalidInput(f"sketch must describe all {len(codes)} codes, about the newest mean")

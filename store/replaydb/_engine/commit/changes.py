@@ -265,6 +265,11 @@ class ArraySaved(Insert):
     value: bytes
 
 
+class ArrayDropped(Delete):
+    table = schema.arrays
+    key: str
+
+
 class StateSet(Insert):
     table = schema.state
     replaces = True
@@ -380,7 +385,7 @@ AnyChange = (
     | EvictionsLogged | ArraySaved | StateSet | StateDeleted | ReceiptSet | ReceiptDropped | CounterSet | CounterDropped
     | StudyCreated | StudyAttrSet | ParameterSaved | TrialSaved | StepReported | StepReplaced
     | RowsUpdated | EpisodeDeleted | LeaseGranted | LeaseEnded
-    | AttemptsWithdrawn | LookupAdmitted | ActionTypesLearned
+    | AttemptsWithdrawn | LookupAdmitted | ActionTypesLearned | ArrayDropped
 )  # fmt: skip
 
 

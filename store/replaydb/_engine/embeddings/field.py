@@ -3,25 +3,20 @@
 from collections.abc import Callable
 
 import numpy as np
-import sqlalchemy as sa
 
-from replaydb._core.arrays import Array, from_npy, to_npy
+from replaydb._core.arrays import Array
 from replaydb._core.codes.codec import Codec
 from replaydb._core.embedding import CODE, check_vectors
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.commit.changes import ArraySaved
-from replaydb._engine.commit.pending import Pending
 from replaydb._engine.embeddings.evicted_codes import LAST_SCORE, EvictedCodes
 from replaydb._engine.embeddings.scan_columns import HAS_CODE, PACKED_CODE, ScanColumns
+from replaydb._engine.embeddings.stored_codec import StoredCodec
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
-from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
-
-_ROTATION_SEED = 0  # so that a run repeats exactly; decoding relies only on the stored arrays
 
 
 class EmbeddingField:
@@ -32,53 +27,38 @@ class EmbeddingField:
     ) -> None:
         """`scores` turns the index's merits back into scores."""
         self.vector, self.layout = vector, entry.layout
-        self.codec: Codec | None = None  # made with the first code
+        self.stored_codec = StoredCodec(context, entry)
         self.whole = ScanColumns(context.memory, rowset)
         self.compressed = EvictedCodes(context, entry)
-        self._context, self._entry, self._rowset, self._scores = context, entry, rowset, scores
-        self._saved_revision = 0
+        self._entry, self._rowset, self._scores = entry, rowset, scores
+
+    @property
+    def codec(self) -> Codec | None:
+        """It is made with the first code."""
+        return self.stored_codec.codec
 
     def load(self, cursor: Cursor) -> None:
         self.compressed.load(cursor)
-        arrays = schema.arrays.c
-        if stored := cursor.all(sa.select(arrays.name, arrays.value).where(arrays.collection == self._entry.id)):
-            self._saved_revision = self._adopt(Codec.from_arrays({k: from_npy(v) for k, v in stored})).revision
+        self.stored_codec.load(cursor)
 
     def close(self) -> None:
         self.whole.close()
         self.compressed.close()
-        self._context.memory.need(self, 0)
-
-    def _adopt(self, codec: Codec) -> Codec:
-        self.codec = codec
-        self._context.memory.need(self, 2 * sum(array.nbytes for array in codec.fixed_arrays().values()))
-        return codec
+        self.stored_codec.close()
 
     def encoded(self, rows: Rows) -> Rows:
         """Users' rows as they are stored. Rows that are in that form already are returned as they are."""
         if CODE in rows.layout.number:
             return rows
-        path, settings = self.vector.path, self._entry.settings
+        path = self.vector.path
         check_vectors(path[0], rows)
         stored, absent = rows.conformed(self._rowset.layout), rows.absent(path)
         if not absent.all():
-            codec = self.codec or self._adopt(
-                Codec(self.vector.elements, settings.bits, settings.quantize_prod, _ROTATION_SEED)
-            )
             present = np.flatnonzero(~absent) if absent.any() else slice(None)
             codes = stored.stored(CODE)
-            codes[present] = codec.encode(rows.stored(path)[present])
+            codes[present] = self.stored_codec.encode(rows.stored(path)[present])
             stored.assign(CODE, codes, absent)
-            if codec.revision != self._saved_revision:
-                self._context.committer.expect(self)  # the means commit with the codes that name them
         return stored
-
-    def drain(self, pending: Pending) -> None:
-        assert self.codec is not None
-        arrays = self.codec.changing_arrays() | ({} if self._saved_revision else self.codec.fixed_arrays())
-        for name, array in arrays.items():
-            pending.add(ArraySaved(f"{self._entry.id}/{name}", self._entry.id, name, to_npy(array)), array.nbytes)
-        self._saved_revision = self.codec.revision
 
     def decoded(self, stored: Rows) -> Rows:
         """Stored rows as users see them."""

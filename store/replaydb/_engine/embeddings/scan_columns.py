@@ -5,6 +5,7 @@ import numpy as np
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.codes import scan
 from replaydb._core.codes.codec import Codec
+from replaydb._core.codes.sketch import Sketch
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.layout import Layout
 from replaydb._engine.rows.cache import Memory
@@ -31,9 +32,11 @@ class ScanColumns(Watcher):
 
     def __init__(self, memory: Memory, rowset: RowSet) -> None:
         self._memory, self._index = memory, rowset.index
-        self._sketch: Array = np.zeros((0, 0), np.uint64)
-        self._seqs = NO_POSITIONS  # whose sketch each column is; a replaced row's is made again
-        self._outdated: Array = np.zeros(0, bool)
+        self._sketch: Sketch | None = None
+        # These cover the index's first rows, as far as the sketch has come.
+        self._seqs = NO_POSITIONS
+        self._outdated: Array = np.zeros(0, bool)  # replaced since
+        self._moved_from: Array | None = None  # their places in the sketch, if the index has been compacted since
         self._done = 0
         rowset.watchers.append(self)
 
@@ -46,7 +49,10 @@ class ScanColumns(Watcher):
     def renumbered(self) -> None:
         if self._done:
             old, new = self._seqs[: self._done], self._index.seq[: self._index.end]
-            self._keep(old.searchsorted(new[new <= old[-1]]), len(self._sketch))
+            kept = old.searchsorted(new[new <= old[-1]])
+            self._done = len(kept)
+            self._seqs[: self._done], self._outdated[: self._done] = old[kept], self._outdated[kept]
+            self._moved_from = kept if self._moved_from is None else self._moved_from[kept]
 
     def nearest(
         self, codec: Codec, queries: Array, count: int, metric: scan.Metric, allowed: Array | None
@@ -61,25 +67,24 @@ class ScanColumns(Watcher):
         codes, sketch = index[PACKED_CODE][: index.end], self._current(codec)
         return scan.nearest(codec, codes, sketch, None if mask.all() else mask, queries, count, metric)
 
-    def _current(self, codec: Codec) -> Array:
-        index, codes = self._index, self._index[PACKED_CODE]
-        if self._sketch.shape[1] < index.end or not len(self._sketch):
-            self._keep(np.arange(self._done), codec.sketch_words)
-        if self._done < index.end:
-            fresh = slice(self._done, index.end)
-            self._sketch[:, fresh], self._seqs[fresh] = codec.sketch(codes[fresh]), index.seq[fresh]
-            self._done = index.end
-        if self._outdated.any():
-            self._sketch[:, self._outdated] = codec.sketch(codes[np.flatnonzero(self._outdated)])
-            self._outdated[:] = False
-        return self._sketch[:, : index.end]
+    def _current(self, codec: Codec) -> Sketch:
+        index, sketch = self._index, self._sketch
+        if sketch is None or sketch.mean_count != len(codec.means):
+            self._done = 0
+            sketch = self._adopt(Sketch(codec, index.capacity))
+        elif self._moved_from is not None or sketch.capacity < index.end:
+            places = np.arange(self._done) if self._moved_from is None else self._moved_from
+            sketch = self._adopt(sketch.take(places, index.capacity))
+        if self._done < index.end or self._outdated.any():
+            self._outdated[self._done : index.end] = True
+            positions = np.flatnonzero(self._outdated[: index.end])
+            sketch.put(positions, index[PACKED_CODE])
+            self._seqs[positions], self._outdated[:], self._done = index.seq[positions], False, index.end
+        return sketch
 
-    def _keep(self, columns: Array, words: int) -> None:
-        capacity, done = self._index.capacity, len(columns)
-        sketch = np.zeros((words, capacity), np.uint64)
-        seqs, outdated = np.zeros(capacity, np.int64), np.zeros(capacity, bool)
-        if done:
-            sketch[:, :done], seqs[:done] = self._sketch[:, columns], self._seqs[columns]
-            outdated[:done] = self._outdated[columns]
-        self._sketch, self._seqs, self._outdated, self._done = sketch, seqs, outdated, done
+    def _adopt(self, sketch: Sketch) -> Sketch:
+        seqs, outdated = np.zeros(sketch.capacity, np.int64), np.zeros(sketch.capacity, bool)
+        seqs[: self._done], outdated[: self._done] = self._seqs[: self._done], self._outdated[: self._done]
+        self._sketch, self._seqs, self._outdated, self._moved_from = sketch, seqs, outdated, None
         self._memory.need(self, sketch.nbytes + seqs.nbytes + outdated.nbytes)
+        return sketch

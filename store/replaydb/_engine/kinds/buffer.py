@@ -115,10 +115,12 @@ class LiveBuffer:
 
     def stats(self) -> Stats:
         entry, settings, codes = self.entry, self.settings, self.embeddings.compressed if self.embeddings else None
+        codec = self.embeddings.stored_codec if self.embeddings else None
         return Stats(
             entry.name, entry.kind, len(self), self.nbytes, settings.budget, settings.capacity, self.evictions.total,
             compressed=len(codes.rows) if codes else 0, codes_dropped=codes.dropped.total if codes else 0,
             staged=len(self.pools), staged_dropped=self.pools.dropped,
+            fits=codec.fit_count if codec else 0, fit_bytes=codec.fit_bytes if codec else 0,
         )  # fmt: skip
 
     # Writing

@@ -4,12 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from replaydb._core.codes.fits.learner import ARRAY_PREFIX
 from replaydb._core.sql_text import quote
+from replaydb._engine.embeddings.stored_codec import read_codec
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.study import totals as study_totals
 from replaydb._engine.storage import history, schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
+from replaydb._errors import InvalidInput
 from replaydb._protocol import Stats
 
 
@@ -51,6 +56,9 @@ class Recount:
             min(score) FILTER (source != 'lookup') FROM {history.RESULTS} GROUP BY ALL"""
         self._results = {collection: totals for collection, *totals in cursor.all(standing)}
         self._ledger_bytes = self._by_collection("NULL", f"sum({ledger.SIZE_SQL})", name_of(schema.attempts))
+        fit_arrays = f"{name_of(schema.arrays)} WHERE starts_with(name, '{ARRAY_PREFIX}')"
+        self._fits = self._by_collection("NULL", "count(*) FILTER (ends_with(name, '_centre'))", fit_arrays)
+        self._fit_bytes = self._by_collection("NULL", "sum(octet_length(value))", fit_arrays)
 
     def _by_collection(self, part: str, total: str, source: str) -> dict[int, dict[str | None, int]]:
         found: dict[int, dict[str | None, int]] = defaultdict(lambda: defaultdict(int))
@@ -86,6 +94,8 @@ class Recount:
             running=self._running[entry.id][None],
             queued=self._queued[entry.id][None],
             episodes=self._episodes[entry.id][None],
+            fits=self._fits[entry.id][None],
+            fit_bytes=self._fit_bytes[entry.id][None],
         )
 
     def problems(self, live: dict[str, Stats], next_id: int) -> Iterator[str]:
@@ -117,18 +127,23 @@ class Recount:
 
     def _code_problems(self, entry: Entry) -> Iterator[str]:
         mine, codes = f"WHERE collection = {entry.id}", name_of(schema.codes)
-        ((coded, missized, twins, arrays),) = self._cursor.all(
+        ((coded, missized, twins, marks),) = self._cursor.all(
             f"""SELECT count(code), count(*) FILTER (octet_length(code) != {entry.stored_columns[-1].spec.nbytes}),
                 (SELECT count(*) FROM {codes} {mine} AND id IN (SELECT id FROM {entry.table_name} {mine}
-                    AND part IS NULL)), (SELECT count(*) FROM {name_of(schema.arrays)} {mine})
+                    AND part IS NULL)), list(DISTINCT code[-2:-2]) FILTER (octet_length(code) > 1)
             FROM (SELECT code FROM {entry.table_name} {mine} UNION ALL SELECT code FROM {codes} {mine})"""
         )
         if missized:
             yield f"{missized:,} embedding codes have the wrong length."
         if twins:
             yield f"{twins:,} rows are both whole and compressed."
-        if coded and not arrays:
-            yield f"the arrays that decode its {coded:,} embedding codes are missing."
+        try:
+            if codec := read_codec(self._cursor, entry):
+                codec.check_bases(np.frombuffer(b"".join(marks or []), np.uint8))
+            elif coded:
+                yield f"the arrays that decode its {coded:,} embedding codes are missing."
+        except InvalidInput as error:
+            yield f"not all of its embedding codes can be decoded: {error}."
 
     def _history_problems(self) -> Iterator[str]:
         for name, count in self._cursor.all(

@@ -1,0 +1,139 @@
+"""One fit: a centre, principal axes, and a number of bits for each axis."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._core.codes.arrays import (
+    Bytes,
+    Doubles,
+    Positions,
+    Singles,
+    StoredArrays,
+    row_chunks,
+    row_products,
+    stored_array,
+)
+from replaydb._core.codes.fits.allocation import allocate
+from replaydb._core.codes.fits.axes import PrincipalAxes
+from replaydb._core.codes.fits.byte_layout import ByteLayout, fills_whole_bytes
+from replaydb._core.codes.fits.normal import CODEBOOK_SIZE, SQUARED_ERRORS, Grid, normal_codebook
+from replaydb._core.codes.rotation import Rotation
+from replaydb._errors import InvalidInput
+
+# Stored stretches were worked out with these, which makes them part of the format.
+_CENTRE_GIVE = 0.002
+_GIVE_BY_BITS = _CENTRE_GIVE + np.append(0, SQUARED_ERRORS[1:] / (1 - SQUARED_ERRORS[1:]))
+_LEAST_OVERLAP = 1e-6
+
+
+class Encoded(NamedTuple):
+    packed: Bytes
+    misses: Doubles  # each row's distance from its decoded vector
+    stretches: Doubles
+    strangeness: Singles  # the mean squared coordinate in deviations, which is about 1 for rows like the sample
+
+
+class Fit:
+    """Codes rotated residuals, in as many bytes as `DirectionQuantizer` does. It never changes once made.
+
+    Along each axis, a row's distance from the centre is divided by that axis's standard deviation and rounded
+    to a codebook for the normal distribution.
+
+    Centroids run short, the more so the fewer bits they have. Search therefore uses an estimate in which each
+    coordinate is multiplied by `1 + stretch * give`. The give is fixed by the axis's bits. The stretch is the row's
+    own, and makes the row's product with its estimate 1. One scale for all axes would do that too, but would pass
+    the noise of the coarse axes on to the fine ones, which carry most of a product.
+    """
+
+    def __init__(
+        self,
+        centre: Singles,
+        axes: PrincipalAxes,
+        deviations: Singles,
+        bits: Positions,
+        offsets: Positions,
+        codebook: Singles,
+    ) -> None:
+        self._centre, self._axes, self._deviations, self._codebook = centre, axes, deviations, codebook
+        self.arrays: dict[str, NDArray[Any]] = {
+            "centre": centre,
+            **axes.to_arrays(),
+            "deviations": deviations,
+            "bits": bits.astype(np.uint8),
+            "offsets": offsets.astype(np.int32),
+            "codebook": codebook,
+        }
+        self._turned_centre = axes.apply(centre[None])[0]
+        self._unrotated: Singles | None = None
+        self._layout, self._grid = ByteLayout(bits, offsets, codebook), Grid(codebook, bits)
+        self._coded_deviations = deviations * (bits > 0)
+        self._codebook_starts = 2**bits - 1
+        self._gives = _GIVE_BY_BITS[bits].astype(np.float32)
+        # [2, 1, places]: what a centroid adds to an estimate, and what it adds for each unit of stretch.
+        self._place_weights = np.stack([deviations, deviations * self._gives])[:, None, self._layout.coordinates]
+
+    @classmethod
+    def along(cls, centre: Doubles, axes: PrincipalAxes, variances: Doubles, packed_bytes: int) -> Self:
+        bits, offsets = allocate(variances, packed_bytes)
+        deviations = np.sqrt(variances).astype(np.float32)
+        return cls(centre.astype(np.float32), axes, deviations, bits, offsets, normal_codebook())
+
+    @classmethod
+    def from_arrays(cls, arrays: StoredArrays, dim: int, packed_bytes: int) -> Self:
+        centre, deviations = (stored_array(arrays, key, (dim,)).astype(np.float32) for key in ("centre", "deviations"))
+        bits, offsets = (stored_array(arrays, key, (dim,)).astype(np.int64) for key in ("bits", "offsets"))
+        codebook = stored_array(arrays, "codebook", (CODEBOOK_SIZE,)).astype(np.float32)
+        if (deviations <= 0).any() or not fills_whole_bytes(bits, offsets, packed_bytes):
+            raise InvalidInput(f"a stored fit must have positive deviations, and bits that fill {packed_bytes} bytes")
+        return cls(centre, PrincipalAxes.from_arrays(arrays, dim), deviations, bits, offsets, codebook)
+
+    @property
+    def memory_bytes(self) -> int:
+        return 3 * sum(array.nbytes for array in self.arrays.values())  # the axes are held in other forms too
+
+    def encode(self, rotated: Doubles) -> Encoded:
+        coordinates = self._axes.apply(rotated - self._centre)
+        standardized = coordinates / self._deviations
+        indices = self._grid.round(standardized)
+        values = self._codebook.take(indices + self._codebook_starts) * self._deviations
+        errors, rows = (coordinates - values).astype(np.float64), coordinates + self._turned_centre
+        slack = values * self._gives + _CENTRE_GIVE * self._turned_centre
+        stretches = np.vecdot(rows, errors) / np.maximum(np.vecdot(rows, slack), _LEAST_OVERLAP)
+        packed, misses = self._layout.pack(indices), np.sqrt(np.vecdot(errors, errors))
+        return Encoded(packed, misses, stretches, np.vecdot(standardized, standardized) / len(self._centre))
+
+    def estimates(self, packed: Bytes, stretches: Doubles) -> Singles:
+        """Return what stands for each row in products with rotated queries."""
+        column = stretches.astype(np.float32)[:, None]
+        stretched = self._coordinates(packed) * (1 + column * self._gives)
+        estimates = self._axes.undo(stretched)
+        estimates += (1 + column * _CENTRE_GIVE) * self._centre
+        return estimates
+
+    def decode(self, packed: Bytes, rotation: Rotation) -> Singles | Doubles:
+        """Return the residuals of least squared error, with the collection's one rotation undone."""
+        if self._axes.count < len(self._centre):
+            return rotation.undo(np.add(self._axes.undo(self._coordinates(packed)), self._centre, dtype=np.float64))
+        if self._unrotated is None:  # two dense matrices make one
+            both = np.vstack([self._axes.undo(np.eye(len(self._centre), dtype=np.float32)), self._centre])
+            self._unrotated = rotation.undo(both.astype(np.float64)).astype(np.float32)
+        unrotated: Singles = row_products(self._coordinates(packed), self._unrotated[:-1]) + self._unrotated[-1]
+        return unrotated
+
+    def products(self, rotated_queries: Singles, packed: Bytes, stretches: Doubles) -> Singles:
+        """Return `rotated_queries @ estimates(...).T`, without decoding. Equal codes get equal products."""
+        weights = self._axes.apply(rotated_queries).take(self._layout.coordinates, axis=1) * self._place_weights
+        sums = np.empty((2, len(rotated_queries), len(packed)), np.float32)
+        for chunk in row_chunks(len(packed), weights.shape[2]):
+            # A matrix product may round a row differently by its position, and so split ties.
+            sums[:, :, chunk] = np.vecdot(weights[:, :, None], self._layout.unpack(packed[chunk]))
+        on_centre = np.vecdot(rotated_queries, self._centre)[:, None]
+        products: Singles = sums[0] + on_centre + stretches.astype(np.float32) * (sums[1] + _CENTRE_GIVE * on_centre)
+        return products
+
+    def _coordinates(self, packed: Bytes) -> Singles:
+        coordinates = self._layout.unpack(packed).take(self._layout.places, axis=1)
+        coordinates *= self._coded_deviations
+        return coordinates
