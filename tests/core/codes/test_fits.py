@@ -38,9 +38,7 @@ def test_the_first_rows_are_coded_as_without_fits_and_the_later_ones_closer(fitt
     assert errors[1024:].mean() < 0.75 * even_errors[1024:].mean()
 
 
-@pytest.mark.parametrize(
-    ("dim", "bits"), [(16, 2), (33, 3), (50, 5), pytest.param(530, 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("dim", "bits"), [(16, 2), (33, 3), (50, 5), pytest.param(530, 2, marks=pytest.mark.slow)])
 def test_fitted_codes_follow_the_documented_decoder_and_find_themselves(dim, bits):
     codec, vectors = Codec(dim, bits, False, 0), steep(1060, dim) + 0.01
     codes = codec.encode(vectors)
