@@ -226,3 +226,20 @@ def test_what_shards_lack_is_refused_by_name(db, kind):
     for named, call in calls.items():
         with pytest.raises(replaydb.InvalidInput, match=named):
             call()
+
+
+def test_a_consumer_may_start_before_the_fields_of_its_condition_exist(db):
+    queue = db.buffer("queue", group_by="prompt", group_size=2)
+    options = {"require": ["reward"], "where": "version >= ? AND reward > 0", "params": [3]}
+    with pytest.raises(replaydb.Timeout):
+        queue.take(timeout=0, **options)
+    ids = queue.extend({"prompt": ["a", "a", "b", "b"], "version": [2, 2, 3, 3]})
+    with pytest.raises(replaydb.Timeout, match="reward"):
+        queue.take(timeout=0, **options)
+    scorer = threading.Timer(0.05, queue.update, [ids, {"reward": 1.0}])
+    scorer.start()
+    with queue.take(timeout=30, **options) as lease:
+        assert lease.batch["prompt"].tolist() == ["b", "b"]
+    scorer.join()
+    with pytest.raises(replaydb.QueryFailed, match="verison"):
+        queue.take(where="verison > 1")

@@ -157,6 +157,7 @@ def test_bad_niches_are_refused_or_pointed_out(db):
 
 def test_top_k_ranks_by_an_expression_in_the_goals_direction(db):
     buffer = db.buffer("b", capacity=5)
+    assert len(buffer.top_k(9, by="x - 0.01 * cost")) == 0
     buffer.extend({"x": [1.0, 2, 3, 3, math.nan], "cost": [0, 300, 100, 100, None], "n": range(5)})
     assert buffer.top_k(9, by="x - 0.01 * cost")["n"].tolist() == [2, 3, 0, 1]
     assert buffer.top_k(1, "n < ?", [-1, 2], by="? * x -- lowest")["n"].tolist() == [0]
@@ -208,3 +209,18 @@ def test_replay_keeps_to_its_condition(db, greedy):
     search.record_many([1, 2, 8, 9, 10], [1, 2, 8, 9, 10], {"island": [0, 0, 1, 1, 2]})
     for island, expected in [(1, [8, 9]), (0, [2]), (3, [])]:
         assert sorted(actions(search.replay(5, greedy, where="island = ?", params=[island]))) == expected
+
+
+def test_sql_may_name_fields_before_the_first_row_has_brought_them(db):
+    buffer, search = db.buffer("b", score="x"), db.search("s")
+    assert len(buffer.top_k(1, "n > 0")) == len(buffer.ids("n > 0")) == buffer.delete(where="n > 0") == 0
+    assert len(search.replay(1, where="cost > 0")) == len(search.history("cost > 0")) == 0
+    assert search.invalidate(where="cost > 0") == 0
+    with pytest.raises(replaydb.Timeout):
+        db.buffer("slow", min_size=5).sample(1, where="n > 0", timeout=0)
+    with pytest.raises(replaydb.QueryFailed, match="syntax"):
+        buffer.ids("n >")
+    with pytest.raises(replaydb.QueryFailed, match="nope"):
+        db.buffer("declared", fields={"n": int}).ids("nope > 0")
+    buffer.extend({"x": [1.0, 2.0], "n": [1, 0]})
+    assert buffer.top_k(1, "n > 0")["x"].tolist() == [1.0]

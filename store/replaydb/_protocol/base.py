@@ -24,7 +24,7 @@ Token = Annotated[str, Meta(min_length=1, max_length=64)]
 
 
 class Message(Struct, tag=True, array_like=True):
-    holds: ClassVar[bool] = False  # it may leave its client holding something, such as a claim
+    pass
 
 
 class Held(Message):
@@ -45,6 +45,7 @@ class Filter(Struct, array_like=True):
 class Request(Message, Generic[T]):
     changes: ClassVar[bool] = False  # refused on a read-only connection
     slow: ClassVar[bool] = False  # may wait, so it never holds up the client's stream of writes
+    holds: ClassVar[bool] = False  # it may leave its client holding something, such as a claim
 
     def patience(self) -> float:
         """How long its caller waits for an owner that has been stopped."""
@@ -59,6 +60,7 @@ class Change(Request[T]):
 
 
 class Write(Message):
+    holds: ClassVar[bool] = False  # as for a request
     name: str
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._core import actions
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.search.columns import added_names
 from replaydb._core.sql_text import quote
 from replaydb._engine.dispatch import Call, handles
@@ -13,6 +13,7 @@ from replaydb._engine.handlers.searches import check_actions
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.kinds.search.results import STANDS
+from replaydb._engine.query.unknown_fields import run_or_too_early
 from replaydb._engine.storage import history
 from replaydb._errors import InvalidInput, NotFound, QueryFailed
 
@@ -21,6 +22,16 @@ def _selected(
     call: Call, name: str, filter: p.Filter | None, best: int | None = None
 ) -> tuple[list[bytes], Array, Array]:
     """The digests, attempt numbers and times of the results that stand and pass the filter."""
+
+    def too_early() -> tuple[list[bytes], Array, Array] | None:
+        return None if call.store.registry.search(name).ledger.evaluated else ([], NO_POSITIONS, NO_POSITIONS)
+
+    return run_or_too_early(call.store.lock, lambda: _query_selected(call, name, filter, best), too_early)
+
+
+def _query_selected(
+    call: Call, name: str, filter: p.Filter | None, best: int | None
+) -> tuple[list[bytes], Array, Array]:
     store = call.store
     with store.lock:
         entry = store.registry.search(name).entry

@@ -17,6 +17,7 @@ from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.groups.collection import LiveGroups
 from replaydb._engine.kinds.groups.leases import Lease
 from replaydb._engine.kinds.groups.offer import Offer
+from replaydb._engine.query.unknown_fields import awaits_first_row
 from replaydb._errors import ClaimLost, InvalidInput
 
 _FILTER_PAUSE = 0.01  # between the queries of a consumer that waits while others write
@@ -73,7 +74,10 @@ def _try_lease(call: Call, request: p.LeaseRows, deadline: float) -> p.Drawn | p
             store.context.announce()
         return p.Drawn(collection.deliver(positions, use=False).pack())
 
-    return filtered(call, request.name, request.filter, attempt)
+    def awaits_fields(collection: LiveBuffer) -> bool:
+        return awaits_first_row(collection) or not all(_paths_of(collection, name) for name in request.require)
+
+    return filtered(call, request.name, request.filter, attempt, awaits_fields)
 
 
 def _buffer(collection: LiveBuffer) -> LiveBuffer:

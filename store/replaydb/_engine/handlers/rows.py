@@ -14,6 +14,7 @@ from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.query.filters.kept import Selection
+from replaydb._engine.query.unknown_fields import awaits_first_row, run_or_too_early
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
@@ -123,15 +124,26 @@ def prefetch(call: Call, request: p.Prefetch) -> None:
 
 
 def filtered(
-    call: Call, name: str, filter: p.Filter | None, read: Callable[[LiveBuffer, Callable[[], Array | None]], T]
-) -> T:
-    """Run `read` under the lock, giving it a function for the positions that the filter allows."""
+    call: Call, name: str, filter: p.Filter | None, read: Callable[[LiveBuffer, Callable[[], Array | None]], T],
+    awaits_fields: Callable[[LiveBuffer], bool] = awaits_first_row,
+) -> T:  # fmt: skip
+    """Run `read` under the lock, giving it a function for the positions that the filter allows.
+
+    While the collection `awaits_fields`, a filter that names an unknown one allows nothing.
+    """
     store = call.store
     if filter is None:
         with store.lock:
             return read(store.registry.get(name), _everything)
-    with store.filters.applied(call.client.holder.client, name, filter) as selection:
-        return read(selection.collection, selection)
+
+    def run() -> T:
+        with store.filters.applied(call.client.holder.client, name, filter) as selection:
+            return read(selection.collection, selection)
+
+    def too_early() -> T | None:
+        return read(collection, lambda: NO_POSITIONS) if awaits_fields(collection := store.registry.get(name)) else None
+
+    return run_or_too_early(store.lock, run, too_early)
 
 
 def _everything() -> None:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.query import joins
+from replaydb._engine.query.unknown_fields import awaits_first_row, run_or_too_early
 from replaydb._engine.selectors.weighted import best_by, draw_weighted
 from replaydb._errors import InvalidInput, QueryFailed
 
@@ -25,6 +26,14 @@ def elites(call: Call, request: p.Elites) -> p.Drawn:
 
 def _values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> tuple[Array, Array]:
     """The arrival numbers of the rows that pass the filter, and the expression's value for each."""
+
+    def too_early() -> tuple[Array, Array] | None:
+        return (NO_POSITIONS, np.zeros(0)) if awaits_first_row(call.store.registry.get(request.name)) else None
+
+    return run_or_too_early(call.store.lock, lambda: _query_values(call, request, option), too_early)
+
+
+def _query_values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> tuple[Array, Array]:
     store, expression, where = call.store, request.expression, request.filter.where
     with store.lock:
         entry = store.registry.entry(request.name)

@@ -21,6 +21,7 @@ from replaydb._engine.query.queries import Queries, filter_query
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.selectors.matches import Matches, Untested
 from replaydb._engine.storage.database import Database
+from replaydb._errors import QueryFailed
 from replaydb._protocol import Filter
 
 _MOST_KEPT = 16
@@ -116,6 +117,10 @@ class Filters:
                     if not selection.matches.is_in_doubt:
                         break
                 yield selection
+            except QueryFailed:  # it may name a field that is yet to come, and must then be looked at afresh
+                if selection.users == 1 and self._kept.get(key) is selection:
+                    self._kept.pop(key).matches.close()
+                raise
             finally:
                 selection.users, selection.used_at = selection.users - 1, time.monotonic()
                 if selection.matches.nbytes != nbytes or len(self._kept) > _MOST_KEPT:
