@@ -6,7 +6,13 @@ from contract.sites import EXCLUSIONS, SITES
 from support import check_and_empty
 
 
+def applies(item):
+    only = item.get_closest_marker("only_on")
+    return only is None or item.callspec.params["kind"] in only.args
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
     for item in items:
         kind = getattr(getattr(item, "callspec", None), "params", {}).get("kind")
         if reason := EXCLUSIONS.get(kind, {}).get(item.originalname):

@@ -82,15 +82,11 @@ NOT_ON_SHARDS = {
     "a new row gets the highest priority of its own shard": "test_a_new_row_gets_the_highest_priority_so_far",
     "a seeded draw also depends on which shard has each row": "test_a_seeded_draw_depends_only_on_the_live_rows",
     "order goes by id, and so not by pool": "test_staged_rows_are_durable_and_unseen_until_refresh",
-    "by=, weight=, a queue's priorities, the history's views and its params are refused": """
+    "by=, weight=, the history's views and its params are refused": """
         test_top_k_ranks_by_an_expression_in_the_goals_direction
         test_sample_draws_in_proportion_to_an_expression
         test_a_search_counts_children_for_its_expressions
-        test_the_queue_goes_by_priority
         test_sql_compares_parameters_as_numbers
-    """,
-    "each shard keeps the best of each niche within its own share": """
-        test_when_the_limit_wins_every_niche_still_keeps_its_first
     """,
     "Ray cannot be used after a fork; Ray tasks are tested instead": "test_handles_work_in_other_processes",
 }

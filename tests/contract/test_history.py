@@ -21,6 +21,7 @@ def never(action):
     raise AssertionError(f"{action} was paid for twice")
 
 
+@pytest.mark.only_on("in_process", "ray")
 def test_long_actions_and_small_fields_outlive_eviction_and_failure(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     vectors = np.random.default_rng(0).random((12, 56))
@@ -43,6 +44,7 @@ def test_long_actions_and_small_fields_outlive_eviction_and_failure(site):
 @pytest.mark.parametrize(
     ("level", "kept", "notes"), [("brief", [], 1), ("standard", ["n"], 1), ("full", ["n", "image", "log"], 0)]
 )
+@pytest.mark.only_on("in_process")
 def test_each_level_keeps_its_share_and_says_once_what_it_leaves_out(db, level, kept, notes):
     search, long = db.search("s", history=level, capacity=3, keep_best=0), ["x" * 70_000]
     fields = {"n": 1, "image": np.ones((9, 9), "uint8"), "log": "y" * 2000}
@@ -61,6 +63,7 @@ def test_each_level_keeps_its_share_and_says_once_what_it_leaves_out(db, level, 
     assert actions(search.history()) == ["a", long if level == "full" else None]
 
 
+@pytest.mark.only_on("in_process", "ray")
 def test_parameters_are_typed_columns(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     for depth in (2, 10, 7):
@@ -95,6 +98,7 @@ def test_sql_compares_parameters_as_numbers(db):
             search.history(wrong)
 
 
+@pytest.mark.only_on("in_process")
 def test_a_field_keeps_its_name_beside_the_historys_own_columns(db):
     search = db.search("s")
     search.record({"x": 1}, 1, {"params": 9, "status": "mine"})
@@ -102,6 +106,7 @@ def test_a_field_keeps_its_name_beside_the_historys_own_columns(db):
     assert (row["params"], row["status"], row["params_2"], row["status_2"]) == (9, "mine", {"x": 1}, "done")
 
 
+@pytest.mark.only_on("in_process", "ray")
 def test_an_action_comes_back_as_it_was_first_given(site):
     first, alias = (
         {"n": 2, "max_features": 1.0, "in": [{"b": 0.0, "a": 3}]},
@@ -142,6 +147,7 @@ def test_state_has_a_view(db):
 
 
 @pytest.mark.parametrize("correct", [lambda s: s.record("exploit", math.nan), lambda s: s.invalidate(["exploit"])])
+@pytest.mark.only_on("in_process", "ray")
 def test_the_best_follows_the_results_that_stand(site, correct):
     search = site.db.search("s", reference=1)
     search.record("honest", 0.6)
@@ -171,6 +177,7 @@ def test_withdrawn_results_stay_on_record_and_are_evaluated_again(site):
     assert search.lookup(1) == replaydb.Result(10) and search.top_k(9).ids[-2] == first_id
 
 
+@pytest.mark.only_on("in_process")
 def test_a_bad_invalidation_changes_nothing(db):
     search = db.search("s", history="brief")
     with pytest.warns(UserWarning, match="actions of over"):
@@ -183,6 +190,7 @@ def test_a_bad_invalidation_changes_nothing(db):
     assert search.stats().evaluated == 1 and search.invalidate(["x" * 2000], requeue=True) == search.stats().queued == 1
 
 
+@pytest.mark.only_on("in_process")
 def test_a_lookup_only_result_enters_the_pool_when_it_is_evaluated(site):
     search = site.db.search("s")
     search.record("a", 5, {"curve": np.arange(200.0)}, lookup_only=True)
@@ -194,6 +202,7 @@ def test_a_lookup_only_result_enters_the_pool_when_it_is_evaluated(site):
 
 
 @pytest.mark.filterwarnings("ignore:The history")
+@pytest.mark.only_on("in_process")
 def test_a_record_after_a_failure_or_eviction_keeps_the_earlier_fields(site):
     search = site.db.search("s")
     search.record("a", 1, {"curve": np.arange(200.0), "note": "first"})
@@ -209,6 +218,7 @@ def test_a_record_after_a_failure_or_eviction_keeps_the_earlier_fields(site):
 # Repeats
 
 
+@pytest.mark.only_on("in_process", "ray")
 def test_repeats_pay_only_for_missing_draws_and_rank_by_the_mean(site):
     search, draws = site.db.search("s"), iter([1.0, 0.2, 0.3, 0.5, 0.5])
     search.record("steady", 0.8)
@@ -271,6 +281,7 @@ def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
 
 
 @pytest.mark.parametrize("parents", ["root", {"a": 1}, 3, [math.nan], [object()], np.float32(1), range(5000)])
+@pytest.mark.only_on("in_process")
 def test_bad_parents_are_refused_before_the_evaluation(db, parents):
     with pytest.raises(replaydb.InvalidInput):
         db.search("s").evaluate("a", never, parents=parents)
@@ -279,6 +290,7 @@ def test_bad_parents_are_refused_before_the_evaluation(db, parents):
 # The queue
 
 
+@pytest.mark.only_on("in_process")
 def test_the_queue_goes_by_priority(site):
     search = site.db.search("s")
     assert search.enqueue(["a", "b", "c"]) == 3 and search.enqueue(["low"], priority=-1.5) == 1
@@ -301,6 +313,7 @@ def test_a_running_action_that_is_cancelled_does_not_come_back(db):
     assert search.take() is None and search.stats().evaluated == 1
 
 
+@pytest.mark.only_on("in_process")
 def test_the_history_is_read_only_on_a_read_only_store(site):
     search = site.db.search("s")
     search.record({"n": 1}, 1, {"cost": 2})

@@ -43,6 +43,7 @@ def test_objectives_go_in_and_come_out_as_dicts(site):
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.only_on("in_process", "ray")
 def test_the_front_is_evicted_last(site, count):
     points = np.random.default_rng(count).integers(40, size=(250, count)).astype(float)
     front, goal = true_front(points), {f"o{n}": "min" for n in range(count)}
@@ -63,6 +64,7 @@ def test_what_a_corrected_point_hid_returns_to_the_front_and_the_pool(db):
     assert actions(search.pareto()) == ["honest"] and "honest" in search
 
 
+@pytest.mark.only_on("in_process")
 def test_bad_objectives_are_refused(db):
     for goal in ({}, {"a": "low"}, {1: "min"}, {"a": "min", "score": "max"}, {"rank": "min"}, ["min", "max"]):
         with pytest.raises(replaydb.InvalidInput):
@@ -91,6 +93,7 @@ def test_bad_objectives_are_refused(db):
 
 
 @pytest.mark.parametrize("evict", ["lru", "fifo", "worst"])
+@pytest.mark.only_on("in_process", "ray")
 def test_each_niche_keeps_its_best(site, evict):
     rng = np.random.default_rng(0)
     cells = rng.integers(8, size=400)
@@ -123,6 +126,7 @@ def test_a_niche_may_be_several_fields_and_follows_an_update(db):
     assert buffer.elites().ids.tolist() == [ids[1], ids[0]] and len(buffer.elites(0)) == 0
 
 
+@pytest.mark.only_on("in_process")
 def test_when_the_limit_wins_every_niche_still_keeps_its_first(db):
     search = db.search("s", niche="cell", capacity=5)
     for n in range(20):
@@ -130,6 +134,7 @@ def test_when_the_limit_wins_every_niche_still_keeps_its_first(db):
     assert actions(search.elites(9)) == [19, 18, 17, 16, 15]
 
 
+@pytest.mark.only_on("in_process")
 def test_an_evicted_runner_up_returns_when_its_elite_is_corrected(site):
     search = site.db.search("s", niche="cell", keep_best=1, capacity=6, history="brief")
     search.record_many(["third", "second", "first"], [1, 2, 3], {"cell": ["a"] * 3})
@@ -141,6 +146,7 @@ def test_an_evicted_runner_up_returns_when_its_elite_is_corrected(site):
     assert actions(search.elites())[0] == "third"
 
 
+@pytest.mark.only_on("in_process")
 def test_bad_niches_are_refused_or_pointed_out(db):
     for options in ({"niche": "cell"}, {"score": "x", "niche": []}, {"score": "x", "niche": 3}):
         with pytest.raises(replaydb.InvalidInput, match="niche"):

@@ -56,11 +56,12 @@ class RowGroups:
         sharers: dict[str, list[Entry]] = defaultdict(list)
         for entry in list(self._entries.values()):
             sharers[entry.table_name].append(entry)
-            if entry.kind == "search":
-                sharers[history.TABLE].append(entry)
         sizes = {table: _row_size(entries) for table, entries in sharers.items()}
-        if history.TABLE in sizes:  # a ledger's actions may be long
-            sizes[name_of(schema.attempts)] = _SIZES[name_of(schema.attempts)]
+        if searches := [entry for entries in sharers.values() for entry in entries if entry.kind == "search"]:
+            whole = ", ".join(["0", *(str(entry.id) for entry in searches if entry.settings.history == "full")])
+            in_full = f"collection IN ({whole}) OR part IS NOT NULL"  # the other rows have no large array
+            sizes[history.TABLE] = f"if({in_full}, {_row_size(searches)}, 256 + variable_bytes)"
+            sizes[name_of(schema.attempts)] = _SIZES[name_of(schema.attempts)]  # its actions may be long
         return sizes
 
     def are_wide(self, cursor: Cursor) -> bool:
