@@ -57,6 +57,7 @@ class Storage(BaseStorage):
             store = replaydb.open(store, **options)
         elif options:
             raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
+        store._connection.call(p.ListStudies())  # a sharded or closed store is refused here, and not at first use
         self._store = store
         self._connect()
 

@@ -44,6 +44,12 @@ def file_of(folder, number):
     return folder / f"shard-{number:04}-of-0003.duckdb"
 
 
+def test_optunas_storage_is_refused(db):
+    pytest.importorskip("optuna")
+    with pytest.raises(replaydb.InvalidInput, match="Give one file"):
+        replaydb.optuna.Storage(db)
+
+
 def fill(db):
     rng = np.random.default_rng(0)
     rows = db.buffer("b", score="r", embedding="v", capacity=3000, min_size=10, keep_best=2)

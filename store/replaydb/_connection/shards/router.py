@@ -56,6 +56,7 @@ class Router:
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,
             p.Recent: reader.recent, p.Sample: self._ahead.sample, p.AwaitRows: sampler.await_rows,
             p.Take: self._take, p.Record: self._record, p.SetState: self._set_state,
+            p.ListStudies: _refuse_studies,
             p.Query: self._query, p.NextPage: self._next_page, p.Cancel: self._cancel,
             p.Spool: self._spool, p.ApplySpool: self._apply_spool,
         }  # fmt: skip
@@ -262,3 +263,7 @@ class Router:
         for session in self._group.sessions:
             session.abort()
         self._group.rest()
+
+
+def _refuse_studies(request: p.ListStudies) -> None:
+    raise InvalidInput("A sharded store cannot hold Optuna's studies. Give one file, or a replaydb:// address.")
