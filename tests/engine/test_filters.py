@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import threading
 
 import numpy as np
@@ -189,3 +190,59 @@ def test_no_sampled_row_fails_the_condition_while_others_update_it(db, where):
         stop.set()
         flipper.join()
     assert buf.ids(where).tolist() == by_sql(db, "b", where)
+
+
+def test_rows_that_are_being_updated_are_still_selected(db):
+    buf, stop = db.buffer("b", score="x"), threading.Event()
+    busy = buf.extend({"x": [2.0] * 50 + [1.0] * 50})[:50]
+
+    def keep_updating():
+        while not stop.is_set():
+            buf.update(busy, {"x": 2 + np.random.default_rng().random(50)})
+
+    (thread := threading.Thread(target=keep_updating)).start()
+    try:
+        for where in ("sqrt(x) > 0", "x > (SELECT 0)") * 2:
+            assert len(buf.ids(where)) == 100
+            assert buf.top_k(1, where=where)["x"][0] >= 2
+            assert buf.sample(8, where=where).population == 100
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_values_of_an_expression_are_not_given_to_the_rows_after_a_clear(path, monkeypatch):
+    table, clears = Queries.table, []
+
+    def then_clear(*given):
+        found = table(*given)
+        if clears:
+            clears.pop()
+            buf.clear()
+            buf.extend({"x": [0, 1]})
+            db.flush()
+        return found
+
+    monkeypatch.setattr(Queries, "table", then_clear)
+    with replaydb.open(path, in_process=True) as db:
+        buf = db.buffer("b")
+        for read in (lambda: buf.top_k(1, by="x"), lambda: buf.sample(1, weight="x")):
+            buf.clear()
+            buf.extend({"x": [1, 0]})
+            clears.append(True)
+            assert read()["x"].tolist() == [1] and not clears
+
+
+@pytest.mark.slow
+def test_long_conditions_are_not_all_remembered(path):
+    with replaydb.open(path, in_process=True) as db:
+        buf = db.buffer("b")
+        buf.add({"x": 1})
+
+        def objects_after(conditions):
+            for n in conditions:
+                buf.ids(f"x IN ({', '.join(map(str, range(n, n + 400)))})")
+            return sys.getallocatedblocks()
+
+        settled = objects_after(range(3))
+        assert objects_after(range(3, 15)) - settled < 20_000  # each parse tree has about 5,000

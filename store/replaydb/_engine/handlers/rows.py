@@ -152,7 +152,12 @@ def _everything() -> None:
 
 @handles(p.ListIds, locked=False)
 def list_ids(call: Call, request: p.ListIds) -> bytes:
-    return filtered(call, request.name, request.filter, lambda rows, allowed: rows.ids(allowed())).tobytes()
+    store = call.store
+    if request.filter is None:
+        with store.lock:
+            return store.registry.get(request.name).ids(None).tobytes()
+    with store.filters.applied(call.client.holder.client, request.name, request.filter, retest=False) as selection:
+        return selection.collection.ids(selection.matches.as_tested()).tobytes()
 
 
 @handles(p.TopK, locked=False)
@@ -168,9 +173,13 @@ def top_k(call: Call, request: p.TopK) -> p.Drawn:
 def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
     if not call.client.holder.process:  # it is not among this host's processes, so it cannot open our files
         request.mapping = None
+    if request.filter:  # first, since an update while it has released the lock would outdate the filter's answers
+        with call.store.lock:
+            call.store.registry.get(request.name).sampler.prepare(request)
 
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
-        collection.sampler.prepare(request)
+        if not request.filter:
+            collection.sampler.prepare(request)
         if not request.repeats and (reason := collection.rate_limit.holds_sampler(len(collection))):
             return p.Held(reason)
         return collection.sample(request, allowed(), not call.client.readonly)

@@ -108,6 +108,8 @@ def record(call: Call, request: p.Record) -> p.Texts | None:
     store, note = call.store, ""
     store.committer.admit_writer()
     with store.lock:
+        if store.filters.retesting:
+            store.filters.await_retests([request.name])
         claims = store.registry.claims
         unknown = request.token not in claims.by_token
         maybe_done = claims.has_ended(request.token) or (unknown and (request.claimed or call.again))

@@ -1,5 +1,7 @@
 """Choosing rows by their niche, or by a SQL expression."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from replaydb import _protocol as p
@@ -24,42 +26,50 @@ def elites(call: Call, request: p.Elites) -> p.Drawn:
     return p.Drawn(collection.deliver(positions, not call.client.readonly).pack())
 
 
-def _values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> tuple[Array, Array]:
-    """The arrival numbers of the rows that pass the filter, and the expression's value for each."""
+class _Values(NamedTuple):
+    collection: LiveBuffer
+    seqs: Array
+    values: Array
 
-    def too_early() -> tuple[Array, Array] | None:
-        return (NO_POSITIONS, np.zeros(0)) if awaits_first_row(call.store.registry.get(request.name)) else None
+    def still_held(self) -> tuple[Array, Array]:
+        """The positions and values of those that are left. It needs the lock."""
+        self.collection.rows.still_current()  # after a clear or a restore, the same numbers mean other rows
+        positions = self.collection.index.find_seqs(self.seqs)
+        return positions[positions >= 0], self.values[positions >= 0]
 
-    return run_or_too_early(call.store.lock, lambda: _query_values(call, request, option), too_early)
 
-
-def _query_values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> tuple[Array, Array]:
-    store, expression, where = call.store, request.expression, request.filter.where
+def _values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> _Values:
+    """The expression's value for each row that passes the filter."""
+    store = call.store
     with store.lock:
-        entry = store.registry.entry(request.name)
-    if entry.kind not in ("buffer", "search"):
-        raise InvalidInput(f"{option} needs a buffer or a search.")
+        if store.registry.entry(request.name).kind not in ("buffer", "search"):
+            raise InvalidInput(f"{option} needs a buffer or a search.")
+        collection = store.registry.get(request.name)
+
+    def too_early() -> _Values | None:
+        return _Values(collection, NO_POSITIONS, np.zeros(0)) if awaits_first_row(collection) else None
+
+    return run_or_too_early(store.lock, lambda: _query_values(call, request, collection, option), too_early)
+
+
+def _query_values(call: Call, request: p.TopBy | p.WeightedSample, collection: LiveBuffer, option: str) -> _Values:
+    store, entry, expression, where = call.store, collection.entry, request.expression, request.filter.where
     source = joins.source(entry, store.queries.mentions, expression, where)
     query = f"SELECT _seq, (\n{expression}\n)::DOUBLE FROM {source} WHERE (\n{where}\n)"
     found = store.select(call.client.holder.client, query, request.filter.params)
     if [str(kind) for kind in found.schema.types] == ["int64", "double"] and not found.column(0).null_count:
         seqs, first = np.unique(found.column(0).to_numpy(), return_index=True)
         if len(seqs) == len(found):
-            return seqs, found.column(1).to_numpy()[first]
+            return _Values(collection, seqs, found.column(1).to_numpy()[first])
     raise QueryFailed(f"{option} must be one SQL expression with a number for each row, such as 'score - 0.1 * cost'.")
-
-
-def _still_held(collection: LiveBuffer, seqs: Array, values: Array) -> tuple[Array, Array]:
-    positions = collection.index.find_seqs(seqs)
-    return positions[positions >= 0], values[positions >= 0]
 
 
 @handles(p.TopBy, locked=False)
 def top_by(call: Call, request: p.TopBy) -> p.Drawn:
     found = _values(call, request, "by=")
     with call.store.lock:
-        collection = call.store.registry.get(request.name)
-        best = best_by(*_still_held(collection, *found), request.count, collection.settings.goal)
+        collection = found.collection
+        best = best_by(*found.still_held(), request.count, collection.settings.goal)
         return p.Drawn(collection.deliver(best, not call.client.readonly).pack())
 
 
@@ -68,13 +78,13 @@ def weighted_sample(call: Call, request: p.WeightedSample) -> p.Drawn | p.Held:
     store = call.store
     if held := _held(call, request):  # until then, the fields that the expression names may not exist
         return held
-    seqs, weights = _values(call, request, "weight=")
+    found = _values(call, request, "weight=")
     with store.lock:
-        collection = store.registry.get(request.name)
+        collection, (positions, weights) = found.collection, found.still_held()
         if reason := collection.rate_limit.holds_sampler(len(collection)):
             return p.Held(reason)
         rng = store.context.rng if request.seed is None else np.random.default_rng(request.seed)
-        draw = draw_weighted(request, *_still_held(collection, seqs, weights), rng)
+        draw = draw_weighted(request, positions, weights, rng)
         collection.count_samples(p.Sample(request.name, request.count), len(draw.positions))
         return draw.with_rows(collection.deliver(draw.positions, not call.client.readonly).pack())
 

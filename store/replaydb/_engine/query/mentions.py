@@ -1,17 +1,21 @@
 """What a query may read, and whether its answer can change by itself, according to DuckDB's parse tree."""
 
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from replaydb._core.sql_text import fold
 from replaydb._engine.storage.cursor import Cursor
 
+T = TypeVar("T")
+
 MAX_QUERY_BYTES = 2**20
 
+_SHORT_QUERY = 1024
 _EXPLAIN = re.compile(r"\s*explain\s+(analy[sz]e\s+)?", re.IGNORECASE)
 _READS_UNNAMED_COLUMNS = ("STAR", "POSITIONAL_REFERENCE", "PIVOT", "NATURAL", "SHOW_REF")
 _CLOCKS = frozenset(["current_timestamp", "current_date", "current_time", "localtime", "localtimestamp"])  # no brackets
@@ -52,6 +56,12 @@ class Mentions:
 
     def without(self, functions: set[str]) -> "Mentions":
         return Mentions(functions=self.functions - functions, varies=self.varies)
+
+
+def remembering(work: Callable[[str], T]) -> Callable[[str], T]:
+    """Keep its answers for the latest queries. A parse tree is 200 times its text, so few long ones are kept."""
+    short, long = functools.lru_cache(128)(work), functools.lru_cache(2)(work)
+    return lambda sql: short(sql) if len(sql) <= _SHORT_QUERY else long(sql)
 
 
 def without_explain(sql: str) -> str:

@@ -1,7 +1,6 @@
 """Running users' SQL. Results are spooled, so a slow reader holds no snapshot."""
 
 import errno
-import functools
 import shutil
 import tempfile
 import time
@@ -21,7 +20,7 @@ from replaydb._core.sql_text import fold, quote
 from replaydb._engine.commit.changes import AnyChange
 from replaydb._engine.commit.tables import write_changes
 from replaydb._engine.query import guard
-from replaydb._engine.query.mentions import Mentions, mentions_of
+from replaydb._engine.query.mentions import Mentions, mentions_of, remembering
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import Database, Reader
@@ -56,8 +55,8 @@ class _Result:
 class Queries:
     def __init__(self, database: Database, view_names: Callable[[], list[str]]) -> None:
         self._database, self._view_names = database, view_names
-        self.mentions = functools.lru_cache(256)(self._mentions)
-        self.is_repeatable = functools.lru_cache(256)(self._is_repeatable)
+        self.mentions = remembering(self._mentions)
+        self.is_repeatable = remembering(self._is_repeatable)
         self._running: set[_Running] = set()
         self._results: dict[str, _Result] = {}
         self._cancelled: deque[str] = deque(maxlen=256)  # a cancel may overtake its query

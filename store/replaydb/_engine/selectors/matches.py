@@ -153,6 +153,12 @@ class Matches(Watcher):
 
     def positions(self) -> Array:
         """Those that are known to match, in order. The array is valid until the rows next change."""
+        if self._changed:
+            return np.setdiff1d(self.as_tested(), self._index.find_seqs(self._changed_seqs()), assume_unique=True)
+        return self.as_tested()
+
+    def as_tested(self) -> Array:
+        """Like `positions`, with the rows that matched when they were tested and have been updated since."""
         if len(self._gone) > _FEW:
             self._unlist_oldest()
         if not self._is_listed:
@@ -163,8 +169,6 @@ class Matches(Watcher):
         while self._gone:
             self._unlist(self._gone.pop())
         self._tree.positions = positions = self._list[self._start : self._stop]
-        if self._changed:
-            return np.setdiff1d(positions, self._index.find_seqs(self._changed_seqs()), assume_unique=True)
         return positions
 
     def _unlist_oldest(self) -> None:

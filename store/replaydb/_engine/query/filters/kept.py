@@ -1,9 +1,10 @@
 """The filters that were used lately, each kept up to date by the cheapest means that its condition allows."""
 
 import functools
+import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +17,7 @@ from replaydb._engine.kinds.registry import Registry
 from replaydb._engine.query import joins
 from replaydb._engine.query.filters.columns import condition_in, fields_read
 from replaydb._engine.query.filters.simple import simple_test
-from replaydb._engine.query.mentions import MAX_QUERY_BYTES, Mentions, parse_tree
+from replaydb._engine.query.mentions import MAX_QUERY_BYTES, Mentions, parse_tree, remembering
 from replaydb._engine.query.queries import Queries, filter_query
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.selectors.matches import Matches, Untested
@@ -27,7 +28,8 @@ from replaydb._protocol import Filter
 _MOST_KEPT = 16
 _IDLE_SECONDS = 120.0
 _TESTED_BYTES = 2**22  # of rows; for more, SQL is quicker since it reads only the columns that it needs
-_TRIES = 3
+_RETESTS = 2
+_RETEST_SECONDS = 1.0  # that an update waits for a filter which earlier updates have made start again
 
 
 class Selection:
@@ -99,23 +101,26 @@ class Filters:
         self._context, self._committer, self._lock = context, context.committer, context.committer.lock
         self._registry, self._database, self._queries, self._write_back = registry, database, queries, write_back
         self._kept: OrderedDict[bytes, Selection] = OrderedDict()
-        self._condition = functools.lru_cache(256)(self._parse)
+        self.retesting: list[str] = []  # the names of the collections
+        self._retested = threading.Condition(self._lock)
+        self._condition = remembering(self._parse)
         self._as_float = functools.lru_cache(256)(self._cast)
 
     @contextmanager
-    def applied(self, client: str, name: str, filter: Filter) -> Iterator[Selection]:
-        """Hold the lock, with every row tested that was there when this was called. It is called without the lock."""
+    def applied(self, client: str, name: str, filter: Filter, *, retest: bool = True) -> Iterator[Selection]:
+        """Hold the lock, with every row tested that was there when this was called. It is called without the lock.
+
+        With `retest`, rows that are updated while SQL runs are tested again, for a caller that returns their values.
+        """
         key = msgspec.msgpack.encode([name, filter])
         with self._lock:
             selection = self._selection(key, name, filter)
             selection.users, nbytes = selection.users + 1, selection.matches.nbytes
             try:
-                for _ in range(_TRIES):
-                    if selection.catch_up():
-                        break
+                if not selection.catch_up():
                     self._test_in_sql(client, selection)
-                    if not selection.matches.is_in_doubt:
-                        break
+                    if retest and selection.matches.is_in_doubt:
+                        self._retest(client, name, selection)
                 yield selection
             except QueryFailed:  # it may name a field that is yet to come, and must then be looked at afresh
                 if selection.users == 1 and self._kept.get(key) is selection:
@@ -125,6 +130,21 @@ class Filters:
                 selection.users, selection.used_at = selection.users - 1, time.monotonic()
                 if selection.matches.nbytes != nbytes or len(self._kept) > _MOST_KEPT:
                     self._trim()
+
+    def _retest(self, client: str, name: str, selection: Selection) -> None:
+        """Updates wait meanwhile, or the rows that a busy writer keeps changing would never be selected."""
+        self.retesting.append(name)
+        try:
+            for _ in range(_RETESTS):
+                if selection.matches.is_in_doubt and not selection.catch_up():
+                    self._test_in_sql(client, selection)
+        finally:
+            self.retesting.remove(name)
+            self._retested.notify_all()
+
+    def await_retests(self, names: Collection[str]) -> None:
+        """Before these collections' rows get new values. It needs the lock, and may release it meanwhile."""
+        self._retested.wait_for(lambda: not any(name in names for name in self.retesting), _RETEST_SECONDS)
 
     def _selection(self, key: bytes, name: str, filter: Filter) -> Selection:
         collection = self._registry.get(name)
