@@ -158,3 +158,13 @@ def test_a_client_that_may_not_open_the_files_is_sent_the_rows_and_counted_once(
     assert all(is_whole(buf.sample(100, timeout=0)) for _ in range(51))
     with pytest.raises(replaydb.Timeout):
         buf.sample(1, timeout=0)
+
+
+def test_a_lease_voids_the_forecast_of_what_the_next_add_evicts(db):
+    buf, asked = mapped(db, rows=5000, capacity=5000, evict="fifo")
+    buf.add({"n": 5000, "same": np.full(4, 5000)})
+    buf.sample(8)
+    with buf.take(500):
+        asked.clear()
+        buf.add({"n": -1, "same": np.full(4, -1)})
+        assert buf.sample(1).population == 5000 and asked

@@ -89,7 +89,8 @@ def test_an_episode_that_went_on_after_the_backup_gets_no_false_transition(path,
         assert db.check() == []
 
 
-def test_another_stores_backup_shares_no_id_or_key(db, path, tmp_path, template):
+@pytest.mark.parametrize("owner_dies", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_another_stores_backup_shares_no_id_or_key(db, path, tmp_path, template, owner_dies):
     with replaydb.open(foreign := shutil.copy(template, tmp_path / "foreign.duckdb"), in_process=True) as source:
         source.buffer("plain").extend({"x": range(400)})
         fill(source, 0)
@@ -100,6 +101,8 @@ def test_another_stores_backup_shares_no_id_or_key(db, path, tmp_path, template)
         mine = db.search("mine")
         mine.enqueue(range(50))
         db.restore(foreign, names=["plain", "s"])
+        if owner_dies:
+            kill(owner_pid(path))
         idle_buffer.add({"x": -2})
         with pytest.raises(replaydb.InvalidInput, match="Add them again"):
             idle.flush()
@@ -107,6 +110,20 @@ def test_another_stores_backup_shares_no_id_or_key(db, path, tmp_path, template)
     db["plain"].add({"x": -4})
     assert mine.work(float) == 50 and db["s"].stats().queued == 1 and len(set(db["plain"].ids())) == 402
     assert db.sql("SELECT note0 FROM history.s")[0].to_pylist() == ['["a"]'] * 3
+
+
+def test_nothing_stays_held_in_a_backup_whose_holder_lives_on(path, tmp_path):
+    with replaydb.open(path, in_process=True) as db:
+        db.buffer("q").extend({"x": [1, 2]})
+        lease, job, writer = db["q"].take(2), db.search("s").claim("a"), db.episodes("e").writer()
+        writer.reset(0.0)
+        db.backup(tmp_path / "copy.duckdb")
+        with replaydb.open(tmp_path / "copy.duckdb", in_process=True) as copy:
+            assert len(copy["q"].take(2, timeout=0).batch) == 2 and copy["s"].claim("a") is not None
+            assert copy.sql("SELECT status FROM meta.episodes")[0].to_pylist() == ["interrupted"]
+        db.compact()
+        lease.done()
+        job.done(1.0)
 
 
 def test_a_study_goes_back(path, tmp_path):

@@ -120,7 +120,7 @@ class Ids:
     def __init__(self, committer: Committer, cursor: Cursor) -> None:
         self._committer = committer
         self.next = counter(cursor, schema.NEXT_ID) or 1
-        self.floor = 0  # restored rows may have any id below it
+        self.floor = counter(cursor, schema.ID_FLOOR) or 0  # restored rows may have any id below it
         self._bounds = [(self.next, 0)]  # stored values, each with the commit that holds it
 
     def reserve(self, count: int) -> tuple[int, int]:
@@ -130,6 +130,11 @@ class Ids:
             self._store(self.next + _ID_RESERVE)
         self._bounds = [bound for bound in self._bounds if bound[0] >= self.next]
         return first, self._bounds[0][1]
+
+    def raise_floor(self, floor: int) -> None:
+        """It is stored, since a client may keep a range from before the restore for longer than the owner lives."""
+        self.floor = max(self.floor, floor)
+        self._committer.record(CounterSet(schema.ID_FLOOR, self.floor))
 
     def settle(self) -> None:
         """At a clean close, give back what was never handed out."""

@@ -199,7 +199,7 @@ def restore_backup(call: Call, request: p.Restore) -> None:
         with restore.tables_copied(source, request.names, store.database, store.committer), store.exclusive() as cursor:
             restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names)
             store.committer.record(CounterSet(schema.LAST_RESTORE, request.token))
-            store.ids.floor = source.next_id
+            store.ids.raise_floor(source.next_id)
 
 
 @handles(p.Compact, locked=False)

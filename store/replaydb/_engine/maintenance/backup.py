@@ -15,7 +15,7 @@ from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import name_of
 from replaydb._engine.storage.database import TRIES, Database
 from replaydb._engine.storage.row_groups import RowGroups
-from replaydb._errors import FileMissing, InvalidInput, QueryFailed, StorageFailed
+from replaydb._errors import Error, FileMissing, InvalidInput, QueryFailed, StorageFailed
 
 Pause = Callable[[], AbstractContextManager[object]]  # keeps commits off
 
@@ -29,7 +29,7 @@ def write_backup(database: Database, committer: Committer, row_groups: RowGroups
     if destination.exists() or store_file.has_logs(destination):
         raise InvalidInput(f"{destination} exists already. Remove it, or give another path.")
     committer.update_tables()
-    draft = _copy(database, row_groups, committer.writer.held)
+    draft = _copy(database, row_groups, committer.writer.held, disown=True)
     partial = destination.with_name(f".{destination.name}.partial")
     try:
         shutil.copymode(database.path, draft)
@@ -54,18 +54,27 @@ def compact_file(database: Database, committer: Committer, row_groups: RowGroups
                 committer.drop_log()
                 with database.closed(reason):
                     store_file.replace(draft, database.path)
+        except Error:  # some of ours are OSErrors too
+            raise
         except (duckdb.Error, OSError) as error:
             raise StorageFailed(f"Could not compact {database.path}, which is unchanged: {error}") from error
         finally:
             _remove(draft)
 
 
-def _copy(database: Database, row_groups: RowGroups, still: Pause) -> Path:
+def _disown(duck: duckdb.DuckDBPyConnection, alias: str) -> None:
+    """Holders will never end anything in the copy, so there they count as dead even while their processes live."""
+    held = {schema.claims: "true", schema.leases: "true", schema.episodes: "status = 'open'"}
+    for table, condition in (held | {schema.trials: "client IS NOT NULL"}).items():
+        duck.execute(f"UPDATE {alias}.{name_of(table)} SET process = 'none' WHERE {condition}")
+
+
+def _copy(database: Database, row_groups: RowGroups, still: Pause, *, disown: bool = False) -> Path:
     for attempt in range(TRIES):
         alias = f"copy_{os.urandom(6).hex()}"
         draft = database.scratch / f"{alias}.duckdb"
         try:
-            _copy_to(draft, alias, database, row_groups, still)
+            _copy_to(draft, alias, database, row_groups, still, disown)
             return draft
         except duckdb.Error as error:
             _remove(draft)
@@ -77,7 +86,7 @@ def _copy(database: Database, row_groups: RowGroups, still: Pause) -> Path:
     ) from failure
 
 
-def _copy_to(draft: Path, alias: str, database: Database, row_groups: RowGroups, still: Pause) -> None:
+def _copy_to(draft: Path, alias: str, database: Database, row_groups: RowGroups, still: Pause, disown: bool) -> None:
     with database.reading() as source, database.reading() as target:
         duck, everything = target.cursor.duck, f"COPY FROM DATABASE {store_file.ALIAS} TO {alias}"
         try:
@@ -92,6 +101,8 @@ def _copy_to(draft: Path, alias: str, database: Database, row_groups: RowGroups,
                 duck.execute(f"BEGIN; {everything}; COMMIT")
             # The copy must not take the original's log for its own.
             duck.execute(f"DELETE FROM {alias}.{name_of(schema.counters)} WHERE name = '{schema.LOG_ID}'")
+            if disown:
+                _disown(duck, alias)
             duck.execute(f"CHECKPOINT {alias}")
         finally:
             source.cursor.roll_back()

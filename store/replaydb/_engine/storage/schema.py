@@ -18,6 +18,7 @@ HISTORY_SCHEMA = "history"  # a view of each search's results
 NEXT_ID = "next_id"  # no row id from here on has been given out
 SHARD_NUMBER = "shard_number"  # only a shard has it
 LAST_RESTORE = "last_restore"  # the token of the last restore, so that a repeated request is recognised
+ID_FLOOR = "id_floor"  # restored rows may have any id below it
 LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hold
 LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
 DROPPED_STUDY = "dropped_study"  # the highest id of a study that was dropped; no study gets it again

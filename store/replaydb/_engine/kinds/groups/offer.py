@@ -44,6 +44,7 @@ class Offer(Watcher):
 
     def withhold(self, positions: Array) -> None:
         self._index[_LEASED][positions] = True
+        self._rows.cache.forget_forecast()
 
     def give_back(self, positions: Array) -> None:
         self._index[_LEASED][positions] = False
