@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -246,3 +247,17 @@ def test_long_conditions_are_not_all_remembered(path):
 
         settled = objects_after(range(3))
         assert objects_after(range(3, 15)) - settled < 20_000  # each parse tree has about 5,000
+
+
+def test_the_sum_trees_of_old_filters_are_given_up(path):
+    with replaydb.open(path, in_process=True, memory_limit="64MB") as db:
+        buf = db.buffer("b")
+        buf.extend({"x": np.arange(200_000, dtype=np.int32)}, priorities=2.0)
+        buf.sample(1, prioritized=True, where="x < 1")
+        tracemalloc.start()
+        try:
+            for bound in range(2, 14):
+                assert buf.sample(1, prioritized=True, where="x < ?", params=[bound]).population == bound
+            assert tracemalloc.get_traced_memory()[0] < 10e6  # each tree takes over 2 MB
+        finally:
+            tracemalloc.stop()

@@ -125,7 +125,7 @@ def prefetch(call: Call, request: p.Prefetch) -> None:
 
 def filtered(
     call: Call, name: str, filter: p.Filter | None, read: Callable[[LiveBuffer, Callable[[], Array | None]], T],
-    awaits_fields: Callable[[LiveBuffer], bool] = awaits_first_row,
+    awaits_fields: Callable[[LiveBuffer], bool] = awaits_first_row, *, retest: bool = True,
 ) -> T:  # fmt: skip
     """Run `read` under the lock, giving it a function for the positions that the filter allows.
 
@@ -137,7 +137,7 @@ def filtered(
             return read(store.registry.get(name), _everything)
 
     def run() -> T:
-        with store.filters.applied(call.client.holder.client, name, filter) as selection:
+        with store.filters.applied(call.client.holder.client, name, filter, retest=retest) as selection:
             return read(selection.collection, selection)
 
     def too_early() -> T | None:
@@ -152,12 +152,10 @@ def _everything() -> None:
 
 @handles(p.ListIds, locked=False)
 def list_ids(call: Call, request: p.ListIds) -> bytes:
-    store = call.store
-    if request.filter is None:
-        with store.lock:
-            return store.registry.get(request.name).ids(None).tobytes()
-    with store.filters.applied(call.client.holder.client, request.name, request.filter, retest=False) as selection:
-        return selection.collection.ids(selection.matches.as_tested()).tobytes()
+    def listed(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> Array:
+        return collection.ids(allowed.matches.as_tested() if isinstance(allowed, Selection) else allowed())
+
+    return filtered(call, request.name, request.filter, listed, retest=False).tobytes()
 
 
 @handles(p.TopK, locked=False)

@@ -51,6 +51,11 @@ class Matches(Watcher):
 
     @property
     def nbytes(self) -> int:
+        return self._list.nbytes + self._index.capacity + self._tree.nbytes
+
+    @property
+    def list_bytes(self) -> int:
+        """The part of `nbytes` that neither the index nor the tree counts against the memory limit."""
         return self._list.nbytes
 
     # Following the rows

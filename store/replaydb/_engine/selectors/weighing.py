@@ -47,6 +47,10 @@ class Weighing:
         self._tree: SumTree | None = None
         self._stale: list[Array] = []  # positions whose weight in the tree is out of date
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._tree is None else self._tree.nbytes
+
     def reset(self) -> None:
         self._tree, self._stale = None, []
         self._context.memory.need(self, 0)

@@ -190,7 +190,7 @@ class Filters:
             if (len(self._kept) > _MOST_KEPT or nbytes > self._context.memory.limit // 8) and not selection.users:
                 nbytes -= selection.matches.nbytes
                 self._kept.pop(key).matches.close()
-        self._context.memory.need(self, nbytes)
+        self._context.memory.need(self, sum(selection.matches.list_bytes for selection in self._kept.values()))
 
     def __len__(self) -> int:
         return len(self._kept)
