@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from replaydb._engine.commit import changes as c
-from replaydb._engine.storage import catalog, history, schema
+from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
+from replaydb._engine.storage.views import history
 
 Amendment = c.AttemptsWithdrawn | c.LookupAdmitted | c.ActionTypesLearned
 

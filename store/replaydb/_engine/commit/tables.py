@@ -14,10 +14,11 @@ from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._engine.commit import changes as c
 from replaydb._engine.commit.amendments import Amendment, amend
 from replaydb._engine.commit.updates import write_updates
-from replaydb._engine.storage import schema, study_views
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.row_table import RowTable, scope_of
+from replaydb._engine.storage.views import study as study_view
 
 
 def counter(cursor: Cursor, name: str) -> int | None:
@@ -93,7 +94,7 @@ class _Folded:
                 cursor.insert(name_of(table), dict(zip(table.columns.keys(), columns, strict=True)))
         # A study's view follows from these two tables, and changes in the same transaction as they do.
         for study in {*self._inserted[schema.studies], *(row[1] for row in self._inserted[schema.parameters].values())}:
-            study_views.create(cursor, study)
+            study_view.create(cursor, study)
         amend(cursor, self._amendments)
 
 

@@ -14,7 +14,7 @@ from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.kinds.search.results import STANDS
 from replaydb._engine.query.unknown_fields import run_or_too_early
-from replaydb._engine.storage import history
+from replaydb._engine.storage.views import history
 from replaydb._errors import InvalidInput, NotFound, QueryFailed
 
 

@@ -11,9 +11,10 @@ from replaydb._core.sql_text import quote
 from replaydb._engine.embeddings.stored_codec import read_codec
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.study import totals as study_totals
-from replaydb._engine.storage import history, schema
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
+from replaydb._engine.storage.views import history
 from replaydb._errors import InvalidInput
 from replaydb._protocol import Stats
 

@@ -18,11 +18,12 @@ from replaydb._core.sql_text import distinct_name, fold, quote
 from replaydb._engine.commit import recovery, tables
 from replaydb._engine.commit.committer import Committer, RoomMade
 from replaydb._engine.kinds.registry import Registry
-from replaydb._engine.storage import catalog, history, row_groups, schema, store_file, upgrade
+from replaydb._engine.storage import catalog, row_groups, schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, add_columns
+from replaydb._engine.storage.views import history
 from replaydb._errors import BadFile, Error, InvalidInput, NotFound, StorageFailed
 from replaydb._protocol import TRIAL_IDS_PER_STUDY
 

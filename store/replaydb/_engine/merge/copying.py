@@ -12,9 +12,10 @@ from replaydb._engine.merge import results
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.merge.recoding import RECODED, recode
 from replaydb._engine.merge.studies import copy_study
-from replaydb._engine.storage import catalog, history, schema
+from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
+from replaydb._engine.storage.views import history
 
 _PRIORITIES = "temp.main.merged_priorities"  # source, seq, priority: the log may be ahead of the rows
 _ACTIONS = "temp.main.merged_actions"  # source, id, new_id, score, recency: an action in several stores becomes one

@@ -13,9 +13,9 @@ from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import Kind, Settings
 from replaydb._engine.merge.sources import InputStore
-from replaydb._engine.storage import history
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import history
 from replaydb._errors import InvalidInput
 
 # The settings that give rows their meaning.

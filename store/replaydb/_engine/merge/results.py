@@ -14,9 +14,10 @@ from replaydb._core.search import parameters
 from replaydb._core.settings import objective_fields
 from replaydb._engine.kinds.search.results import ONE_DRAW, draws_with, mean_with
 from replaydb._engine.merge.plan import Part
-from replaydb._engine.storage import history, schema
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import history
 
 ORIGINS = "temp.main.merged_attempts"  # source, number, id, digest, new_number and new_id of those that gave a result
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from replaydb._core.search.columns import added_names
 from replaydb._core.sql_text import fold, quote
 from replaydb._engine.query.mentions import Mentions
-from replaydb._engine.storage import history
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import history
 from replaydb._protocol import Filter
 
 _JOINED = ("params", "children", "repeats", "spread", "program")

@@ -9,7 +9,7 @@ import numpy as np
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.rows.cache import CacheFiles, Memory
 from replaydb._engine.rows.promises import Promises
-from replaydb._engine.storage.sql_order import SqlOrder
+from replaydb._engine.rows.sql_order import SqlOrder
 
 
 @dataclass

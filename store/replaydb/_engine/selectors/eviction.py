@@ -7,9 +7,9 @@ from typing import Protocol
 from replaydb._core.arrays import Array
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.rows.sql_order import SqlOrder
 from replaydb._engine.selectors.eviction_order import EvictionOrder, Order
 from replaydb._engine.selectors.kept import Kept
-from replaydb._engine.storage.sql_order import SqlOrder
 
 
 class EvictionPolicy(Protocol):

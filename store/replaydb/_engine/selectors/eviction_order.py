@@ -9,8 +9,8 @@ import numpy as np
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.rows.index import Index
 from replaydb._engine.rows.rowset import RowSet, Watcher
+from replaydb._engine.rows.sql_order import SqlOrder
 from replaydb._engine.selectors.kept import Kept
-from replaydb._engine.storage.sql_order import SqlOrder
 
 _FEW = 8
 _MOST_LATE = 2**14

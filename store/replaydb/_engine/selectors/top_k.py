@@ -8,7 +8,7 @@ from replaydb._core.arrays import Array
 from replaydb._core.score_keys import UNRANKED
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet, Watcher
-from replaydb._engine.storage.sql_order import SqlOrder
+from replaydb._engine.rows.sql_order import SqlOrder
 
 _DEEPEST = 2**16  # larger requests go to SQL each time
 _FEW = 4096  # rows that are sorted sooner than a statement is prepared

@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import Kind, Settings
 from replaydb._core.sql_text import distinct_name, fold
-from replaydb._engine.storage import history, schema, views
+from replaydb._engine.storage import schema, views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import SEARCHES_TABLE, Entry
 from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, add_columns
+from replaydb._engine.storage.views import history
 from replaydb._errors import InvalidInput
 
 _NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)

@@ -13,10 +13,11 @@ import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.sql_text import literal, quote
-from replaydb._engine.storage import history, schema, store_file
+from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import history
 
 GROUP_BYTES = 16 * 2**20
 

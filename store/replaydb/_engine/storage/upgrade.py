@@ -7,8 +7,9 @@ import duckdb
 import msgspec
 
 from replaydb._core import state_codec
-from replaydb._engine.storage import catalog, history, schema, store_file, views
+from replaydb._engine.storage import catalog, schema, store_file, views
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
+from replaydb._engine.storage.views import history
 from replaydb._errors import BadFile, StorageFailed
 from replaydb._protocol import USER_STATE
 

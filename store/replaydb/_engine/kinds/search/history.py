@@ -13,11 +13,12 @@ from replaydb._core.settings import FORM, objective_fields
 from replaydb._engine.commit.changes import AttemptEnded, Place, RowsAppended
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.search.recording import ACTION
-from replaydb._engine.storage import history, schema
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_table import RowTable
+from replaydb._engine.storage.views import history
 
 MOST_NUMBERS = 64  # in an array of fixed shape that a standard history keeps
 LONGEST_VALUE = 1024  # the bytes of any other value that it keeps

@@ -22,9 +22,10 @@ from replaydb._engine.kinds.search.results import (
     Results,
 )
 from replaydb._engine.rows.context import Context
-from replaydb._engine.storage import history, schema
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import history
 
 LONGEST_ACTION = {"brief": 2**10, "standard": 2**16, "full": 2**62}  # by the setting `history`
 LONGEST_ERROR = 16_384

@@ -14,11 +14,12 @@ from replaydb._core.search import parameters
 from replaydb._core.search.columns import added_names
 from replaydb._core.settings import FORM, OWN_FIELDS
 from replaydb._core.sql_text import distinct_name, literal, quote
-from replaydb._engine.storage import schema, views
+from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_table import add_columns
+from replaydb._engine.storage.views.collection import expression
 
 TABLE = f"{schema.ROWS_SCHEMA}.history"
 RESULTS = f"{schema.CATALOG_SCHEMA}.results"  # the view of the attempts that stand, with the mean as their score
@@ -88,7 +89,7 @@ def create(cursor: Cursor, entry: Entry) -> None:
     }
     fields = nest((c.spec.path, f"coalesce({c.readable('h')}, {c.readable('p')})") for c in field_columns(entry))
     taken, added = {*own, *system}, _ADDED | {"params": _params(action_types(cursor, entry.id))}
-    named = own | {distinct_name(name, taken): views.expression(value) for name, value in fields.items()}
+    named = own | {distinct_name(name, taken): expression(value) for name, value in fields.items()}
     named |= {name: added[column] for column, name in added_names(entry.specs).items()} | system
     selected = ", ".join(f"{value} AS {quote(name)}" for name, value in named.items())
     cursor.duck.execute(
@@ -120,7 +121,7 @@ def _params(types: parameters.Type) -> str:
         return _typed("t.action ->> '$'", leaves[0][1])
     texts = f"json_extract_string(t.action, [{', '.join(literal(_pointer(path)) for path, _ in leaves)}])"
     members = nest((path, _typed(f"texts[{n}]", kind)) for n, (path, kind) in enumerate(leaves, 1))
-    return f"list_transform([{texts}], lambda texts: {views.expression(members)})[1]"  # so each action is parsed once
+    return f"list_transform([{texts}], lambda texts: {expression(members)})[1]"  # so each action is parsed once
 
 
 def _pointer(path: Path) -> str:

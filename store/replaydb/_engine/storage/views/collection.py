@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from replaydb._core.rows.fields import nest
 from replaydb._core.sql_text import distinct_name, literal, quote
-from replaydb._engine.storage import study_views
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views import study
 
 RECENCY = "_recency"
 MARK_COLUMNS: dict[str, Literal["tick", "priority"]] = {RECENCY: "tick", "_priority": "priority"}  # these lag behind
@@ -40,7 +40,7 @@ _KIND_COMMENTS = {
 
 def create(cursor: Cursor, entry: Entry) -> None:
     if entry.kind == "study":
-        return study_views.create(cursor, entry.id)
+        return study.create(cursor, entry.id)
     fields = nest((column.spec.path, column.readable("r")) for column in entry.stored_columns)
     if entry.kind == "search":
         fields.pop("action", None)  # the field that holds the actions' forms
