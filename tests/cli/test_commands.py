@@ -16,7 +16,7 @@ from replaydb._cli.app import app
 from support import ROOT
 
 COMMANDS = typer.main.get_command(app).commands
-OWN_PAGES = {"import": "import-export.md", "export": "import-export.md", "run": "run.md"}
+OWN_PAGES = {"import": "file-reference.md", "export": "file-reference.md", "run": "run-reference.md"}
 
 
 @pytest.fixture(scope="module", autouse=True)

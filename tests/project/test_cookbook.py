@@ -1,4 +1,4 @@
-"""docs/sql.md: its queries give the right answers on its store, and it lists every column."""
+"""The queries of docs/sql.md give the right answers on its store, and docs/sql-reference.md lists every column."""
 
 import re
 from contextlib import chdir
@@ -10,7 +10,7 @@ import replaydb
 from replaydb._engine.query import guard
 from support import ROOT
 
-PAGE = (ROOT / "docs" / "sql.md").read_text("utf-8")
+PAGE = "\n".join((ROOT / "docs" / name).read_text("utf-8") for name in ("sql.md", "sql-reference.md"))
 SECTIONS = dict(re.findall(r"^#{2,3} ([^\n]+)\n(.*?)(?=^#{2,3} |\Z)", PAGE, re.MULTILINE | re.DOTALL))
 QUERIES = {title: found[1] for title, text in SECTIONS.items() if (found := re.search("```sql(.*?)```", text, re.S))}
 

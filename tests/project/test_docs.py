@@ -1,14 +1,17 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 OPTIONAL = ("gymnasium", "stable_baselines3", "torch", "torchrl", "ray", "pandas", "polars", "optuna", "minari", "h5py")
 
 
@@ -16,7 +19,13 @@ def python_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda page: page.name)
+def anchors_in(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if python_in(page) and page != TUTORIAL], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path):
     code = python_in(page)
     for module in OPTIONAL:
@@ -27,10 +36,25 @@ def test_the_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    (tmp_path / "tune.py").write_text(python_in(TUTORIAL))
+    steps = re.findall(r"^```sh\n([^`]*)^```\n\n```text\n([^`]*)^```", TUTORIAL.read_text(), re.MULTILINE)
+    assert len(steps) == TUTORIAL.read_text().count("```sh") - 1  # all but the installation
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for commands, shown in steps:
+        done = subprocess.run(
+            ["sh", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=90
+        )
+        assert (done.returncode, done.stdout) == (0, shown), done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target), f"{name}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
