@@ -79,10 +79,12 @@ __all__ = [
     "upgrade",
 ]
 
+_INTEGRATIONS = ("gym", "minari", "optuna", "ray", "sb3", "stages", "torch", "torchrl", "tracker")
+
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 
     def __getattr__(name: str) -> ModuleType:
-        """`replaydb.optuna` is imported when it is first named, since Optuna is optional and slow to import."""
-        if name != "optuna":
+        """An integration is imported when it is first named, since its library is optional and slow to import."""
+        if name not in _INTEGRATIONS:
             raise AttributeError(f"module 'replaydb' has no attribute {name!r}")
-        return import_module("replaydb.optuna")
+        return import_module(f"replaydb.{name}")

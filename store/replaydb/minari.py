@@ -14,7 +14,7 @@ from replaydb._core.sizes import Size
 from replaydb._errors import InvalidInput, InvalidType, NotFound
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.params import Params
-from replaydb._handles.store import Store, dataset_name
+from replaydb._handles.store import Store
 
 with needs_extra("minari", "minari", "gymnasium"):
     from gymnasium import Env, Space
@@ -26,6 +26,7 @@ from replaydb._files.minari.reader import OF_THE_FILES, MinariSource
 from replaydb._handles.transfer import provenance
 from replaydb._handles.transfer.export_minari import MinariExport
 from replaydb._handles.transfer.import_episodes import EpisodeImport
+from replaydb._handles.transfer.routes import dataset_name
 
 __all__ = ["export_dataset", "import_dataset", "spaces"]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from replaydb._core import arguments
+from replaydb._core.sql_text import view_name
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.store import Store
 
@@ -110,8 +111,7 @@ class EpisodeTracker:
 
     def episodes(self) -> pa.Table:
         """Every episode in the table, with its status: open, ended, or interrupted if its tracker went away."""
-        quoted = '"' + self._events.sql_name.replace('"', '""') + '"'
-        return self._db.sql(_EPISODES.format(events=quoted))
+        return self._db.sql(_EPISODES.format(events=view_name(self._events.sql_name)))
 
     # Recording
 

@@ -19,6 +19,7 @@ def search(db, name):
 def test_top_with_a_condition_ranks_evicted_results_too(cli, store, name, search):
     found = cli("top", store, name, "--where", "params.depth > 5 AND cost > 0", "--json").json()
     assert [(row["action"]["depth"], row["score"], row["cost"]) for row in found] == [(10, 0.9, 20), (6, 0.5, 12)]
+    assert cli("top", store, name, "--where", "cost > ?::INT", "-p", 11, "--json").json() == found
     plain = cli("top", store, name, "--json")
     assert plain.json()[0]["score"] == 0.2 and "the best result, 0.9, is not in the pool" in plain.err
 
@@ -31,7 +32,7 @@ def test_export_writes_the_history_or_says_what_it_left_out(cli, db, store, name
     assert [(row["params.depth"], row["status"]) for row in rows[:2]] == [("10", "done"), ("7", "failed")]
     assert len(rows) == 6 and rows[0]["action"] == '{"share": 1.0, "depth": 10}'
     path = tmp_path / "some.parquet"
-    assert db.export(name, path, "params.depth > ?", [6], history=True) == 3
+    assert cli("export", store, name, path, "--history", "--where", "params.depth > ?::INT", "-p", 6).code == 0
     assert pq.read_table(path)["cost"].to_pylist() == [20, 14, None]
     db.import_file(path, f"{name} copy")
     assert repr(db[f"{name} copy"].history()["action"][0]) == "{'share': 1.0, 'depth': 10}"

@@ -64,6 +64,8 @@ def test_repair_says_what_it_dropped(cli, tmp_path):
         search = replaydb.open(sys.argv[1], in_process=True).search("s")
         for action in range(20):
             search.record(action, action)
+            if action >= 14:
+                search.history()  # which moves the commit to DuckDB, and so into the log that is damaged
         print("done", flush=True)
         input()
     """
@@ -78,7 +80,7 @@ def test_repair_says_what_it_dropped(cli, tmp_path):
     assert ran.code == 0 and f"Dropped: the last {len(data) - log.stat().st_size:,} bytes" in ran.out
     assert (tmp_path / "run.duckdb.damaged-1" / log.name).read_bytes() == data
     assert "nothing was changed" in cli("repair", path).out
-    assert 15 <= cli("info", path, "--json").json()["collections"][0]["rows"] < 20
+    assert 15 <= cli("info", path, "--json").json()["collections"][0]["rows"] <= 20  # the commit log may have it still
 
 
 def test_delete_counts_whole_episodes_before_it_asks(cli, db, store, name):
@@ -87,7 +89,7 @@ def test_delete_counts_whole_episodes_before_it_asks(cli, db, store, name):
     db.flush()
     assert "Delete 2 rows" in cli("delete", store, name, "--where", "reward = 2").err and len(eps) == 6
     assert "Deleted 2 rows" in cli("delete", store, name, "--where", "reward = ?", "-p", "2", "-y").out
-    assert "Deleted 2 rows" in cli("delete", store, name, "--id", episodes[0], "--id", episodes[1], "-y").out
+    assert cli("delete", store, name, "--id", episodes[0], "--id", episodes[1], "-y", "--json").json()["deleted"] == 2
     assert cli("delete", store, name, "-y").code == 2 and cli("delete", store, name, "--where", "nope").code == 1
     assert [step["reward"] for step in eps] == [0, 3]
 

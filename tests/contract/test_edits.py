@@ -164,6 +164,18 @@ def test_restore_works_on_this_host_and_is_refused_by_name_elsewhere(db, kind, t
 # Episodes
 
 
+def test_priorities_take_the_shape_of_step_ids(db):
+    eps = db.episodes("e")
+    add_episode(eps, 0)
+    ids = eps.sequences(1, 4).step_ids.reshape(2, 2)
+    assert eps.set_priorities(ids, [[0, 0], [1, 0]]) == 4
+    assert set(eps.sample(20, prioritized=True).ids.tolist()) == {ids[1, 0]}
+    with pytest.raises(replaydb.InvalidInput, match="shape"):
+        eps.set_priorities(ids, np.ones((1, 4)))
+    with pytest.raises(replaydb.QueryFailed, match="blank"):
+        eps.delete(where=" ")
+
+
 def add_episode(eps, first, steps=4):
     return eps.add_episode(np.arange(first, first + steps + 1.0), np.arange(first, first + steps), np.ones(steps))
 

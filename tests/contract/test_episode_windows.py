@@ -150,7 +150,7 @@ def reach(episodes):
 def test_hindsight_goals_follow_their_strategy(db, strategy):
     eps = db.episodes("e")
     reach(eps)
-    batch = eps.sample(10_000, rng=0, hindsight=replaydb.Hindsight(distance, strategy))
+    batch = eps.sample(10_000, rng=0, hindsight=replaydb.Hindsight(distance, strategy=strategy))
     steps, goals = batch["action"], batch["obs"]["desired_goal"].astype(int)
     assert (goals[:2000] == -1).all() and (batch["reward"][:2000] == 100).all()
     assert (batch["next_obs"]["desired_goal"] == goals).all() and (batch["terminated"] == (steps == 3)).all()
@@ -164,7 +164,7 @@ def test_hindsight_goals_follow_their_strategy(db, strategy):
 
 
 def test_hindsight_takes_an_episode_once_it_ends_and_sums_new_rewards(db):
-    eps, final = db.episodes("e"), replaydb.Hindsight(distance, "final", share=1)
+    eps, final = db.episodes("e"), replaydb.Hindsight(distance, strategy="final", share=1)
     writer = reach(eps)
     assert sorted(eps.sample(9, replace=False, hindsight=final)["action"]) == list(range(7))
     writer.close()
@@ -197,6 +197,6 @@ def test_mistakes_with_hindsight_are_named(db):
     add_counted(plain := db.episodes("plain"), [2])
     with pytest.raises(replaydb.InvalidInput, match="achieved_goal"):
         plain.sample(5, hindsight=hindsight)
-    for bad in [(None,), (distance, "past"), (distance, "final", 2)]:
+    for bad in [{"reward_fn": None}, {"strategy": "past"}, {"share": 2}]:
         with pytest.raises(replaydb.InvalidInput):
-            replaydb.Hindsight(*bad)
+            replaydb.Hindsight(**{"reward_fn": distance} | bad)

@@ -34,7 +34,7 @@ def test_it_stores_what_a_writer_stores(site, steps):
     fields = {"said": notes, "seen": screens[:-1]}
     episode = site.db.episodes("listed").add_episode(obs, actions, rewards, fields=fields, stream="env")
     columns = {"screen": screens, "note": [row["note"] for row in obs]}
-    site.db.episodes("columns").add_episode(columns, list(actions), rewards[:, None], True, fields, stream="env")
+    site.db.episodes("columns").add_episode(columns, list(actions), rewards[:, None], fields=fields, stream="env")
     db = site.reopen()
     for name in ("listed", "columns"):
         assert contents(db[name]) == contents(db["stepwise"])

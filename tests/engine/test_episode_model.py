@@ -66,7 +66,7 @@ def check_windows(eps, held, length, filtered):
 def check_goals(eps, held, still_open):
     episode_of = dict(zip(held["action"].tolist(), held["episode"].tolist(), strict=True))
     ended = {action for action, episode in episode_of.items() if episode not in still_open}
-    hindsight = replaydb.Hindsight(lambda achieved, desired: np.zeros(len(desired)), "episode", share=1)
+    hindsight = replaydb.Hindsight(lambda achieved, desired: np.zeros(len(desired)), strategy="episode", share=1)
     if ended:
         batch = eps.sample(4000, rng=0, hindsight=hindsight)
         goals = (batch["obs"]["desired_goal"][:, -1] - 1).tolist()

@@ -137,7 +137,7 @@ class Trial:
     def invalidate(self, search):
         numbers, requeue = self.numbers(3), self.random.random() < 0.5
         if self.random.random() < 0.7:
-            assert search.invalidate(map(action_of, numbers), requeue) == self.model.withdraw(numbers, requeue)
+            assert search.invalidate(map(action_of, numbers), requeue=requeue) == self.model.withdraw(numbers, requeue)
         elif self.model.results:
             selected = [n for n, r in self.model.results.items() if n / 2 > 15 and r.fields["cell"] == 1]
             count = search.invalidate(where="params.half > 15 AND cell = 1", requeue=requeue)

@@ -13,6 +13,7 @@ from replaydb._cli.app import app
 from replaydb._protocol import CreateStudy
 
 LIST = Path(__file__).with_suffix(".txt")
+FIRST_RELEASE = LIST.with_name("surface_0001.txt")  # never rewritten
 # Each public module, and what it needs beyond the core's dependencies.
 MODULES = {
     "replaydb": None,
@@ -27,7 +28,18 @@ MODULES = {
     "replaydb.optuna": "optuna",
 }
 _PUBLIC_DUNDERS = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__"}
-_NOT_BUILT_BY_USERS = {"Batch", "Buffer", "EpisodeWriter", "Episodes", "Job", "Repair", "Search", "State", "Store"}
+_NOT_BUILT_BY_USERS = {
+    "Batch",
+    "Buffer",
+    "EpisodeWriter",
+    "Episodes",
+    "Job",
+    "Lease",
+    "Repair",
+    "Search",
+    "State",
+    "Store",
+}
 
 
 def _signature(function):
@@ -83,6 +95,30 @@ def of_sql(folder):
 
 def pinned(prefix):
     return [line for line in LIST.read_text().splitlines() if line.startswith(prefix + ":")]
+
+
+def lost(earlier, current):
+    """The promises of an earlier list that the current one does not keep."""
+    calls = {line.partition("(")[0]: line for line in current if "(" in line}
+    changed = [(line, calls.get(line.partition("(")[0])) for line in earlier if line not in current]
+    return [
+        line for line, now in changed if not ("(" in line and now and _extends(_parameters(now), _parameters(line)))
+    ]
+
+
+def _parameters(line):
+    return inspect.signature(eval(f"lambda {line.partition('(')[2][:-1]}: None")).parameters
+
+
+def _extends(now, before):
+    """Each parameter keeps its name, place and default, though it may gain one. New ones are keyword-only options."""
+    positional = [[name for name, p in each.items() if p.kind != p.KEYWORD_ONLY] for each in (before, now)]
+    kept = (
+        name in now and p.kind == now[name].kind and p.default in (p.empty, now[name].default)
+        for name, p in before.items()
+    )
+    optional = (p.default is not p.empty for name, p in now.items() if name not in before)
+    return positional[0] == positional[1] and all(kept) and all(optional)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,28 @@ def test_sql_columns_are_as_pinned(tmp_path):
     assert surface.of_sql(tmp_path) == surface.pinned("sql")
 
 
+def test_nothing_that_the_first_release_promised_is_lost():
+    assert surface.lost(surface.FIRST_RELEASE.read_text().splitlines(), surface.LIST.read_text().splitlines()) == []
+
+
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [
+        ("m:f(a=None, b=1, *, c=2, d=3)", True),
+        ("m:f(a, b=1, *, d=3, c=2)", True),
+        ("m:f(a, b=1, d=3, *, c=2)", False),
+        ("m:f(b, a=1, *, c=2)", False),
+        ("m:f(a, b=2, *, c=2)", False),
+        ("m:f(a, *, b=1, c=2)", False),
+        ("m:f(a, b=1, *, c=2, d)", False),
+        ("m:f(a, b=1)", False),
+        ("m:g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_a_signature_may_gain_only_defaults_and_keyword_options(now, is_kept):
+    assert (surface.lost(["m:f(a, b=1, *, c=2)"], [now]) == []) == is_kept
+
+
 def test_a_store_of_the_first_format_reads_the_same_and_takes_more(tmp_path):
     with replaydb.open(format_0001.copy_to(tmp_path)) as db:
         format_0001.verify(db)

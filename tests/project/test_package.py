@@ -21,6 +21,10 @@ def test_using_a_store_imports_no_database_library(tmp_path):
     assert run_python(code, tmp_path / "store.duckdb") == "[]\n"
 
 
+def test_an_integration_is_imported_when_it_is_named():
+    assert run_python("print(replaydb.stages.Collector.__name__, hasattr(replaydb, 'nothing'))") == "Collector False\n"
+
+
 def test_the_version_is_the_distributions():
     assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == replaydb.__version__
 

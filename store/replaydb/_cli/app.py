@@ -16,7 +16,7 @@ from replaydb._cli.text import printable
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
 
 # Exit codes. A command whose work found problems or had failures exits with FAILED too.
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+FAILED, INTERRUPTED = 1, 130
 
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file, or replaydb://HOST:PORT.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]

@@ -12,6 +12,7 @@ import typer
 import replaydb
 from replaydb._cli import studies
 from replaydb._cli.app import FAILED, JsonOption, MemoryOption, StoreArgument, app, say, warn
+from replaydb._cli.options import ParamOption, WhereOption
 from replaydb._cli.tables import (
     CsvOption,
     Format,
@@ -25,11 +26,10 @@ from replaydb._cli.tables import (
 from replaydb._cli.text import counted
 from replaydb._core.sizes import format_size
 from replaydb._handles import display
+from replaydb._handles.params import Params
 from replaydb._handles.store import SQL_TIMEOUT
 from replaydb._handles.studies.stored import StoredStudy
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-
-WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition.")]
 
 _LISTED = 40
 _LARGEST_SHOWN_ARRAY = 64
@@ -112,25 +112,26 @@ def top(
     ] = None,
     k: Annotated[int, typer.Option("-k", "-n", min=0, help="How many rows.")] = 10,
     where: WhereOption = None,
+    param: ParamOption = None,
     format: FormatOption = None,
     json: JsonOption = False,
     csv: CsvOption = False,
 ) -> None:
     """Show the best rows of a search, a study or a scored buffer, best first."""
-    format = chosen_format(format, json, csv)
+    format, params = chosen_format(format, json, csv), param or None
     with replaydb.open(store, readonly=True) as db:
         name = _only_scored(db) if name is None else name
         if study := StoredStudy.find(db._connection, name):
-            return studies.print_best(study, k, where, format)
+            return studies.print_best(study, k, where, params, format)
         collection = db[name]
         if isinstance(collection, replaydb.Episodes) or not (score := collection._encoder.current().settings.score):
             raise replaydb.InvalidInput(
                 f"{collection.name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY."
             )
         batch = (
-            _best_of_search(collection, k, where)
+            _best_of_search(collection, k, where, params)
             if isinstance(collection, replaydb.Search)
-            else collection.top_k(k, where)
+            else collection.top_k(k, where, params)
         )
     columns: dict[str, list[Any]] = {"_id": batch.ids.tolist()}
     rows = list(batch.rows())
@@ -144,10 +145,10 @@ def top(
     print_rows(list(columns), zip(*columns.values(), strict=True), format)
 
 
-def _best_of_search(search: replaydb.Search, k: int, where: str | None) -> replaydb.Batch:
+def _best_of_search(search: replaydb.Search, k: int, where: str | None, params: Params) -> replaydb.Batch:
     """A condition selects among all results, so that eviction does not bias the answer."""
-    if where is not None:
-        return search._best_results(k, where)
+    if where is not None or params is not None:
+        return search._best_results(k, where, params)
     batch, best = search.top_k(k), search.stats().best
     if k and best is not None and best not in batch["score"][:1]:
         warn(f"Note: the best result, {best}, is not in the pool. --where true ranks all results, evicted or not.")
@@ -181,9 +182,7 @@ def _plain(value: Any, brief: bool) -> Any:
 def sql(
     store: StoreArgument,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One read-only query, or - for standard input.")],
-    param: Annotated[
-        list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ? in the query.")
-    ] = None,
+    param: ParamOption = None,
     format: FormatOption = None,
     json: JsonOption = False,
     csv: CsvOption = False,

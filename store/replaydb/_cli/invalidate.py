@@ -8,7 +8,7 @@ import typer
 
 import replaydb
 from replaydb._cli.app import FAILED, JsonOption, StoreArgument, app, open_existing, say, warn
-from replaydb._cli.maintenance import YesOption
+from replaydb._cli.options import ParamOption, YesOption
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted, printable
 from replaydb._core.arguments import brief
@@ -24,9 +24,7 @@ def invalidate(
     where: Annotated[
         str | None, typer.Option(metavar="SQL", help="A condition on the history, such as 'params.depth > 5'.")
     ] = None,
-    param: Annotated[
-        list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ? in --where.")
-    ] = None,
+    param: ParamOption = None,
     requeue: Annotated[
         bool, typer.Option("--requeue", help="Queue the actions, for `replaydb run` or work().")
     ] = False,
@@ -45,7 +43,7 @@ def invalidate(
             if not typer.confirm(printable(f"Withdraw {selected} of {name!r}?"), err=True):
                 warn("Nothing was withdrawn.")
                 raise typer.Exit(FAILED)
-        count = search.invalidate(actions, requeue, where=where, params=param)
+        count = search.invalidate(actions, requeue=requeue, where=where, params=param)
     if json:
         return print_json({"name": name, "withdrawn": count, "requeued": count * requeue})
     say(f"Withdrew {counted(count, 'result')} of {name!r}{', and queued the actions again' * bool(count and requeue)}.")

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 import replaydb
-from replaydb._cli.app import FAILED, StoreArgument, app, err, open_existing, say, warn
+from replaydb._cli.app import FAILED, JsonOption, StoreArgument, app, err, open_existing, say, warn
 from replaydb._cli.inspect import file_bytes
+from replaydb._cli.options import ParamOption, YesOption
+from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted, printable
 from replaydb._core.sizes import format_size
 
 FileArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file.")]
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search or episode set.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 @app.command()
@@ -42,7 +43,7 @@ def restore(
     with open_existing(store) as db:
         _confirm(f"Replace {what} of {store} with what {source} holds?", yes)
         with err.status("Restoring"):
-            db.restore(source, names or None)
+            db.restore(source, names=names or None)
     say(f"Restored {what} from {source}.")
 
 
@@ -89,10 +90,9 @@ def delete(
         typer.Option("--id", min=0, max=2**63 - 1, help="A row's or episode's id. Repeat it for more."),
     ] = None,
     where: Annotated[str | None, typer.Option(metavar="SQL", help="Delete the rows that meet this condition.")] = None,
-    params: Annotated[
-        list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ?, as text.")
-    ] = None,
+    params: ParamOption = None,
     yes: YesOption = False,
+    json: JsonOption = False,
 ) -> None:
     """Delete some rows of a collection, with the rest of their episodes or groups."""
     if bool(ids) == (where is not None) or (params and where is None):
@@ -104,6 +104,8 @@ def delete(
         if count := collection._count_doomed(chosen):
             _confirm(f"Delete {counted(count, 'row')} of {name!r}?", yes)
             count = collection.delete(chosen)
+    if json:
+        return print_json({"name": name, "deleted": count})
     say(f"Deleted {counted(count, 'row')} of {name!r}.")
 
 

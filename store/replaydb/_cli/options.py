@@ -1,4 +1,4 @@
-"""Options of the commands that fill a collection."""
+"""Options that several commands share."""
 
 from enum import StrEnum
 from typing import Annotated, Any
@@ -26,6 +26,11 @@ class Policy(StrEnum):
 BudgetOption = Annotated[str | None, typer.Option(metavar="SIZE", help="The collection's byte limit, such as 2GiB.")]
 CapacityOption = Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="The collection's limit in rows.")]
 EvictOption = Annotated[Policy | None, typer.Option(help="Which rows go first when a limit is reached.")]
+WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition.")]
+ParamOption = Annotated[
+    list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ?, as text.")
+]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def given(**settings: Any) -> dict[str, Any]:

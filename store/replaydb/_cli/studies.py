@@ -9,6 +9,7 @@ from replaydb._cli.app import say, warn
 from replaydb._cli.tables import Format, print_json, print_rows, print_table
 from replaydb._cli.text import counted
 from replaydb._handles.imported import Imported
+from replaydb._handles.params import Params
 from replaydb._handles.studies.stored import StoredStudy
 
 
@@ -48,6 +49,6 @@ def print_imported(file: Path, done: Imported, study: StoredStudy, json: bool) -
     say(_goal_of(study))
 
 
-def print_best(study: StoredStudy, count: int, where: str | None, format: Format) -> None:
-    best = study.best(count, where)
+def print_best(study: StoredStudy, count: int, where: str | None, params: Params, format: Format) -> None:
+    best = study.best(count, where, params)
     print_rows(best.column_names, zip(*(column.to_pylist() for column in best.columns), strict=True), format)

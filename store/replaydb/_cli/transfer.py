@@ -12,8 +12,7 @@ import typer
 import replaydb
 from replaydb._cli import studies
 from replaydb._cli.app import JsonOption, MemoryOption, StoreArgument, app, say, warn
-from replaydb._cli.inspect import WhereOption
-from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, given
+from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, ParamOption, WhereOption, given
 from replaydb._cli.progress import progress_bar
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
@@ -79,9 +78,8 @@ def import_file(
         with progress_bar("Surveying") as show:
             done = db.import_file(
                 file, into, score=score, action=action, again=again, repeats=repeats, format=format,
-                separator=separator,
-                decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals,
-                episodes=episodes, study=study,
+                separator=separator, decimal=decimal, encoding=encoding, header_line=header_line,
+                keep_totals=keep_totals, episodes=episodes, study=study,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip
@@ -136,6 +134,7 @@ def export(
         str, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv, .jsonl or .npz; or a Minari id or folder.")
     ],
     where: WhereOption = None,
+    param: ParamOption = None,
     history: Annotated[
         bool, typer.Option("--history", help="Write every result of a search, evicted and failed ones included.")
     ] = False,
@@ -147,7 +146,7 @@ def export(
 ) -> None:
     """Write a collection's rows to a file, in bounded memory."""
     with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db, progress_bar("Exporting") as show:
-        rows = db.export(name, file, where, format=format, progress=show, history=history)
+        rows = db.export(name, file, where, param or None, format=format, progress=show, history=history)
         stats = db._stats_of(name)
     if left_out := (stats.kind == "search" and not history) * (stats.evaluated - stats.rows):
         warn(f"Note: left out {counted(left_out, 'result')} that the pool does not hold. --history writes them too.")

@@ -16,7 +16,7 @@ def checked_priorities(given: Any, count: int) -> Array:
         raise InvalidType(f"priorities must be numbers: {error}") from None
     priorities = priorities.reshape(-1) if priorities.ndim else priorities.repeat(count)
     if len(priorities) != count:
-        raise InvalidInput(f"There must be one priority for each id; got {len(priorities)} for {count}.")
+        raise InvalidInput(f"There must be one priority for each row; got {len(priorities)} for {count}.")
     if count and not 0 <= lowest(priorities) <= highest(priorities) <= 1e30:
         wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
         raise InvalidInput(f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td).")

@@ -10,6 +10,11 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def view_name(sql_name: str) -> str:
+    """A collection's view."""
+    return f"main.{quote(sql_name)}"
+
+
 def quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 

@@ -14,9 +14,10 @@ from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.priorities import checked_priorities
 from replaydb._core.rows.fields import Field, nest
 from replaydb._core.rows.layout import Rows
-from replaydb._errors import InvalidType
+from replaydb._errors import InvalidInput
 from replaydb._handles import display
 from replaydb._handles.batch import Batch
 from replaydb._handles.encoder import Encoder
@@ -112,13 +113,10 @@ class Collection:
 
         If an id is repeated its last priority holds. A row with priority 0 is not drawn, unless all have 0.
         """
-        ids = arguments.id_array(ids)
-        try:
-            values = np.asarray(priorities, np.float64).reshape(-1)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InvalidType(f"priorities must be numbers: {error}") from None
-        if len(values) != len(ids) and np.ndim(priorities) == 0:
-            values = values.repeat(len(ids))
+        ids = arguments.id_array(ids, any_shape=True)
+        values = checked_priorities(priorities, ids.size)
+        if ids.ndim > 1 and (shape := np.shape(priorities)) and shape[: ids.ndim] != ids.shape:
+            raise InvalidInput(f"priorities must have the shape of ids, {ids.shape}; got {shape}.")
         write = p.SetPriorities(self.name, ids.tobytes(), values.tobytes())
         while (applied := self._connection.apply(write)) is None:
             pass  # the owner died between committing it and saying how many, so ask again

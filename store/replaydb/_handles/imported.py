@@ -1,7 +1,7 @@
 """What an import reports."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 Progress = Callable[[int, int], object]  # given the rows done and their total
 
@@ -19,4 +19,5 @@ class Imported:
     skipped: int = 0  # unfinished trials, rows without an action, and the worse of a repeated action's rows
     already: bool = False  # the file had been imported before, so nothing was changed
     notes: tuple[str, ...] = ()  # each choice that was made in reading the file
+    _: KW_ONLY
     episodes: int = 0  # those that the rows make up, in an episode set

@@ -10,7 +10,7 @@ import numpy as np
 from replaydb._core import sql_times
 from replaydb._core.arguments import brief, text
 from replaydb._core.arrays import Array
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._errors import InvalidInput, InvalidType, QueryFailed
 from replaydb._protocol import Filter
 
 Params = Sequence[Any] | Mapping[str, Any] | None
@@ -76,4 +76,10 @@ def _times(array: Array) -> Any:
 def filter_of(where: str | None, params: Params) -> Filter | None:
     if where is None and params is not None:
         raise InvalidInput("params were given without where=.")
-    return None if where is None else Filter(text("where", where), plain_params(params))
+    return None if where is None else Filter(expression("where", where), plain_params(params))
+
+
+def expression(option: str, sql: str) -> str:
+    if not (sql := text(option, sql)).strip():
+        raise QueryFailed(f"{option}= is blank. Give a SQL expression, or leave the option out.")
+    return sql

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from types import EllipsisType as Omitted
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -15,7 +14,6 @@ from replaydb._connection.address import resolved
 from replaydb._connection.election import Seat
 from replaydb._connection.interface import Address, Connection
 from replaydb._core import arguments, settings
-from replaydb._core.extras import needs_extra
 from replaydb._core.rows.fields import declare
 from replaydb._core.sizes import Size
 from replaydb._errors import FileMissing, InvalidInput, InvalidType
@@ -173,42 +171,13 @@ class Store:
         From Optuna's SQLite or journal file it copies a study, which `study` names if there are several. Only
         then may `into` be omitted, to keep the study's name.
         """
-        from replaydb._files import open_source
-        from replaydb._files.trials.study_files import study_format
-        from replaydb._handles.transfer.import_episodes import importer_for
+        from replaydb._handles.transfer.routes import import_file
 
-        file = Path(file_path(path))
-        if format is None and (of_optuna := study_format(file)):
-            with needs_extra("optuna", "optuna"):
-                from replaydb._handles.studies.importing import import_study
-            for_tables = {"score": score, "action": action, "goal": goal, "budget": budget, "capacity": capacity}
-            for_tables |= {
-                "evict": evict,
-                "again": again or None,
-                "episodes": episodes or None,
-                "repeats": repeats or None,
-            }
-            return import_study(self._connection, file, of_optuna, study, into, for_tables, progress)
-        if (study is not None or into is None) and not file.exists():
-            raise FileMissing(f"There is no file {file}.")
-        if study is not None:
-            raise InvalidInput(f"--study is for Optuna's SQLite and journal files, and {file.name} is neither.")
-        if into is None:
-            raise InvalidInput("Name the collection to fill, with --into.")
-        name = arguments.label("A collection's name", into)
-        changes = settings.checked({"goal": goal, "budget": budget, "capacity": capacity, "evict": evict})
-        texts = {"score": score, "action": action, "format": format, "separator": separator, "encoding": encoding}
-        for option, text in texts.items():
-            if text is not None:
-                arguments.text(option, text)
-        line = None if header_line is None else arguments.whole("header_line", header_line, 1)
-        with open_source(
-            file_path(path), format=format, separator=separator, decimal=decimal, encoding=encoding, header_line=line,
-            keep_totals=arguments.flag("keep_totals", keep_totals),
-        ) as source:  # fmt: skip
-            importer = importer_for(self._connection, source, name, episodes)
-            job = importer(self._connection, source, name, score, action, changes)
-            return job.run(bool(again), progress, arguments.flag("repeats", repeats))
+        return import_file(
+            self._connection, path, into, study, progress, score=score, action=action, goal=goal, budget=budget,
+            capacity=capacity, evict=evict, again=again, format=format, separator=separator, decimal=decimal,
+            encoding=encoding, header_line=header_line, keep_totals=keep_totals, episodes=episodes, repeats=repeats,
+        )  # fmt: skip
 
     def export(
         self, name: str, path: str | os.PathLike[str], where: str | None = None, params: Params = None, *,
@@ -223,6 +192,7 @@ class Store:
         """
         from replaydb._handles.studies.exporting import export_study
         from replaydb._handles.transfer.exporting import export, export_history
+        from replaydb._handles.transfer.routes import dataset_name, file_path
 
         format = None if format is None else arguments.text("format", format)
         if arguments.flag("history", history):
@@ -243,7 +213,7 @@ class Store:
         """Write a consistent copy of the store to a new file, while the run goes on."""
         self._connection.call(p.Backup(str(resolved(path))))
 
-    def restore(self, path: str | os.PathLike[str], names: Iterable[str] | None = None) -> None:
+    def restore(self, path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> None:
         """Go back to a backup, in one transaction, while other processes stay connected. No id is used again.
 
             db.restore("copy.duckdb", names=["steps"])
@@ -260,6 +230,12 @@ class Store:
         if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
             raise InvalidType(f"names must be a list of collections' names; got {arguments.brief(names)}.")
         chosen = None if names is None else [arguments.text("A collection's name", name) for name in names]
+        if (
+            isinstance(path, str | os.PathLike)
+            and "://" not in str(path)
+            and not os.path.exists(os.path.expanduser(path))
+        ):
+            raise FileMissing(f"The backup {path} does not exist. Check the path.")
         source = resolved(path)
         if str(source) == self._connection.address.location:
             raise InvalidInput(f"{source} is the store itself. Give the path of a backup.")
@@ -297,17 +273,6 @@ class Store:
 
     def _repr_html_(self) -> str:
         return display.html_table(self._connection.address.location, [display.summary(s) for s in self.stats()])
-
-
-def file_path(path: str | os.PathLike[str]) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InvalidType(f"path must be the path of a file, as text or a Path; got {arguments.brief(path)}.")
-    return os.path.expanduser(os.fsdecode(path))
-
-
-def dataset_name(path: str | os.PathLike[str]) -> str:
-    """Text may be the id of a Minari dataset, but a Path is always a folder."""
-    return file_path(path) if isinstance(path, str) else os.path.abspath(file_path(path))
 
 
 def _restore(address: Address) -> Store:

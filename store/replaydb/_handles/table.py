@@ -11,7 +11,7 @@ from replaydb._core.arguments import Rng
 from replaydb._errors import InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.collection import Collection
-from replaydb._handles.params import Params, filter_of, plain_params
+from replaydb._handles.params import Params, expression, filter_of, plain_params
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Table(Collection):
         if weight is not None:
             if prioritized:
                 raise InvalidInput("Give weight= or prioritized=True, not both. The expression may use _priority.")
-            count, weight = arguments.whole("n", n, 0, p.MAX_DRAWS), arguments.text("weight", weight)
+            count, weight = arguments.whole("n", n, 0, p.MAX_DRAWS), expression("weight", weight)
             filter = _filter_beside_expression(where, params)
             request = p.WeightedSample(self.name, count, weight, filter, arguments.seed_from(rng), bool(replace))
             return self._batch(self._draw(request, timeout))
@@ -54,7 +54,7 @@ class Table(Collection):
         """
         if by is not None:
             count, filter = arguments.whole("k", k), _filter_beside_expression(where, params)
-            return self._batch(self._connection.call(p.TopBy(self.name, count, arguments.text("by", by), filter)))
+            return self._batch(self._connection.call(p.TopBy(self.name, count, expression("by", by), filter)))
         batch = self._batch(self._connection.call(p.TopK(self.name, arguments.whole("k", k), filter_of(where, params))))
         self._warn_if_unseen("score", batch)
         return batch
@@ -122,4 +122,4 @@ class Table(Collection):
 
 
 def _filter_beside_expression(where: str | None, params: Params) -> p.Filter:
-    return p.Filter("true" if where is None else arguments.text("where", where), plain_params(params))
+    return p.Filter("true" if where is None else expression("where", where), plain_params(params))

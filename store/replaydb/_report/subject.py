@@ -8,7 +8,7 @@ from typing import Any, cast
 from replaydb import Batch, Search, Store
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
 from replaydb._core.search.columns import added_names
-from replaydb._core.sql_text import distinct_name, quote
+from replaydb._core.sql_text import distinct_name, quote, view_name
 
 
 class Querier:
@@ -32,7 +32,7 @@ class Subject(Querier):
         self.settings = settings = encoder.settings
         only_coded = None if settings.keep_exact else (settings.embedding,)
         self.specs = [spec for spec in encoder.shown_fields if spec.path != only_coded]
-        self.kind, self.view = encoder.description.kind, f"main.{quote(collection.sql_name)}"
+        self.kind, self.view = encoder.description.kind, view_name(collection.sql_name)
 
     @property
     def results(self) -> str:

@@ -97,7 +97,9 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     def _draw(self, n: int, relabelled: int) -> Batch:
         """With new goals. Their rewards are left at zero, since Hindsight's function is given no infos."""
         strategy: Any = self.goal_selection_strategy.name.lower()
-        hindsight = Hindsight(lambda achieved, _: np.zeros(len(achieved)), strategy, relabelled / max(n, 1))
+        hindsight = Hindsight(
+            lambda achieved, _: np.zeros(len(achieved)), strategy=strategy, share=relabelled / max(n, 1)
+        )
         try:
             return self.episodes.sample(n, rng=seed(), hindsight=hindsight, timeout=self._timeout)
         except Empty:

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
+from replaydb._core.sql_text import view_name
 from replaydb._errors import Empty, InvalidInput
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
@@ -99,7 +100,7 @@ def _no_slice(rows: Buffer, length: int) -> Empty:
 
 def _last_ids(store: Store, rows: Buffer, length: int, limit: str = "") -> list[int]:
     """The rows that end a slice which is held whole. It reads every row's link."""
-    table = '"' + rows.sql_name.replace('"', '""') + '"'
+    table = view_name(rows.sql_name)
     first_step = f"lag({_STEP}, {length - 1}) OVER (PARTITION BY {_RUN} ORDER BY {_STEP})"
     found = store.sql(f"SELECT _id FROM {table} QUALIFY {_STEP} - {first_step} = {length - 1} {limit}")
     return list(found["_id"].to_pylist())

@@ -103,21 +103,14 @@ class Buffer(Table, Editable):
         `weight` is a SQL expression, such as "1 / (1 + children)", in proportion to which rows are drawn. A row
         for which it is 0, NULL or NaN is never drawn. `params` fills the `?` of `weight` and then those of `where`.
         """
+        if groups is False or not arguments.flag("groups", groups):
+            return super().sample(
+                n, rng, prioritized, beta, replace=replace, where=where, params=params, timeout=timeout, weight=weight
+            )
         if weight is not None:
-            if arguments.flag("groups", groups):
-                raise InvalidInput("weight= draws single rows, so it cannot be given with groups=True.")
-            options: dict[str, Any] = {
-                "replace": replace,
-                "where": where,
-                "params": params,
-                "timeout": timeout,
-                "weight": weight,
-            }
-            return super().sample(n, rng, prioritized, beta, **options)
+            raise InvalidInput("weight= draws single rows, so it cannot be given with groups=True.")
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
-        if groups is not False and arguments.flag("groups", groups):
-            return self._batch(self._draw(p.SampleGroups(request), timeout))
-        return self._batch(self._draw(request, timeout))
+        return self._batch(self._draw(p.SampleGroups(request), timeout))
 
     def take(
         self, n: int = 1, *, require: Iterable[str] = (), where: str | None = None, params: Params = None,

@@ -23,7 +23,7 @@ class Lease:
         self._client = connection.client
         self._ended = False
 
-    def done(self, state: Fields = None) -> None:
+    def done(self, *, state: Fields = None) -> None:
         """Remove the rows and set these entries of `db.state`, in one commit that it waits for.
 
         So after any crash, either the rows are gone and the state says so, or they are served again and it does not.

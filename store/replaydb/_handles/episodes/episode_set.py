@@ -57,8 +57,8 @@ class Episodes(Editable):
         return EpisodeWriter(self, arguments.label("stream", stream))
 
     def add_episode(
-        self, obs: Any, actions: Any, rewards: Any, terminated: Any = True, fields: Mapping[str, Any] | None = None,
-        *, truncated: Any = None, stream: str = "default", timeout: float | None = DEFAULT_TIMEOUT,
+        self, obs: Any, actions: Any, rewards: Any, *, terminated: Any = True, truncated: Any = None,
+        fields: Mapping[str, Any] | None = None, stream: str = "default", timeout: float | None = DEFAULT_TIMEOUT,
     ) -> int:  # fmt: skip
         """Add a whole episode of T steps, all of it or nothing, and return its id.
 

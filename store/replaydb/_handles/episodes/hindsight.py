@@ -1,7 +1,7 @@
 """Hindsight: how the goals of sampled transitions are replaced (Andrychowicz et al. 2017)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, get_args
 
 import numpy as np
@@ -30,6 +30,7 @@ class Hindsight:
     """
 
     reward_fn: Callable[[Any, Any], Any]
+    _: KW_ONLY
     strategy: GoalStrategy = "future"
     share: float = 0.8
 

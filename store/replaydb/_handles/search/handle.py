@@ -155,7 +155,7 @@ class Search(SearchReading):
         self._recorder.note(self._connection.call(request))
 
     def invalidate(
-        self, actions: Actions | None = None, requeue: bool = False, *, where: str | None = None, params: Params = None
+        self, actions: Actions | None = None, *, requeue: bool = False, where: str | None = None, params: Params = None
     ) -> int:
         """Withdraw results, so that their actions can be evaluated again. Returns how many there were.
 

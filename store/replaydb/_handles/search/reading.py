@@ -54,9 +54,9 @@ class SearchReading(Table):
         listed = self._connection.call(p.ListResults(self.name, filter_of(where, params)))
         return batches.results(list(self._pieces(listed.digests)))
 
-    def _best_results(self, k: int, where: str | None = None) -> Batch:
+    def _best_results(self, k: int, where: str | None = None, params: Params = None) -> Batch:
         """Like `top_k`, among all the results that count."""
-        listed = self._connection.call(p.ListResults(self.name, filter_of(where, None), arguments.whole("k", k)))
+        listed = self._connection.call(p.ListResults(self.name, filter_of(where, params), arguments.whole("k", k)))
         return batches.samples(Rows.unpack(joined_results(list(self._pieces(listed.digests))).rows))
 
     def _count_results(self, where: str, params: Params) -> int:

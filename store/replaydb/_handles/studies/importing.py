@@ -1,6 +1,6 @@
 """Copying a study from one of Optuna's own files, whole or not at all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,11 +24,8 @@ _PART_TRIALS = 500
 
 def import_study(
     connection: Connection, path: Path, format: StudyFormat, wanted: str | None, into: str | None,
-    unusable: Mapping[str, object], progress: Progress | None,
+    progress: Progress | None,
 ) -> Imported:  # fmt: skip
-    """`unusable` holds the options that only a table of rows could take."""
-    if given := [option for option, value in unusable.items() if value not in (None, ...)]:
-        raise InvalidInput(f"{path.name} is one of Optuna's files, and a study is copied as it is. Omit --{given[0]}.")
     wanted = None if wanted is None else arguments.text("study", wanted)
     into = None if into is None else arguments.label("A study's name", into)
     with open_studies(path, format) as source, reading(path):

@@ -1,15 +1,14 @@
 """A study as the commands see it: through its view in SQL, with no need for Optuna."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
-from replaydb._core import arguments
-from replaydb._core.sql_text import quote
-from replaydb._handles.params import Params
+from replaydb._core.search.fronts import costs, front_of
+from replaydb._core.sql_text import quote, view_name
+from replaydb._handles.params import Params, expression
 from replaydb._handles.sql import run_query
 
 _QUERY_SECONDS = 60.0
@@ -20,7 +19,7 @@ class StoredStudy:
     def __init__(self, connection: Connection, study: p.Study) -> None:
         self._connection = connection
         self.name, self.sql_name, self.directions = study.name, study.sql_name, study.directions
-        self.view = f"main.{quote(study.sql_name)}"
+        self.view = view_name(study.sql_name)
 
     @staticmethod
     def find(connection: Connection, name: str) -> "StoredStudy | None":
@@ -51,9 +50,9 @@ class StoredStudy:
 
     def selected(self, where: str | None) -> str:
         """The FROM clause of the trials that meet a user's condition."""
-        return f"FROM {self.view}" + ("" if where is None else f" WHERE (\n{arguments.text('where', where)}\n)")
+        return f"FROM {self.view}" + ("" if where is None else f" WHERE (\n{expression('where', where)}\n)")
 
-    def best(self, count: int, where: str | None = None) -> Any:
+    def best(self, count: int, where: str | None = None, params: Params = None) -> Any:
         """An Arrow table of the best complete and feasible trials, with their values and parameters.
 
         With several objectives they are those that no other beats on all, in the order of the first objective.
@@ -66,16 +65,7 @@ class StoredStudy:
             f"AND {' AND '.join(f'{column} IS NOT NULL' for column in goals)} ORDER BY {order}, number"
         )
         if len(goals) == 1:
-            return self.query(f"{ranked} LIMIT {min(count, 2**62)}").read_all()
-        trials = self.query(ranked).read_all()
-        losses = np.column_stack([trials[c].to_numpy() * (-1 if goal == "max" else 1) for c, goal in goals.items()])
-        return trials.take(np.array([row for _, row in zip(range(count), _unbeaten(losses), strict=False)], np.int64))
-
-
-def _unbeaten(losses: Any) -> Iterator[int]:
-    """The rows are sorted, so the first of those that remain is always on the front."""
-    remaining = np.arange(len(losses))
-    while len(remaining):
-        first, rest = remaining[0], losses[remaining[1:]]
-        yield int(first)
-        remaining = remaining[1:][(rest < losses[first]).any(axis=1) | (rest == losses[first]).all(axis=1)]
+            return self.query(f"{ranked} LIMIT {min(count, 2**62)}", params).read_all()
+        trials = self.query(ranked, params).read_all()
+        values = np.column_stack([trials[column].to_numpy() for column in goals])
+        return trials.take(np.sort(front_of(costs(values, list(goals.values()))))[:count])

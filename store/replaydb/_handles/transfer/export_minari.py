@@ -9,6 +9,7 @@ from replaydb import _protocol as p
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import flatten
 from replaydb._core.rows.layout import Rows
+from replaydb._core.sql_text import view_name
 from replaydb._errors import InvalidInput
 from replaydb._files import Chunk
 from replaydb._files.chunk import joined, least_bytes
@@ -20,7 +21,7 @@ from replaydb._handles.imported import Progress
 from replaydb._handles.params import Params
 from replaydb._handles.sql import run_query
 from replaydb._handles.transfer import provenance
-from replaydb._handles.transfer.exporting import columns_of, view_name
+from replaydb._handles.transfer.exporting import columns_of
 
 
 class MinariExport:

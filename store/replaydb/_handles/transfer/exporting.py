@@ -13,6 +13,7 @@ from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import Spec, flatten
 from replaydb._core.settings import FORM
+from replaydb._core.sql_text import view_name
 from replaydb._errors import InvalidInput
 from replaydb._files import Chunk, Origin, write_chunks
 from replaydb._files.chunk import least_bytes, spans
@@ -116,7 +117,3 @@ def _sizes(collection: Collection, ids: Array, columns: list[Spec]) -> Array:
         found = np.isin(ids, large_ids)
         sizes[found] = large_sizes[large_ids.searchsorted(ids[found])]
     return sizes
-
-
-def view_name(sql_name: str) -> str:
-    return 'main."' + sql_name.replace('"', '""') + '"'

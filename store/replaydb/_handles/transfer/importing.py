@@ -14,12 +14,12 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.rows.fields import Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import FORM, OWN_FIELDS, Kind
+from replaydb._core.sql_text import view_name
 from replaydb._errors import Busy, ConnectionFailed, Error, InvalidInput, NotFound
 from replaydb._files import Source, Trials, optuna_state, score_column
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.results import new_token
 from replaydb._handles.sql import run_query
-from replaydb._handles.transfer.exporting import view_name
 from replaydb._handles.transfer.import_fields import FieldPlan
 from replaydb._handles.transfer.import_trials import BestTrials, forms_of, is_exported_search
 

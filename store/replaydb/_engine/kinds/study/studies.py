@@ -65,7 +65,9 @@ class Studies:
         if (live := self._loaded.get(study)) is None:
             entry = next((e for e in self._entries.values() if e.id == study and e.kind == "study"), None)
             if entry is None:
-                raise NotFound(f"The store has no study with the id {study}. It may have been deleted.")
+                raise NotFound(
+                    f"The store has no study with the id {study}. It was deleted, or restored and must be loaded again."
+                )
             live = self._committer.read(lambda cursor: LiveStudy.load(self._committer, cursor, entry))
             self._loaded[study] = live
         return live
