@@ -1,4 +1,4 @@
-"""Updates of some of the rows' fields: writing a run of them to the tables, and laying them over rows read there."""
+"""Writing a run of updates, each of some of the rows' fields, to the tables."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._core.arrays import Array, from_bytes, last_of_each
+from replaydb._core.arrays import from_bytes, last_of_each
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._engine.commit.changes import RowsUpdated, RowsWritten
+from replaydb._engine.commit.changes import RowsUpdated
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor
 from replaydb._engine.storage.row_table import CHUNK_BYTES, scope_of
@@ -51,13 +51,3 @@ def _write_columns(cursor: Cursor, updates: list[RowsUpdated], names: list[str])
                 f"UPDATE {place.table} SET {assignments} FROM {GIVEN} new "
                 f"WHERE seq = key AND {span} AND {scope_of(place.collection, place.part)}"
             )
-
-
-def bring_up_to_date(rows: Rows, seqs: Array, changes: Sequence[RowsUpdated | RowsWritten]) -> Rows:
-    """Apply changes, oldest first, to the rows that have these sorted and distinct arrival numbers."""
-    for change in changes:
-        changed = from_bytes(change.seqs, "int64")
-        places = seqs.searchsorted(changed).clip(max=len(seqs) - 1)
-        if len(wanted := np.flatnonzero(seqs[places] == changed)):
-            rows.patch(places[wanted], Rows.unpack(change.rows).take(wanted))
-    return rows

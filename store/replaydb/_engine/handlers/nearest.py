@@ -36,6 +36,11 @@ class _Hits(NamedTuple):
     lengths: Array
 
 
+def _warm(collection: LiveBuffer) -> None:
+    if collection.embeddings:
+        collection.sampler.filler.warm()
+
+
 @handles(p.Nearest, locked=False)
 def nearest(call: Call, request: p.Nearest) -> p.Neighbours:
     values = from_bytes(request.queries, "float64")
@@ -57,11 +62,10 @@ def nearest(call: Call, request: p.Nearest) -> p.Neighbours:
         if embeddings is None or embeddings.codec is None:
             none = np.zeros(0, np.int64)
             return entry, Rows.blank(entry.layout, none), _Hits(none, none, none, np.zeros(len(queries), np.int64))
-        collection.rows.warm()  # it may release the lock, so it comes before any position is known
         hits = _search(collection, embeddings, request, queries, allowed())
         return entry, _deliver(collection, embeddings, hits, use), hits
 
-    entry, rows, hits = filtered(call, request.name, request.filter, search)
+    entry, rows, hits = filtered(call, request.name, request.filter, search, prepare=_warm)
     if entry.kind == "search" and hits.compressed.any():
         _restore_actions(call, entry, rows, np.flatnonzero(hits.compressed))
     return p.Neighbours(rows.pack(), hits.lengths.tobytes(), hits.similarities.tobytes(), hits.compressed.tobytes())

@@ -47,7 +47,7 @@ def append(call: Call, write: p.Append) -> None:
     elif write.pool is None:
         collection.append(accepted, calls)
         if write.priorities is not None:  # under the same hold of the lock, so no draw comes between
-            collection.set_priorities(rows.ids, from_bytes(write.priorities, "float64"))
+            collection.priorities.set_by_id(rows.ids, from_bytes(write.priorities, "float64"))
     elif len(accepted) or refusal is None:
         collection.stage(write.pool, accepted)
     if refusal:
@@ -76,7 +76,7 @@ def mark_episode(call: Call, write: p.MarkEpisode) -> None:
 @handles(p.SetPriorities)
 def set_priorities(call: Call, write: p.SetPriorities) -> int:
     ids, priorities = from_bytes(write.ids, "int64"), from_bytes(write.priorities, "float64")
-    return call.store.registry.get(write.name).set_priorities(ids, priorities)
+    return call.store.registry.get(write.name).priorities.set_by_id(ids, priorities)
 
 
 @handles(p.Use)
@@ -86,7 +86,7 @@ def use(call: Call, write: p.Use) -> None:
     if not 0 <= turns.min() <= turns.max() <= len(ids) == turns.sum():
         raise InvalidInput("The turns do not add up to the ids.")
     if (collection := call.store.registry.loaded.get(write.name)) is not None:
-        collection.use(ids, turns)
+        collection.sharing.use(ids, turns)
 
 
 @handles(p.Refresh, locked=False)
@@ -118,23 +118,28 @@ def get(call: Call, request: p.Get) -> p.Drawn:
 @handles(p.Prefetch)
 def prefetch(call: Call, request: p.Prefetch) -> None:
     collection = call.store.registry.get(request.name)
-    if not collection.rows.warm():
+    if not collection.sampler.filler.warm():
         positions = collection.positions_of(from_bytes(request.ids, "int64"), skip_missing=True)
         collection.rows.read(positions[: collection.rows.chunk_rows()])
 
 
 def filtered(
     call: Call, name: str, filter: p.Filter | None, read: Callable[[LiveBuffer, Callable[[], Array | None]], T],
-    awaits_fields: Callable[[LiveBuffer], bool] = awaits_first_row, *, retest: bool = True,
+    awaits_fields: Callable[[LiveBuffer], bool] = awaits_first_row, *,
+    prepare: Callable[[LiveBuffer], None] | None = None, retest: bool = True,
 ) -> T:  # fmt: skip
     """Run `read` under the lock, giving it a function for the positions that the filter allows.
 
-    While the collection `awaits_fields`, a filter that names an unknown one allows nothing.
+    While the collection `awaits_fields`, a filter that names an unknown one allows nothing. `prepare` may
+    release the lock, so it comes before the filter is tested, whose answers an update would outdate.
     """
     store = call.store
-    if filter is None:
-        with store.lock:
-            return read(store.registry.get(name), _everything)
+    with store.lock:
+        collection = store.registry.get(name)
+        if prepare:
+            prepare(collection)
+        if filter is None:
+            return read(collection, _everything)
 
     def run() -> T:
         with store.filters.applied(call.client.holder.client, name, filter, retest=retest) as selection:
@@ -171,18 +176,13 @@ def top_k(call: Call, request: p.TopK) -> p.Drawn:
 def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
     if not call.client.holder.process:  # it is not among this host's processes, so it cannot open our files
         request.mapping = None
-    if request.filter:  # first, since an update while it has released the lock would outdate the filter's answers
-        with call.store.lock:
-            call.store.registry.get(request.name).sampler.prepare(request)
 
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
-        if not request.filter:
-            collection.sampler.prepare(request)
         if not request.repeats and (reason := collection.rate_limit.holds_sampler(len(collection))):
             return p.Held(reason)
         return collection.sample(request, allowed(), not call.client.readonly)
 
-    return filtered(call, request.name, request.filter, draw)
+    return filtered(call, request.name, request.filter, draw, prepare=lambda rows: rows.sampler.prepare(request))
 
 
 @handles(p.Weigh, locked=False)

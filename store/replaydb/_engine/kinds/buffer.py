@@ -6,15 +6,11 @@ from itertools import pairwise
 import numpy as np
 
 from replaydb._core import score_keys
-from replaydb._core.arrays import NO_POSITIONS, Array, lowest
-from replaydb._core.embedding import CODE
-from replaydb._core.priorities import checked_priorities
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.layout import Rows
-from replaydb._core.settings import check_updatable
 from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.embeddings.scan_columns import code_columns
-from replaydb._engine.kinds.edits import Edit
 from replaydb._engine.kinds.staging import Staging
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
@@ -127,10 +123,10 @@ class LiveBuffer:
 
     def conformed(self, rows: Rows) -> Rows:
         if rows.layout is not self.layout:
-            self._check_known(rows)
+            self.check_known(rows)
         return rows.conformed(self.layout)
 
-    def _check_known(self, rows: Rows) -> None:
+    def check_known(self, rows: Rows) -> None:
         if unknown := rows.layout.number.keys() - self.layout.number.keys():
             raise InvalidInput(f"{self.entry.name!r} has no field {'.'.join(min(unknown))!r}; it was made anew.")
 
@@ -233,68 +229,6 @@ class LiveBuffer:
             self.embeddings.compress(positions)
         self.evictions.evict(positions)
 
-    def set_priorities(self, ids: Array, priorities: Array) -> int:
-        priorities = checked_priorities(priorities, len(ids))
-        positions = self.index.find_ids(ids)
-        if len(positions) and lowest(positions) < 0:
-            positions, priorities = positions[positions >= 0], priorities[positions >= 0]
-        if len(positions):
-            self.priorities.set(positions, priorities)
-        return len(positions)
-
-    # Changing what is held
-
-    def update(self, patch: Rows) -> int:
-        """Give the rows with these ids, staged ones too, the patch's values. Returns how many ids are held."""
-        patch = self._stored_patch(patch)
-        edits = [Edit(self.rows, self.find(patch.ids), patch)]
-        edits += [Edit(pool, pool.index.find_ids(patch.ids), patch) for pool in self.pools.rowsets()]
-        if patch.layout.specs:
-            self._apply([edit for edit in edits if edit.count])
-        return sum(edit.count for edit in edits)
-
-    def _stored_patch(self, patch: Rows) -> Rows:
-        self._check_known(patch)
-        paths = set(patch.layout.number)
-        check_updatable(self.entry.kind, self.settings, paths)
-        patch = patch.conformed(self.layout.only(paths))
-        if self.embeddings and self.embeddings.vector.path in paths:
-            return self.embeddings.encoded(patch).conformed(self.rows.layout.only({*paths, CODE}))
-        return patch
-
-    def _apply(self, edits: list[Edit]) -> None:
-        for edit in edits:
-            edit.check_size(self.settings.budget)
-        if self.settings.evict == "none" and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
-            self.check_room(0, growth)
-        for edit in edits:
-            edit.rowset.update(edit.positions, edit.patch)
-        self.enforce_limits()
-        self.context.announce()
-
-    def find(self, ids: Array) -> Array:
-        """The position of each id that users can see, or -1."""
-        return self.index.find_ids(ids)
-
-    def doomed(self, ids: Array) -> Array:
-        """The distinct positions that deleting these ids would remove."""
-        return _held(self.rows, ids)
-
-    def count_doomed(self, ids: Array) -> int:
-        staged = sum(len(_held(pool, ids)) for pool in self.pools.rowsets())
-        return staged + int(self.drawable()[self.doomed(ids)].sum())
-
-    def delete(self, ids: Array) -> int:
-        """Remove the rows, whether published, staged or evicted to a code. It does not count as eviction."""
-        count = self.count_doomed(ids)
-        for rowset, positions in [(self.rows, self.doomed(ids)), *((p, _held(p, ids)) for p in self.pools.rowsets())]:
-            if len(positions):
-                rowset.remove(positions)
-        if self.embeddings:
-            self.embeddings.compressed.forget(np.unique(ids))
-        self.context.announce()
-        return count
-
     # Reading
 
     def deliver(self, positions: Array, use: bool) -> Rows:
@@ -308,15 +242,6 @@ class LiveBuffer:
     def touch(self, positions: Array, use: bool) -> None:
         if use and self._tracks_use and len(positions):
             self.rows.touch(positions)
-
-    def use(self, ids: Array, turns: Array) -> None:
-        """Count reads that a client made by itself."""
-        positions = self.index.find_ids(ids)
-        if len(gone := np.flatnonzero(positions < 0)):
-            positions = np.delete(positions, gone)
-            turns = turns - np.bincount(turns.cumsum().searchsorted(gone, "right"), minlength=len(turns))
-        if self._tracks_use and len(positions):
-            self.rows.touch_in_turns(positions, turns)
 
     def positions_of(self, ids: Array, skip_missing: bool) -> Array:
         positions = self.index.find_ids(ids)
@@ -373,8 +298,3 @@ class LiveBuffer:
         if self.settings.samples_per_insert and not request.repeats:
             self.rate_limit.sampled(count)
             self.context.announce()
-
-
-def _held(rowset: RowSet, ids: Array) -> Array:
-    positions = rowset.index.find_ids(ids)
-    return np.unique(positions[positions >= 0])

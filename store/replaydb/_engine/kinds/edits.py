@@ -1,12 +1,19 @@
-"""Checks that an update passes before any row changes."""
+"""Updating and deleting the rows of a buffer. An update passes every check before any row changes."""
+
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from replaydb._core.arrays import Array, last_of_each
+from replaydb._core.embedding import CODE
 from replaydb._core.rows.fields import MAX_ROW_BYTES
 from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import check_updatable
+from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._errors import InvalidInput
+
+C = TypeVar("C", bound=LiveBuffer)
 
 
 class Edit:
@@ -39,3 +46,69 @@ class Edit:
                 f"The new {names} would make a row of {largest:,} bytes, which is larger than {bound}, "
                 f"{limit:,} bytes. Nothing was updated."
             )
+
+
+class Editor(Generic[C]):
+    """It keeps nothing between requests. Every method needs the engine's lock."""
+
+    def __init__(self, collection: C) -> None:
+        self._collection, self._pools = collection, collection.pools.rowsets()
+
+    def update(self, patch: Rows) -> int:
+        """Give the rows with these ids, staged ones too, the patch's values. Returns how many ids are held."""
+        patch = self._as_stored(patch)
+        edits = [Edit(self._collection.rows, self._find(patch.ids), patch)]
+        edits += [Edit(pool, pool.index.find_ids(patch.ids), patch) for pool in self._pools]
+        if patch.layout.specs:
+            self._apply([edit for edit in edits if edit.count])
+        return sum(edit.count for edit in edits)
+
+    def _as_stored(self, patch: Rows) -> Rows:
+        collection, embeddings = self._collection, self._collection.embeddings
+        collection.check_known(patch)
+        paths = set(patch.layout.number)
+        check_updatable(collection.entry.kind, collection.settings, paths)
+        patch = patch.conformed(collection.layout.only(paths))
+        if embeddings and embeddings.vector.path in paths:
+            return embeddings.encoded(patch).conformed(collection.rows.layout.only({*paths, CODE}))
+        return patch
+
+    def _apply(self, edits: list[Edit]) -> None:
+        collection, settings = self._collection, self._collection.settings
+        for edit in edits:
+            edit.check_size(settings.budget)
+        if settings.evict == "none" and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
+            collection.check_room(0, growth)
+        for edit in edits:
+            edit.rowset.update(edit.positions, edit.patch)
+        collection.enforce_limits()
+        collection.context.announce()
+
+    def _find(self, ids: Array) -> Array:
+        """The position of each id that users can see, or -1."""
+        return self._collection.index.find_ids(ids)
+
+    def _doomed(self, ids: Array) -> Array:
+        """The distinct positions that deleting these ids would remove."""
+        return _held(self._collection.rows, ids)
+
+    def count_doomed(self, ids: Array) -> int:
+        staged = sum(len(_held(pool, ids)) for pool in self._pools)
+        return staged + int(self._collection.drawable()[self._doomed(ids)].sum())
+
+    def delete(self, ids: Array) -> int:
+        """Remove the rows, whether published, staged or evicted to a code. It does not count as eviction."""
+        collection, count = self._collection, self.count_doomed(ids)
+        doomed = [(collection.rows, self._doomed(ids)), *((pool, _held(pool, ids)) for pool in self._pools)]
+        for rowset, positions in doomed:
+            if len(positions):
+                rowset.remove(positions)
+        if collection.embeddings:
+            collection.embeddings.compressed.forget(np.unique(ids))
+        collection.context.announce()
+        return count
+
+
+def _held(rowset: RowSet, ids: Array) -> Array:
+    positions = rowset.index.find_ids(ids)
+    return np.unique(positions[positions >= 0])

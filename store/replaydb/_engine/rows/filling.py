@@ -1,41 +1,77 @@
-"""Bringing a large set of rows into its cache, in the background."""
+"""Bringing a whole set of rows into its cache, in the background if it is large."""
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
+
+from replaydb._engine.rows.index import UNCACHED
+from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.storage.row_table import CHUNK_BYTES
 from replaydb._errors import Error
 
 _PATIENCE = 0.25  # seconds that a reader waits for the cache before it reads the tables instead
 
 
 class Filler:
-    """`step` fills one piece, from an arrival number on, and returns where to go on or None. It needs the lock."""
-
-    def __init__(self, lock: threading.Lock, step: Callable[[int], int | None]) -> None:
-        self.running = False
-        self._lock, self._step = lock, step
+    def __init__(self, lock: threading.Lock, rowset: RowSet) -> None:
+        self._lock, self._rowset, self._index, self._cache = lock, rowset, rowset.index, rowset.cache
+        self._running = False
         self._ended = threading.Condition(lock)
 
-    def fill(self) -> None:
-        """It needs the lock, and releases it meanwhile. What is left when it returns follows by itself."""
-        if not self.running:
+    def warm(self) -> bool:
+        """Have every row brought into the cache if they all fit, and say whether they do.
+
+        It needs the lock, and may release it. It does not wait long, so the last rows of a large set arrive later.
+        """
+        if not self._fits():
+            return False
+        if self._cache.count < self._index.count:
+            if self._rowset.nbytes > CHUNK_BYTES:
+                self._fill_in_background()
+            else:
+                self._fill(slice(0, self._index.end))
+            self._rowset.still_current()
+        return True
+
+    def _fits(self) -> bool:
+        rowset, count = self._rowset, self._index.count
+        return self._cache.reserve(count, rowset.nbytes - count * rowset.layout.fixed_bytes)
+
+    def _fill_in_background(self) -> None:
+        if not self._running:
             with suppress(RuntimeError):  # no thread can start while the interpreter exits
                 threading.Thread(target=self._run, name="replaydb-filler", daemon=True).start()
-                self.running = True
-        self._ended.wait_for(lambda: not self.running, _PATIENCE)
+                self._running = True
+        self._ended.wait_for(lambda: not self._running, _PATIENCE)
 
     def _run(self) -> None:
         with self._lock:
             try:
                 seq: int | None = 0
                 while seq is not None:
-                    seq = self._step(seq)
+                    seq = self._fill_from(seq)
             except (Error, MemoryError):
                 pass  # a reader that fetches for itself meets the same error, and can report it
             except Exception:
                 logging.getLogger("replaydb").exception("Could not fill a cache")
             finally:
-                self.running = False
+                self._running = False
                 self._ended.notify_all()
+
+    def _fill_from(self, seq: int) -> int | None:
+        """Fill one piece, from an arrival number on. Returns where to go on, if anywhere."""
+        index = self._index
+        if self._rowset.closed or self._cache.count == index.count or not self._fits():
+            return None
+        start = index.first_from(seq)
+        span = slice(start, min(start + self._rowset.chunk_rows(), index.end))
+        following = index.seq.item(span.stop) if span.stop < index.end else None
+        self._fill(span)
+        return following
+
+    def _fill(self, span: slice) -> None:
+        index = self._index
+        if len(missing := span.start + np.flatnonzero(index.alive[span] & (index.slot[span] == UNCACHED))):
+            self._rowset.fetch(index.seq[missing].astype(np.int64), index.id[missing], unlock=True, admit=True)

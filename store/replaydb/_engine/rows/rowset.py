@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import dropwhile
 
 import numpy as np
 
-from replaydb._core.arrays import Array, from_bytes, last_of_each
+from replaydb._core.arrays import Array, last_of_each
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.changes import (
@@ -16,13 +15,11 @@ from replaydb._engine.commit.changes import (
     RowsRemoved,
     RowsReplaced,
     RowsUpdated,
-    RowsWritten,
     now,
 )
-from replaydb._engine.commit.updates import bring_up_to_date
+from replaydb._engine.rows import fetching
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
-from replaydb._engine.rows.filling import Filler
 from replaydb._engine.rows.index import PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
@@ -77,7 +74,6 @@ class RowSet:
         self.closed = False
         self._context, self._committer, self._derived = context, context.committer, derived
         self._tick = 0
-        self._filler = Filler(context.committer.lock, self._fill_from)
         self.place = Place(table.name, table.collection, table.part)
         self.recency = PackedLog(context.committer, self.place, self.index, "tick")
         self._columns = tuple((column.name, column.form) for column in table.columns)
@@ -295,7 +291,7 @@ class RowSet:
         rows, misses = Rows.blank(self.layout, ids), np.flatnonzero(slots == UNCACHED)
         rows.put(hits, cached)
         seqs, places = np.unique(index.seq[positions[misses]].astype(np.int64), return_inverse=True)
-        rows.put(misses, self._fetch_uncached(seqs, ids[misses[last_of_each(places)]], unlock, admit).take(places))
+        rows.put(misses, self.fetch(seqs, ids[misses[last_of_each(places)]], unlock, admit).take(places))
         return rows
 
     def read_cached(self, positions: Array) -> Rows | None:
@@ -305,9 +301,11 @@ class RowSet:
             return None
         return self.cache.gather(slots, self.index.id.take(positions), False)
 
-    def _fetch_uncached(self, seqs: Array, ids: Array, unlock: bool, admit: bool) -> Rows:
+    def fetch(self, seqs: Array, ids: Array, unlock: bool, admit: bool) -> Rows:
+        """Uncached rows, by their sorted and distinct arrival numbers."""
         index, rewrites, losses = self.index, self.rewrites, self.cache.losses
-        fetched = self._fetch(seqs, unlock)
+        read_tables = partial(self._read_tables, unlock=unlock)
+        fetched = fetching.fetch(self._committer, self.place, self.layout, seqs, read_tables)
         fetched.ids = ids
         # A row that was given new values meanwhile is in the cache already, unless the cache has lost rows.
         if admit and not self.closed and (self.rewrites == rewrites or self.cache.losses == losses):
@@ -316,69 +314,13 @@ class RowSet:
             self.cache.admit(found[wanted], fetched if len(wanted) == len(seqs) else fetched.take(wanted))
         return fetched
 
-    def _fetch(self, seqs: Array, unlock: bool) -> Rows:
-        """Rows and values that the tables still lack are taken from the changes that hold them."""
-        unwritten = self._committer.unwritten()
-        changes = [c for c in unwritten if isinstance(c, RowsWritten | RowsUpdated) and c.place == self.place]
-        rows = self._fetch_written(seqs, [c for c in changes if isinstance(c, RowsWritten)], unlock)
-        since_update = dropwhile(lambda change: isinstance(change, RowsWritten), changes)
-        return bring_up_to_date(rows, seqs, [c for c in since_update if not isinstance(c, RowsAppended)])
-
-    def _fetch_written(self, seqs: Array, written: list[RowsWritten], unlock: bool) -> Rows:
-        unsaved = from_bytes(b"".join(change.seqs for change in written), "int64")
-        in_file = ~np.isin(seqs, unsaved)
-        if in_file.all():
-            return self._fetch_saved(seqs, unlock)
-        rows = Rows.blank(self.layout, np.zeros(len(seqs), np.int64))
-        starts = np.cumsum([0] + [len(change.rows) for change in written])
-        offsets = np.flatnonzero(np.isin(unsaved, seqs))
-        holders, firsts = np.unique(starts.searchsorted(offsets, "right") - 1, return_index=True)
-        for holder, some in zip(holders, np.split(offsets, firsts[1:]), strict=True):  # later versions win
-            rows.put(seqs.searchsorted(unsaved[some]), Rows.unpack(written[holder].rows).take(some - starts[holder]))
-        if in_file.any():
-            rows.put(np.flatnonzero(in_file), self._fetch_saved(seqs[in_file], unlock))
-        return rows
-
-    def _fetch_saved(self, seqs: Array, unlock: bool) -> Rows:
+    def _read_tables(self, seqs: Array, unlock: bool) -> Rows:
         pieces = row_groups.fetches(seqs, self.nbytes // max(len(self), 1), self._context.memory.limit)
         return self._committer.read(partial(self.table.fetch, pieces=pieces), unlock=unlock)
 
     def chunk_rows(self) -> int:
         """How many rows make a piece of a large read."""
         return max(1, CHUNK_BYTES * len(self) // max(self.nbytes, 1))
-
-    def warm(self) -> bool:
-        """Have every row brought into the cache if they all fit, and say whether they do. It may release the lock.
-
-        It does not wait long, so the last rows of a large set arrive later.
-        """
-        if not self._fits_cache():
-            return False
-        if self.cache.count < len(self):
-            if self.nbytes > CHUNK_BYTES:
-                self._filler.fill()
-            else:
-                self._fill(slice(0, self.index.end))
-            self.still_current()
-        return True
-
-    def _fits_cache(self) -> bool:
-        return self.cache.reserve(len(self), self.nbytes - len(self) * self.layout.fixed_bytes)
-
-    def _fill_from(self, seq: int) -> int | None:
-        index = self.index
-        if self.closed or self.cache.count == len(self) or not self._fits_cache():
-            return None
-        start = index.first_from(seq)
-        span = slice(start, min(start + self.chunk_rows(), index.end))
-        following = index.seq.item(span.stop) if span.stop < index.end else None
-        self._fill(span)
-        return following
-
-    def _fill(self, span: slice) -> None:
-        index = self.index
-        if len(missing := span.start + np.flatnonzero(index.alive[span] & (index.slot[span] == UNCACHED))):
-            self._fetch_uncached(index.seq[missing].astype(np.int64), index.id[missing], unlock=True, admit=True)
 
     def still_current(self) -> None:
         if self.closed:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaydb._core.arrays import Array, highest
+from replaydb._core.arrays import Array, highest, lowest
+from replaydb._core.priorities import checked_priorities
 from replaydb._core.structures.sumtree import SumTree
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import PRIORITY
@@ -58,7 +59,17 @@ class Priorities(Watcher):
     def get(self, positions: Array) -> Array:
         return self._values()[positions] if PRIORITY in self._index else np.ones(len(positions))
 
-    def set(self, positions: Array, priorities: Array) -> None:
+    def set_by_id(self, ids: Array, priorities: Array) -> int:
+        """Returns how many of the ids are held."""
+        priorities = checked_priorities(priorities, len(ids))
+        positions = self._index.find_ids(ids)
+        if len(positions) and lowest(positions) < 0:
+            positions, priorities = positions[positions >= 0], priorities[positions >= 0]
+        if len(positions):
+            self._set(positions, priorities)
+        return len(positions)
+
+    def _set(self, positions: Array, priorities: Array) -> None:
         self._activate()
         self._values()[positions] = priorities
         self.log.peak = self._rowset.new_priority = max(self._rowset.new_priority, highest(priorities))

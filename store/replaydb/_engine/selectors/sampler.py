@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.rows.context import Context
+from replaydb._engine.rows.filling import Filler
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.selectors.drawn_ahead import DrawnAhead
 from replaydb._engine.selectors.priorities import Priorities
@@ -26,13 +27,14 @@ class Sampler:
         """`lone_rows` says that a draw is one row, and so can be fetched ahead."""
         self._context, self._rowset, self._index = context, rowset, rowset.index
         self._uniform, self._prioritized = Uniform(rowset.index), Prioritized(rowset.index, priorities)
+        self.filler = Filler(context.committer.lock, rowset)
         self._lone_rows = lone_rows
         self._ahead = DrawnAhead(context, rowset)
         self._all_cached = True
 
     def prepare(self, request: Sample) -> None:
         """Fill the cache or the draws made ahead. It may release the lock, so it comes before any draw."""
-        self._all_cached = self._rowset.warm()
+        self._all_cached = self.filler.warm()
         if self._draws_ahead(request):
             self._ahead.refill(request.count)
 

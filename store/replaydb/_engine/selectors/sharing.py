@@ -50,3 +50,12 @@ class Sharing:
         ids = index.id.take(positions).astype(np.int64, copy=False).tobytes()
         places = Places(files, index.slot.take(positions).tobytes(), shelf.version, shelf.rewrites)
         return Packed(rowset.layout.key, ids, b"", []), places
+
+    def use(self, ids: Array, turns: Array) -> None:
+        """Count reads that a client made by itself."""
+        positions = self._rowset.index.find_ids(ids)
+        if len(gone := np.flatnonzero(positions < 0)):
+            positions = np.delete(positions, gone)
+            turns = turns - np.bincount(turns.cumsum().searchsorted(gone, "right"), minlength=len(turns))
+        if self._tracks_use and len(positions):
+            self._rowset.touch_in_turns(positions, turns)

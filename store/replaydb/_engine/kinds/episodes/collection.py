@@ -11,13 +11,11 @@ from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.edits import Edit
 from replaydb._engine.kinds.episode_log import EpisodeLog
 from replaydb._engine.kinds.episodes import walks
 from replaydb._engine.kinds.episodes.goals import Goals
 from replaydb._engine.kinds.episodes.links import EPISODE_ID, IS_STEP, STEP_NUMBER, Links
-from replaydb._engine.kinds.episodes.progress import EPISODE, REWARD, STEP, Progress, progress_of
-from replaydb._engine.kinds.episodes.returns import relabelled_totals
+from replaydb._engine.kinds.episodes.progress import EPISODE, STEP, Progress, progress_of
 from replaydb._engine.kinds.episodes.streams import Streams
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.rowset import Derived, Watcher
@@ -33,7 +31,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
     def __init__(self, context: Context, entry: Entry, log: EpisodeLog) -> None:
         super().__init__(context, entry)
         self.episodes = 0
-        self._log, self._stack = log, self.settings.frame_stack
+        self.log, self._stack = log, self.settings.frame_stack
         self._links = Links(self.index, self._stack)
         self._has_gaps = False  # rows have been deleted since the index was last compacted
 
@@ -52,11 +50,11 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     @cached_property
     def _streams(self) -> Streams:
-        return Streams(self.rows, self._log)
+        return Streams(self.rows, self.log)
 
     @cached_property
     def _goals(self) -> Goals:
-        return Goals(self.rows, self._log, self._stack)
+        return Goals(self.rows, self.log, self._stack)
 
     def __len__(self) -> int:
         return self._links.steps
@@ -71,16 +69,16 @@ class LiveEpisodes(LiveBuffer, Watcher):
 
     def begin(self, episode: int, stream: str, holder: Holder) -> None:
         self.episodes += 1
-        self._log.begin(episode, self.entry.id, stream, holder)
+        self.log.begin(episode, self.entry.id, stream, holder)
 
     def interrupt(self, episode: int) -> None:
         self._links.forget_tail(episode)
-        self._log.interrupt(episode)
+        self.log.interrupt(episode)
 
     def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
         """Steps that do not carry on a recorded episode are dropped: it was deleted, or a restore took it back."""
         progress = progress_of(rows, "open")
-        records = self._log.records(progress)
+        records = self.log.records(progress)
         for episode, made in list(progress.items()):
             if episode not in records or records[episode].length + made.steps != made.length:
                 rows = rows.take(np.flatnonzero(rows.stored(EPISODE) != episode))
@@ -96,7 +94,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
     def _append(self, rows: Rows, progress: dict[int, Progress], unfinished: str) -> None:
         super().append(rows)
         for episode, (steps, reward, status, _) in progress.items():
-            self._log.advance(episode, steps, reward, status)
+            self.log.advance(episode, steps, reward, status)
             if status != unfinished:
                 self._links.forget_tail(episode)
 
@@ -112,34 +110,10 @@ class LiveEpisodes(LiveBuffer, Watcher):
             watcher.withdrawn(orphans)
         self.evictions.evict(positions, counted=len(orphans))
 
-    # Changing what is held
-
-    def find(self, ids: Array) -> Array:
-        positions = super().find(ids)
-        return np.where(self.drawable()[positions], positions, -1) if self.index.end else positions
-
-    def _apply(self, edits: list[Edit]) -> None:
-        totals: dict[int, float] = {}
-        for edit in edits:
-            if REWARD in edit.patch.layout.number:
-                if edit.patch.absent(REWARD).any():
-                    raise InvalidInput("Field 'reward' cannot be absent from a step. Give a number for each.")
-                totals = relabelled_totals(self.rows, self._log, edit.positions, edit.patch.stored(REWARD))
-        super()._apply(edits)
-        for episode, record in self._log.records(totals).items():
-            self._log.set_total(record, totals[episode])
-
-    def doomed(self, ids: Array) -> Array:
-        """All the rows of each episode that is named by its own id or by a step's."""
-        steps, of_rows = self.find(ids), self.index[EPISODE_ID][: self.index.end]
-        named = np.concatenate([ids, of_rows[steps[steps >= 0]]])
-        return np.flatnonzero(np.isin(of_rows, np.unique(named)) & self.index.alive[: self.index.end])
-
-    def delete(self, ids: Array) -> int:
-        if not len(positions := self.doomed(ids)):
-            return 0
-        for episode in self._log.records(np.unique(self.index[EPISODE_ID][positions]).tolist()):
-            self._log.delete(episode)
+    def remove_episodes(self, positions: Array) -> int:
+        """These are all the rows of some episodes, whose records go too. Returns how many were steps."""
+        for episode in self.log.records(np.unique(self.index[EPISODE_ID][positions]).tolist()):
+            self.log.delete(episode)
             self._links.forget_tail(episode)
             self.episodes -= 1
         before = len(self)

@@ -57,9 +57,6 @@ class LiveGroups(LiveBuffer):
         """It names no victims, since one more row may push out several."""
         return super()._forecast(count)[0], NO_POSITIONS
 
-    def doomed(self, ids: Array) -> Array:
-        return np.concatenate([NO_POSITIONS, *self.members.around(super().doomed(ids))])
-
     # Sampling
 
     def sample_groups(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
