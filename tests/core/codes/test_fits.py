@@ -149,3 +149,10 @@ def test_damaged_arrays_are_refused(fitted, name, damage, message):
     arrays = arrays_of(fitted[0])
     with pytest.raises(InvalidInput, match=message):
         Codec.from_arrays(arrays | {name: damage(arrays[name])})
+
+
+def test_many_queries_get_the_similarities_that_single_ones_do(fitted):
+    codec, codes, vectors = fitted
+    index, queries = (codec, codes, Sketch.of(codec, codes), None), vectors[:9] + vectors[-9:]
+    singly = [nearest(*index, query, 30, "ip")[1][0] for query in queries]
+    np.testing.assert_allclose(nearest(*index, queries, 30, "ip")[1], singly, rtol=1e-5)

@@ -26,6 +26,7 @@ from replaydb._errors import InvalidInput
 _CENTRE_GIVE = 0.002
 _GIVE_BY_BITS = _CENTRE_GIVE + np.append(0, SQUARED_ERRORS[1:] / (1 - SQUARED_ERRORS[1:]))
 _LEAST_OVERLAP = 1e-6
+_FEW_QUERIES = 4  # for more, stretching the rows costs less than a second product for each
 
 
 class Encoded(NamedTuple):
@@ -71,8 +72,7 @@ class Fit:
         self._coded_deviations = deviations * (bits > 0)
         self._codebook_starts = 2**bits - 1
         self._gives = _GIVE_BY_BITS[bits].astype(np.float32)
-        # [2, 1, places]: what a centroid adds to an estimate, and what it adds for each unit of stretch.
-        self._place_weights = np.stack([deviations, deviations * self._gives])[:, None, self._layout.coordinates]
+        self._place_gives = self._gives[self._layout.coordinates]
 
     @classmethod
     def along(cls, centre: Doubles, axes: PrincipalAxes, variances: Doubles, packed_bytes: int) -> Self:
@@ -124,13 +124,17 @@ class Fit:
 
     def products(self, rotated_queries: Singles, packed: Bytes, stretches: Doubles) -> Singles:
         """Return `rotated_queries @ estimates(...).T`, without decoding. Equal codes get equal products."""
-        weights = self._axes.apply(rotated_queries).take(self._layout.coordinates, axis=1) * self._place_weights
-        sums = np.empty((2, len(rotated_queries), len(packed)), np.float32)
-        for chunk in row_chunks(len(packed), weights.shape[2]):
-            # A matrix product may round a row differently by its position, and so split ties.
-            sums[:, :, chunk] = np.vecdot(weights[:, :, None], self._layout.unpack(packed[chunk]))
-        on_centre = np.vecdot(rotated_queries, self._centre)[:, None]
-        products: Singles = sums[0] + on_centre + stretches.astype(np.float32) * (sums[1] + _CENTRE_GIVE * on_centre)
+        weights = (self._axes.apply(rotated_queries) * self._deviations).take(self._layout.coordinates, axis=1)[:, None]
+        row_stretches = stretches.astype(np.float32)
+        products: Singles = np.vecdot(rotated_queries, self._centre)[:, None] * (1 + _CENTRE_GIVE * row_stretches)
+        # A matrix product may round a row differently by its position, and so split ties.
+        for chunk in row_chunks(len(packed), len(self._place_gives)):
+            centroids, stretch = self._layout.unpack(packed[chunk]), row_stretches[chunk]
+            if len(weights) > _FEW_QUERIES:
+                centroids *= 1 + stretch[:, None] * self._place_gives
+            else:
+                products[:, chunk] += stretch * np.vecdot(weights * self._place_gives, centroids)
+            products[:, chunk] += np.vecdot(weights, centroids)
         return products
 
     def _coordinates(self, packed: Bytes) -> Singles:
