@@ -17,7 +17,7 @@ from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
 from replaydb._engine.maintenance import restore
-from replaydb._engine.query.filters.kept import Filters
+from replaydb._engine.query.filters.selection import Filters
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.rows.cache import CacheFiles, Memory
@@ -87,7 +87,7 @@ class OpenStore:
                 logging.getLogger("replaydb").exception("Could not check on the clients; trying again")
 
     def _tidy_caches(self) -> None:
-        if (self.context.files.holders or self.filters) and self.lock.acquire(timeout=_WATCH_SECONDS):
+        if (self.context.files.caches or self.filters) and self.lock.acquire(timeout=_WATCH_SECONDS):
             try:
                 self.filters.tidy()
                 self.context.files.tidy(writers_are_stuck=bool(self.committer.fault))

@@ -54,24 +54,24 @@ def list_results(call: Call, request: p.ListResults) -> p.Listed:
     return p.Listed(b"".join(digests), times.tobytes())
 
 
-def _results(search: LiveSearch, slots: Array) -> p.Results:
+def _results(search: LiveSearch, ordinals: Array) -> p.Results:
     """It is the last step of a request, since it may release the lock."""
-    if len(slots) * search.layout.width > p.MAX_BATCH_BYTES:
+    if len(ordinals) * search.layout.width > p.MAX_BATCH_BYTES:
         raise InvalidInput(f"One call returns at most {p.MAX_BATCH_BYTES >> 30} GiB of rows. Query its history view.")
-    stands = search.results["flags"][slots] & STANDS != 0
-    repeats, spreads = search.results.draws_of(slots)
+    stands = search.results["flags"][ordinals] & STANDS != 0
+    repeats, spreads = search.results.draws_of(ordinals)
     types, at_once = msgspec.json.encode(search.ledger.types).decode(), search.results_at_once()
-    rows = search.read_results(slots, unlock=True)
+    rows = search.read_results(ordinals, unlock=True)
     return p.Results(rows.pack(), stands.tobytes(), repeats.tobytes(), spreads.tobytes(), types, at_once)
 
 
 @handles(p.GetResults)
 def get_results(call: Call, request: p.GetResults) -> p.Results:
     search = call.store.registry.search(request.name)
-    slots = [search.results.slots.get(digest) for digest in actions.split_digests(request.digests)]
-    if None in slots or len(set(slots)) < len(slots):
+    ordinals = [search.results.ordinals.get(digest) for digest in actions.split_digests(request.digests)]
+    if None in ordinals or len(set(ordinals)) < len(ordinals):
         raise NotFound(f"{request.name!r} does not have these results. Was it dropped or restored meanwhile?")
-    return _results(search, np.array(slots, np.int64))
+    return _results(search, np.array(ordinals, np.int64))
 
 
 @handles(p.Pareto)
@@ -82,7 +82,7 @@ def pareto(call: Call, request: p.Pareto) -> p.Results:
             f"pareto needs objectives, and {request.name!r} has one score. Make a search with them, as in "
             "db.search(name, goal={'loss': 'min', 'ms': 'min'})."
         )
-    return _results(search, search.archive.front.slots)
+    return _results(search, search.archive.front.ordinals)
 
 
 @handles(p.Ancestry)

@@ -15,8 +15,8 @@ from replaydb._engine.handlers.rows import filtered, wait_until
 from replaydb._engine.handlers.state import write_state
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.groups.collection import LiveGroups
+from replaydb._engine.kinds.groups.leasable import Leasable
 from replaydb._engine.kinds.groups.leases import Lease
-from replaydb._engine.kinds.groups.offer import Offer
 from replaydb._engine.query.unknown_fields import awaits_first_row
 from replaydb._errors import ClaimLost, InvalidInput
 
@@ -58,16 +58,16 @@ def _try_lease(call: Call, request: p.LeaseRows, deadline: float) -> p.Drawn | p
     version = store.committer.version
 
     def attempt(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
-        offer = store.registry.leases.offer(_buffer(collection))
+        leasable = store.registry.leases.leasable(_buffer(collection))
         if lease := _standing(call, request.token):
-            positions = offer.held(lease.ids)
-        elif isinstance(chosen := _choose(offer, request, allowed()), p.Held):
+            positions = leasable.held(lease.ids)
+        elif isinstance(chosen := _choose(leasable, request, allowed()), p.Held):
             unchanged = request.filter is None or version == store.committer.version
             store.context.wait(min(max(0, deadline - time.monotonic()), np.inf if unchanged else _FILTER_PAUSE))
             return chosen
         else:
             collection.rows.check_size(positions := chosen)
-            offer.withhold(positions)
+            leasable.withhold(positions)
             ids = collection.index.id[positions].astype(np.int64)
             store.registry.leases.grant(Lease(request.token, collection.entry.id, ids, 0, 0, call.client.holder))
             collection.rate_limit.sampled(len(positions))
@@ -94,8 +94,8 @@ def _standing(call: Call, token: str) -> Lease | None:
     return leases.by_token.get(token)
 
 
-def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None) -> Array | p.Held:
-    collection, size = offer.collection, offer.members.size
+def _choose(leasable: Leasable, request: p.LeaseRows, allowed: Array | None) -> Array | p.Held:
+    collection, size = leasable.collection, leasable.members.size
     if request.count * size > (collection.settings.capacity or np.inf):
         raise InvalidInput(
             f"{request.name!r} has capacity={collection.settings.capacity:,}, so it can never hold the "
@@ -104,9 +104,9 @@ def _choose(offer: Offer, request: p.LeaseRows, allowed: Array | None) -> Array 
     required = [_paths_of(collection, name) for name in request.require]
     if not all(required):
         return p.Held(f"a first row with the field {request.require[required.index(())]!r}")
-    if len(groups := offer.oldest(request.count, required, allowed)) == request.count:
+    if len(groups := leasable.oldest(request.count, required, allowed)) == request.count:
         return groups.reshape(-1)
-    (complete, leased), unfinished = offer.census(), offer.members.unfinished_rows()
+    (complete, leased), unfinished = leasable.census(), leasable.members.unfinished_rows()
     unit = "complete groups" if collection.settings.group_by else "rows"
     return p.Held(
         f"{request.count:,} {unit} to take; of the {complete:,} that it holds, {leased:,} are leased and "

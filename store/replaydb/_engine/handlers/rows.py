@@ -13,7 +13,7 @@ from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._core.rows.layout import Packed, Rows
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.query.filters.kept import Selection
+from replaydb._engine.query.filters.selection import Selection
 from replaydb._engine.query.unknown_fields import awaits_first_row, run_or_too_early
 from replaydb._errors import InvalidInput
 

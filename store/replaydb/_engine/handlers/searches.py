@@ -26,11 +26,11 @@ def check_actions(encoded: list[bytes], forms: Sequence[str] = ()) -> None:
 @handles(p.Lookup)
 def lookup(call: Call, request: p.Lookup) -> p.Known | None:
     search = call.store.registry.search(request.name)
-    if (slot := search.results.standing(request.digest)) is None:
+    if (ordinal := search.results.standing(request.digest)) is None:
         return None
-    known = search.jobs.known(slot)
-    if request.fields and search.has_fields(slot):
-        known.row = search.read_results(np.array([slot]), unlock=True).pack()
+    known = search.jobs.known(ordinal)
+    if request.fields and search.has_fields(ordinal):
+        known.row = search.read_results(np.array([ordinal]), unlock=True).pack()
     return known
 
 

@@ -8,7 +8,7 @@ from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._engine.commit.changes import LeaseEnded, LeaseGranted, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.groups.offer import Offer
+from replaydb._engine.kinds.groups.leasable import Leasable
 from replaydb._engine.kinds.holds import Holds
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage import schema
@@ -31,24 +31,24 @@ class Leases(Holds[Lease]):
     def __init__(self, context: Context, cursor: Cursor) -> None:
         super().__init__()
         self._context = context
-        self._offers: dict[int, Offer] = {}
+        self._leasable: dict[int, Leasable] = {}
         for token, collection, ids, rows, nbytes, _, *holder in cursor.all(sa.select(schema.leases)):
             self.by_token[token] = Lease(token, collection, from_bytes(ids, "int64"), rows, nbytes, Holder(*holder))
 
-    def offer(self, collection: LiveBuffer) -> Offer:
-        if (offer := self._offers.get(collection.entry.id)) is None:
-            offer = self._offers[collection.entry.id] = Offer(collection)
+    def leasable(self, collection: LiveBuffer) -> Leasable:
+        if (leasable := self._leasable.get(collection.entry.id)) is None:
+            leasable = self._leasable[collection.entry.id] = Leasable(collection)
             for lease in self.within(collection.entry.id):
-                offer.withhold(offer.held(lease.ids))
-        return offer
+                leasable.withhold(leasable.held(lease.ids))
+        return leasable
 
     def loaded(self, collection: LiveBuffer) -> None:
         """Eviction must know of leased rows before anyone takes more."""
         if any(len(lease.ids) for lease in self.within(collection.entry.id)):
-            self.offer(collection)
+            self.leasable(collection)
 
     def unloaded(self, collection: LiveBuffer) -> None:
-        self._offers.pop(collection.entry.id, None)
+        self._leasable.pop(collection.entry.id, None)
 
     def grant(self, lease: Lease) -> None:
         """Its rows, if it has any, have been withheld."""
@@ -60,7 +60,7 @@ class Leases(Holds[Lease]):
 
     def finish(self, lease: Lease, collection: LiveBuffer) -> None:
         """End it, and remove those of its rows that are still held."""
-        if len(positions := self.offer(collection).held(lease.ids)):
+        if len(positions := self.leasable(collection).held(lease.ids)):
             collection.rows.remove(positions)
         self.by_token[lease.token] = replace(lease, ids=NO_POSITIONS)  # so there is nothing to give back
         self.end(lease.token)
@@ -70,7 +70,7 @@ class Leases(Holds[Lease]):
         return sum(lease.room_rows for lease in leases), sum(lease.room_bytes for lease in leases)
 
     def _let_go(self, hold: Lease) -> None:
-        if len(hold.ids) and (offer := self._offers.get(hold.collection)):
-            offer.give_back(offer.held(hold.ids))
+        if len(hold.ids) and (leasable := self._leasable.get(hold.collection)):
+            leasable.give_back(leasable.held(hold.ids))
         self._context.committer.record(LeaseEnded(hold.token))
         self._context.announce()

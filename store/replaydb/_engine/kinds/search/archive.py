@@ -50,46 +50,46 @@ class Archive:
         self.ledger.load(cursor)
         self.results = results = self.ledger.results
         paths = self.objectives.paths + niche_paths(self._settings.niche or (), self._entry.specs)
-        if paths and results.slots.end:
+        if paths and results.ordinals.end:
             order = results["number"].argsort()
             for numbers, rows in self.history.scan(cursor, paths):
-                found, slots = self.ledger.slots_of(numbers, order)
+                found, ordinals = self.ledger.ordinals_of(numbers, order)
                 rows = rows.take(found).conformed(self._entry.layout.only({SCORE, *paths}))
-                rows.assign(SCORE, results["score"][slots])
-                self._note_values(slots, rows)
+                rows.assign(SCORE, results["score"][ordinals])
+                self._note_values(ordinals, rows)
         if self.objectives.paths:
             results["objectives"][:, 0] = results["score"]
             self.front = Front(results, self.objectives.goals)
 
-    def _note_values(self, slots: Array | list[int], rows: Rows) -> None:
+    def _note_values(self, ordinals: Array | list[int], rows: Rows) -> None:
         if self.objectives.paths:
-            self.results["objectives"][slots] = self.objectives.values(rows)
+            self.results["objectives"][ordinals] = self.objectives.values(rows)
         if self._settings.niche:
-            self.results["niche"][slots] = niche_keys(rows, self._settings.niche)
+            self.results["niche"][ordinals] = niche_keys(rows, self._settings.niche)
 
     # Writing
 
-    def add(self, arrivals: Arrivals, slots: list[int | None], standing: list[int]) -> Array:
-        """Enter the results, whose actions have these slots, and give the rows their means.
+    def add(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> Array:
+        """Enter the results, whose actions have these ordinals, and give the rows their means.
 
-        `standing` lists the offsets of those that had a result already. Returns the slots of other results that
+        `standing` lists the offsets of those that had a result already. Returns the ordinals of other results that
         have come onto the front, since one that hid them has changed.
         """
-        rows, attempt, count = arrivals.rows, arrivals.attempt, len(slots)
+        rows, attempt, count = arrivals.rows, arrivals.attempt, len(ordinals)
         drawn = rows.stored(SCORE).tolist()
         own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.front else [None] * count
-        draws = self._average(rows, slots, standing) if arrivals.repeat else {}
-        scores, numbers = rows.stored(SCORE).tolist(), [self._context.committer.next_number() for _ in slots]
+        draws = self._average(rows, ordinals, standing) if arrivals.repeat else {}
+        scores, numbers = rows.stored(SCORE).tolist(), [self._context.committer.next_number() for _ in ordinals]
         sizes = self._keep_fields(arrivals, np.array(numbers), standing) if self.history.paths else [0] * count
         texts, ids = rows.stored(ACTION), rows.ids.tolist()
         forms = rows.stored(FORM) if FORM in rows.layout.number else [b""] * count
         filled, first_draw = [], ONE_DRAW if arrivals.repeat else None
-        for n, slot in enumerate(slots):
+        for n, ordinal in enumerate(ordinals):
             parents = arrivals.parents[n] if arrivals.parents else b""
-            if slot is not None and (n in draws or not parents):
-                parents = self.results.parents(slot) or parents
+            if ordinal is not None and (n in draws or not parents):
+                parents = self.results.parents(ordinal) or parents
             outcome = Outcome(
-                arrivals.digests[n], slot, texts[n], forms[n], ids[n], drawn[n], scores[n], draws.get(n, first_draw),
+                arrivals.digests[n], ordinal, texts[n], forms[n], ids[n], drawn[n], scores[n], draws.get(n, first_draw),
                 own[n], parents, arrivals.replay, sizes[n],
             )  # fmt: skip
             filled.append(self.ledger.finish(numbers[n], outcome, attempt))
@@ -98,17 +98,17 @@ class Archive:
         self.ledger.account()
         return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
 
-    def _average(self, rows: Rows, slots: list[int | None], standing: list[int]) -> dict[int, Draws]:
+    def _average(self, rows: Rows, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
         """A draw adds to a result that has a score, and replaces a failure."""
         draws, scores = {}, rows.stored(SCORE)
         for n in standing:
-            if (slot := slots[n]) is None or math.isnan(mean := self.results.get(slot).score):
+            if (ordinal := ordinals[n]) is None or math.isnan(mean := self.results.get(ordinal).score):
                 continue
-            before, draw = self.results.draws(slot), scores.item(n)
+            before, draw = self.results.draws(ordinal), scores.item(n)
             draws[n], scores[n] = draws_with(mean, before, draw), mean_with(mean, before.repeats, draw)
             for column, path in enumerate(self.objectives.paths):
                 if path != SCORE:
-                    values, mean = rows.stored(path), self.results["objectives"].item(slot, column)
+                    values, mean = rows.stored(path), self.results["objectives"].item(ordinal, column)
                     values[n] = mean_with(mean, before.repeats, values.item(n))
                     scores[n] = math.nan if math.isnan(values[n]) else scores[n]
         return draws
@@ -141,26 +141,26 @@ class Archive:
 
     # Reading
 
-    def read(self, slots: Array, *, unlock: bool) -> Rows:
+    def read(self, ordinals: Array, *, unlock: bool) -> Rows:
         """The results as far as the history has them."""
         results = self.results
-        scores, with_fields = results["score"][slots], results["flags"][slots] & HAS_FIELDS != 0
-        rows = self.history.read(results["number"][slots], results["id"][slots], with_fields, unlock=unlock)
+        scores, with_fields = results["score"][ordinals], results["flags"][ordinals] & HAS_FIELDS != 0
+        rows = self.history.read(results["number"][ordinals], results["id"][ordinals], with_fields, unlock=unlock)
         rows.assign(SCORE, scores)
         rank(rows, self._settings)
         return rows
 
-    def belongs_in_pool(self, slots: Array) -> Array:
-        belongs: Array = self.results["flags"][slots] & (COUNTS | REPLAYS) == COUNTS | REPLAYS
+    def belongs_in_pool(self, ordinals: Array) -> Array:
+        belongs: Array = self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS
         return belongs
 
     def elites(self, niches: Array) -> Array:
-        """The slots of the `keep_best` best results of each of these niches."""
+        """The ordinals of the `keep_best` best results of each of these niches."""
         keys = self.results["niche"]
-        slots = np.flatnonzero(np.isin(keys, niches, kind="sort"))
-        slots = slots[self.belongs_in_pool(slots)]
-        merits = score_keys.merits(self.results["score"][slots], np.zeros(len(slots), bool), self._settings.goal)
-        best: Array = slots[leaders(keys[slots], merits, self._settings.keep_best)]
+        ordinals = np.flatnonzero(np.isin(keys, niches, kind="sort"))
+        ordinals = ordinals[self.belongs_in_pool(ordinals)]
+        merits = score_keys.merits(self.results["score"][ordinals], np.zeros(len(ordinals), bool), self._settings.goal)
+        best: Array = ordinals[leaders(keys[ordinals], merits, self._settings.keep_best)]
         return best
 
     def ancestry(self, digests: list[bytes]) -> dict[bytes, bytes]:
@@ -168,7 +168,7 @@ class Archive:
         found: dict[bytes, bytes] = {}
         pending = list(digests)
         while pending:
-            if (digest := pending.pop()) not in found and (slot := self.results.slots.get(digest)) is not None:
-                parents = found[digest] = self.results.parents(slot)
+            if (digest := pending.pop()) not in found and (ordinal := self.results.ordinals.get(digest)) is not None:
+                parents = found[digest] = self.results.parents(ordinal)
                 pending += split_digests(parents)
         return found

@@ -93,19 +93,19 @@ class LiveSearch(LiveBuffer):
         return self.archive.left_out
 
     def _record_distinct(self, arrivals: Arrivals) -> None:
-        rows, slots = arrivals.rows, [self.results.slots.get(digest) for digest in arrivals.digests]
-        if slots.count(None) == len(slots) and not (self.embeddings or self.archive.front):
-            self._record_new(arrivals, slots)
+        rows, ordinals = arrivals.rows, [self.results.ordinals.get(digest) for digest in arrivals.digests]
+        if ordinals.count(None) == len(ordinals) and not (self.embeddings or self.archive.front):
+            self._record_new(arrivals, ordinals)
             return
-        known = {n: self.results.get(slot) for n, slot in enumerate(slots) if slot is not None}
+        known = {n: self.results.get(ordinal) for n, ordinal in enumerate(ordinals) if ordinal is not None}
         standing = [n for n, result in known.items() if result.flags & STANDS]
         positions, before = np.full(len(rows), -1), NO_POSITIONS
         if known:
             rows.ids[list(known)] = [result.id for result in known.values()]
-            positions, before = self.index.find_ids(rows.ids), np.array([slots[n] for n in standing], np.int64)
+            positions, before = self.index.find_ids(rows.ids), np.array([ordinals[n] for n in standing], np.int64)
         stored = self._with_earlier_fields(rows, positions, np.array(standing, np.int64), before)
         niches = self.results["niche"][before] if self.niches else NO_POSITIONS
-        uncovered = self.archive.add(arrivals, slots, standing)
+        uncovered = self.archive.add(arrivals, ordinals, standing)
         if stored is not rows:
             stored.patch(slice(None), rows.conformed(self.layout.only({SCORE, *self.archive.objectives.paths})))
         rank(stored, self.settings)
@@ -114,39 +114,39 @@ class LiveSearch(LiveBuffer):
         self._enter(stored, positions, arrivals.replay)
         self._bring_back(uncovered, niches)
 
-    def _record_new(self, arrivals: Arrivals, slots: list[int | None]) -> None:
+    def _record_new(self, arrivals: Arrivals, ordinals: list[int | None]) -> None:
         """The usual case, in which no earlier result is affected. A numpy call costs much beside one row."""
         rows = arrivals.rows
-        self.archive.add(arrivals, slots, [])
+        self.archive.add(arrivals, ordinals, [])
         rank(rows, self.settings)
         for digest in arrivals.digests:
             self.jobs.queue.discard(digest)
         is_plain = not any(rows.stored(ON_POLICY).tolist()) and not any(map(math.isnan, rows.stored(SCORE).tolist()))
         if is_plain and arrivals.replay:
-            self.append(rows, [1] * len(slots))
+            self.append(rows, [1] * len(ordinals))
         else:
-            self._enter(rows, np.full(len(slots), -1), arrivals.replay)
+            self._enter(rows, np.full(len(ordinals), -1), arrivals.replay)
 
-    def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, slots: Array) -> Rows:
+    def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, ordinals: Array) -> Rows:
         """Give the rows that had a result its form, and the fields that they leave out. Returns them as stored."""
         if not len(standing):
             return self.encoded(rows)
         evicted = positions[standing] < 0
-        self._inherit_from_history(rows, standing[evicted], slots[evicted])
+        self._inherit_from_history(rows, standing[evicted], ordinals[evicted])
         stored = self.encoded(rows)
         self._inherit_from_pool(stored, positions)
         if stored is not rows:
             rows.patch(slice(None), stored.conformed(self.layout.only(stored.layout.number)))
         return stored
 
-    def _inherit_from_history(self, rows: Rows, which: Array, slots: Array) -> None:
+    def _inherit_from_history(self, rows: Rows, which: Array, ordinals: Array) -> None:
         paths = [path for path in self.archive.history.paths if rows.absent(path)[which].any()]
         if self._has_forms:
             paths.append(FORM)
             self._clear_forms(rows, which)
-        worth_reading = self.results["flags"][slots] & (HAS_FORM | HAS_FIELDS * (paths != [FORM])) != 0
+        worth_reading = self.results["flags"][ordinals] & (HAS_FORM | HAS_FIELDS * (paths != [FORM])) != 0
         if paths and worth_reading.any():
-            fill_left_out(rows, which[worth_reading], self.archive.read(slots[worth_reading], unlock=False), paths)
+            fill_left_out(rows, which[worth_reading], self.archive.read(ordinals[worth_reading], unlock=False), paths)
 
     def _inherit_from_pool(self, stored: Rows, positions: Array) -> None:
         if len(held := np.flatnonzero(positions >= 0)):
@@ -180,16 +180,16 @@ class LiveSearch(LiveBuffer):
             self.enforce_limits()
 
     def revisit(self, action: bytes, form: str) -> None:
-        if (slot := self.results.standing(actions.digest(action))) is None:
+        if (ordinal := self.results.standing(actions.digest(action))) is None:
             return
-        result = self.results.get(slot)
+        result = self.results.get(ordinal)
         rows = Rows.blank(self.rows.layout, np.array([result.id]))
         for path, value in ((ACTION, action), (SCORE, result.score), (ON_POLICY, True)):
             rows.assign(path, value)
         if form and self._has_forms:
             rows.assign(FORM, form.encode())
         if self.archive.front:
-            self.archive.objectives.assign(rows, self.results["objectives"][[slot]])
+            self.archive.objectives.assign(rows, self.results["objectives"][[ordinal]])
         rank(rows, self.settings)
         self._inherit_from_pool(rows, self.index.find_ids(rows.ids))
         self._window.append(rows)
@@ -199,43 +199,43 @@ class LiveSearch(LiveBuffer):
 
     def admit(self, action: bytes) -> None:
         """If the action's result was recorded only to be looked up, make an ordinary one of it."""
-        slot = self.results.standing(actions.digest(action))
-        if slot is None or (result := self.results.get(slot)).flags & COUNTS or math.isnan(result.score):
+        ordinal = self.results.standing(actions.digest(action))
+        if ordinal is None or (result := self.results.get(ordinal)).flags & COUNTS or math.isnan(result.score):
             return
-        rows = self.archive.read(slots := np.array([slot]), unlock=False)
+        rows = self.archive.read(ordinals := np.array([ordinal]), unlock=False)
         rows.assign(ACTION, action)
-        self.ledger.admit(slot)
+        self.ledger.admit(ordinal)
         if self.archive.front:
-            self.archive.front.update(slots, all_new=True)
+            self.archive.front.update(ordinals, all_new=True)
         self._readmit(rows)
 
     def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, tuple[bytes, str]]) -> int:
         """Withdraw the results that these actions have. `given` has the text and form of any that the caller knows."""
-        standing = {digest: slot for digest in digests if (slot := self.results.standing(digest)) is not None}
+        standing = {digest: ordinal for digest in digests if (ordinal := self.results.standing(digest)) is not None}
         if not standing:
             return 0
-        slots = np.array(list(standing.values()))
-        again = self._to_requeue(list(standing), slots, given) if requeue else []
-        ids, niches = self.results["id"][slots], self.results["niche"][slots] if self.niches else NO_POSITIONS
-        self.ledger.withdraw(list(standing), slots, token)
+        ordinals = np.array(list(standing.values()))
+        again = self._to_requeue(list(standing), ordinals, given) if requeue else []
+        ids, niches = self.results["id"][ordinals], self.results["niche"][ordinals] if self.niches else NO_POSITIONS
+        self.ledger.withdraw(list(standing), ordinals, token)
         for rowset in (self.rows, self._window):
             live = rowset.index.live()
             if len(positions := live[np.isin(rowset.index.id[live], ids)]):
                 rowset.remove(positions)
         if self.embeddings:
             self.embeddings.compressed.forget(ids)
-        self._bring_back(self.archive.front.update(slots) if self.archive.front else NO_POSITIONS, niches)
+        self._bring_back(self.archive.front.update(ordinals) if self.archive.front else NO_POSITIONS, niches)
         self.jobs.enqueue([action for action, _ in again], [form for _, form in again], None)
-        return len(slots)
+        return len(ordinals)
 
     def _to_requeue(
-        self, digests: list[bytes], slots: Array, given: dict[bytes, tuple[bytes, str]]
+        self, digests: list[bytes], ordinals: Array, given: dict[bytes, tuple[bytes, str]]
     ) -> list[tuple[bytes, str]]:
         if given:
             return [given[digest] for digest in digests]
         found: list[tuple[bytes, str]] = []
-        for start in range(0, len(slots), step := self.results_at_once()):
-            rows = self.read_results(slots[start : start + step], unlock=False)
+        for start in range(0, len(ordinals), step := self.results_at_once()):
+            rows = self.read_results(ordinals[start : start + step], unlock=False)
             if rows.absent(ACTION).any():
                 raise InvalidInput(
                     f"Nothing was withdrawn: {self.entry.name!r} no longer has the text of some of these actions, so "
@@ -249,11 +249,11 @@ class LiveSearch(LiveBuffer):
         """After a correction, evicted results that are now on the front or lead their niche return to the pool."""
         if not (len(uncovered) or len(niches)) or not self.evictions.total:
             return
-        slots = uncovered[self.archive.belongs_in_pool(uncovered)]
+        ordinals = uncovered[self.archive.belongs_in_pool(uncovered)]
         if len(niches):
-            slots = np.union1d(slots, self.archive.elites(niches))
-        if len(slots := slots[self.index.find_ids(self.results["id"][slots]) < 0]):
-            self._readmit(self.archive.read(slots, unlock=False))
+            ordinals = np.union1d(ordinals, self.archive.elites(niches))
+        if len(ordinals := ordinals[self.index.find_ids(self.results["id"][ordinals]) < 0]):
+            self._readmit(self.archive.read(ordinals, unlock=False))
 
     def _readmit(self, rows: Rows) -> None:
         rows = rows.take(np.flatnonzero(~rows.absent(ACTION) & (self.index.find_ids(rows.ids) < 0)))
@@ -264,31 +264,31 @@ class LiveSearch(LiveBuffer):
 
     # Reading
 
-    def read_results(self, slots: Array, *, unlock: bool) -> Rows:
+    def read_results(self, ordinals: Array, *, unlock: bool) -> Rows:
         """Distinct results: whole from the pool if they are held, and otherwise from the history."""
-        rows = Rows.blank(self.layout, self.results["id"][slots])
+        rows = Rows.blank(self.layout, self.results["id"][ordinals])
         positions = self.index.find_ids(rows.ids)
         if len(held := np.flatnonzero(positions >= 0)):
             rows.put(held, self.decoded(self.rows.read(positions[held], unlock=False, admit=False)))
         if len(others := np.flatnonzero(positions < 0)):
-            rows.put(others, self.archive.read(slots[others], unlock=unlock))
+            rows.put(others, self.archive.read(ordinals[others], unlock=unlock))
         return rows
 
-    def has_fields(self, slot: int) -> bool:
+    def has_fields(self, ordinal: int) -> bool:
         """Whether there may be any to read."""
         if not (self.archive.history.paths or self.embeddings):
             return False
-        result = self.results.get(slot)
+        result = self.results.get(ordinal)
         return bool(result.flags & HAS_FIELDS or self.index.find_ids(np.array([result.id]))[0] >= 0)
 
     def results_at_once(self) -> int:
         """How many results make a piece of a large read."""
-        each = max(self.ledger.nbytes // max(self.results.slots.end, 1), self.rows.nbytes // max(len(self), 1))
+        each = max(self.ledger.nbytes // max(self.results.ordinals.end, 1), self.rows.nbytes // max(len(self), 1))
         return max(1, 2**24 // (each + self.layout.width))
 
     def contains(self, digest: bytes) -> bool:
-        slot = self.results.standing(digest)
-        return slot is not None and bool(self.index.find_ids(self.results["id"][[slot]])[0] >= 0)
+        ordinal = self.results.standing(digest)
+        return ordinal is not None and bool(self.index.find_ids(self.results["id"][[ordinal]])[0] >= 0)
 
     def recent(self, count: int) -> Drawn:
         size = len(self._window)

@@ -26,20 +26,20 @@ class Jobs:
     def running(self) -> int:
         return self._claims.counts[self._collection]
 
-    def known(self, slot: int) -> Known:
+    def known(self, ordinal: int) -> Known:
         results = self._ledger.results
-        objectives = results["objectives"][slot].tolist() if self._settings.objectives else []
-        return Known(results.get(slot).score, objectives)
+        objectives = results["objectives"][ordinal].tolist() if self._settings.objectives else []
+        return Known(results.get(ordinal).score, objectives)
 
     def claim(self, token: str, action: bytes, holder: Holder, repeats: int) -> Known | Granted | Held:
         """An action is known once it has so many draws, or has failed."""
         digest, results = actions.digest(action), self._ledger.results
-        running, slot = self._claims.on(self._collection, digest), results.standing(digest)
-        drawn = 0 if slot is None else results.draws(slot).repeats
+        running, ordinal = self._claims.on(self._collection, digest), results.standing(digest)
+        drawn = 0 if ordinal is None else results.draws(ordinal).repeats
         if running and running.token == token:
             return Granted(b"", drawn=drawn)
-        if slot is not None and (drawn >= repeats or math.isnan(results.get(slot).score)):
-            return self.known(slot)
+        if ordinal is not None and (drawn >= repeats or math.isnan(results.get(ordinal).score)):
+            return self.known(ordinal)
         if running:
             return Held(f"{running.holder.worker} to finish evaluating the same action")
         if (lost := self._ledger.setbacks[digest, "lost"]) >= self._settings.max_attempts:

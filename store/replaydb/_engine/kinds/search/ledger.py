@@ -53,7 +53,7 @@ class Outcome:
     """One action's new result."""
 
     digest: bytes
-    slot: int | None  # None if the action is new
+    ordinal: int | None  # None if the action is new
     action: bytes
     form: bytes
     row_id: int
@@ -124,15 +124,15 @@ class Ledger:
         query = f"SELECT number, repeats, spread, parents {mine} AND (repeats > 1 OR parents IS NOT NULL)"
         order = self.results["number"].argsort()
         for batch in cursor.batches(query):
-            found, slots = self.slots_of(batch.column(0).to_numpy(), order)
+            found, ordinals = self.ordinals_of(batch.column(0).to_numpy(), order)
             extras = (column.to_pylist() for column in batch.take(found).columns[1:])
-            for slot, repeats, spread, parents in zip(slots.tolist(), *extras, strict=True):
+            for ordinal, repeats, spread, parents in zip(ordinals.tolist(), *extras, strict=True):
                 draws = Draws(repeats, math.nan if spread is None else spread) if (repeats or 1) > 1 else ONE_DRAW
-                self.results.set_draws(slot, draws)
-                self.results.set_parents(slot, parents or b"")
+                self.results.set_draws(ordinal, draws)
+                self.results.set_parents(ordinal, parents or b"")
 
-    def slots_of(self, numbers: Array, order: Array) -> tuple[Array, Array]:
-        """Which of these attempts are an action's latest, and their slots. `order` sorts the slots by number."""
+    def ordinals_of(self, numbers: Array, order: Array) -> tuple[Array, Array]:
+        """Which of these attempts are an action's latest, and their ordinals. `order` sorts the ordinals by number."""
         latest = self.results["number"][order]
         places = latest.searchsorted(numbers).clip(0, len(latest) - 1)
         found = np.flatnonzero(latest[places] == numbers)
@@ -161,14 +161,14 @@ class Ledger:
         return action.decode() if len(action) <= self.longest_action else None
 
     def finish(self, number: int, outcome: Outcome, attempt: Attempt) -> int:
-        """Returns the action's slot."""
-        results, slot, score, draws = self.results, outcome.slot, outcome.score, outcome.draws
-        if slot is None:
-            slot = results.add(outcome.digest)
+        """Returns the action's ordinal."""
+        results, ordinal, score, draws = self.results, outcome.ordinal, outcome.score, outcome.draws
+        if ordinal is None:
+            ordinal = results.add(outcome.digest)
             self.evaluated += 1
             self._learn_types(outcome.action)
         else:
-            before = results.get(slot)
+            before = results.get(ordinal)
             self.evaluated += not before.flags & STANDS
             self._best_is_known &= before.score != self._best
         text, failed = self.kept_text(outcome.action), math.isnan(score)
@@ -177,9 +177,9 @@ class Ledger:
             self._count(score)
         flags = STANDS | COUNTS * counts | REPLAYS * outcome.replay
         flags |= HAS_FIELDS * bool(outcome.field_bytes) | HAS_FORM * bool(form)
-        results.set(slot, score, outcome.row_id, number, flags)
-        results.set_draws(slot, draws or ONE_DRAW)
-        results.set_parents(slot, outcome.parents)
+        results.set(ordinal, score, outcome.row_id, number, flags)
+        results.set_draws(ordinal, draws or ONE_DRAW)
+        results.set_parents(ordinal, outcome.parents)
         for status in ("lost", "failed") if self.setbacks else ():
             self.setbacks.pop((outcome.digest, status), None)
         ended = self._ended(number, outcome.digest, text, "failed" if failed else "done", attempt)
@@ -191,29 +191,29 @@ class Ledger:
             ended.spread = _or_null(draws.spread) if draws.repeats > 1 else None
         self._log(ended)
         self.last_commit = self._context.committer.latest
-        return slot
+        return ordinal
 
     def _learn_types(self, action: bytes) -> None:
         if (types := parameters.learned(self.types, action)) != self.types:
             self.types = types
             self._context.committer.record(ActionTypesLearned(self._collection, msgspec.json.encode(types).decode()))
 
-    def admit(self, slot: int) -> None:
+    def admit(self, ordinal: int) -> None:
         """Make an ordinary result of one that was only to be looked up."""
-        score, row_id, number, flags = self.results.get(slot)
-        self.results.set(slot, score, row_id, number, flags | COUNTS | REPLAYS)
+        score, row_id, number, flags = self.results.get(ordinal)
+        self.results.set(ordinal, score, row_id, number, flags | COUNTS | REPLAYS)
         self._count(score)
         self._context.committer.record(LookupAdmitted(number))
         self.last_commit = self._context.committer.latest
 
-    def withdraw(self, digests: list[bytes], slots: Array, token: str) -> None:
+    def withdraw(self, digests: list[bytes], ordinals: Array, token: str) -> None:
         """The results must stand. Their actions keep their ids and parents."""
         results, committer = self.results, self._context.committer
-        results["flags"][slots] &= 0xFF ^ (STANDS | COUNTS)
-        results["score"][slots] = np.nan
-        self.evaluated -= len(slots)
+        results["flags"][ordinals] &= 0xFF ^ (STANDS | COUNTS)
+        results["score"][ordinals] = np.nan
+        self.evaluated -= len(ordinals)
         self._best_is_known = False
-        last = int(results["number"][slots].max())
+        last = int(results["number"][ordinals].max())
         committer.record(AttemptsWithdrawn(self._collection, digests, last, token), 50 * len(digests))
         self.last_commit = committer.latest
 

@@ -37,12 +37,12 @@ ONE_DRAW = Draws(1, 0.0)
 
 
 class Results:
-    """Columns with a slot for each action, which take 45 bytes, and more only for the features that are used."""
+    """Columns with an ordinal for each action, which take 45 bytes, and more only for the features that are used."""
 
     def __init__(self, digests: bytes, objectives: int, has_niches: bool) -> None:
-        """The digests are distinct, and get the first slots in their order."""
-        self.slots = DigestNumbers(digests)
-        self._capacity = self.slots.end
+        """The digests are distinct, and get the first ordinals in their order."""
+        self.ordinals = DigestNumbers(digests)
+        self._capacity = self.ordinals.end
         self._parents = bytearray()
         self._columns: dict[str, Array] = {"result": np.zeros(self._capacity, _RESULT)}
         if objectives:
@@ -52,62 +52,62 @@ class Results:
 
     @property
     def nbytes(self) -> int:
-        return self.slots.nbytes + len(self._parents) + sum([column.nbytes for column in self._columns.values()])
+        return self.ordinals.nbytes + len(self._parents) + sum([column.nbytes for column in self._columns.values()])
 
     def __getitem__(self, name: str) -> Array:
         """A view of one of Summary's columns, "objectives" or "niche". It must not be kept across `add`."""
         column = self._columns[name] if name in self._columns else self._columns["result"][name]
-        return column[: self.slots.end]
+        return column[: self.ordinals.end]
 
     def add(self, digest: bytes) -> int:
-        if (slot := self.slots.add(digest)) == self._capacity:
+        if (ordinal := self.ordinals.add(digest)) == self._capacity:
             self._capacity += self._capacity // 4 + 16
             for name, column in self._columns.items():
                 self._columns[name] = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
-                self._columns[name][:slot] = column
-        return slot
+                self._columns[name][:ordinal] = column
+        return ordinal
 
-    def get(self, slot: int) -> Summary:
-        return Summary(*self._columns["result"].item(slot))
+    def get(self, ordinal: int) -> Summary:
+        return Summary(*self._columns["result"].item(ordinal))
 
-    def set(self, slot: int, score: float, row_id: int, number: int, flags: int) -> None:
-        self._columns["result"][slot] = score, row_id, number, flags
+    def set(self, ordinal: int, score: float, row_id: int, number: int, flags: int) -> None:
+        self._columns["result"][ordinal] = score, row_id, number, flags
 
     def standing(self, digest: bytes) -> int | None:
-        """The action's slot, if it has a result now."""
-        slot = self.slots.get(digest)
-        return slot if slot is not None and self._columns["result"].item(slot)[3] & STANDS else None
+        """The action's ordinal, if it has a result now."""
+        ordinal = self.ordinals.get(digest)
+        return ordinal if ordinal is not None and self._columns["result"].item(ordinal)[3] & STANDS else None
 
     def is_latest(self, digest: bytes, number: int) -> bool:
-        slot = self.slots.get(digest)
-        return slot is not None and self.get(slot).number == number
+        ordinal = self.ordinals.get(digest)
+        return ordinal is not None and self.get(ordinal).number == number
 
     def _optional(self, name: str, dtype: np.dtype[np.void]) -> Array:
         if name not in self._columns:
             self._columns[name] = np.zeros(self._capacity, dtype)
         return self._columns[name]
 
-    def draws(self, slot: int) -> Draws:
-        further, spread = self._columns["draws"].item(slot) if "draws" in self._columns else (0, 0.0)
+    def draws(self, ordinal: int) -> Draws:
+        further, spread = self._columns["draws"].item(ordinal) if "draws" in self._columns else (0, 0.0)
         return Draws(further + 1, spread)
 
-    def draws_of(self, slots: Array) -> tuple[Array, Array]:
+    def draws_of(self, ordinals: Array) -> tuple[Array, Array]:
         """How many draws each has, and their spread, which is NaN for one."""
-        draws = self._columns["draws"][slots] if "draws" in self._columns else np.zeros(len(slots), _DRAWS)
+        draws = self._columns["draws"][ordinals] if "draws" in self._columns else np.zeros(len(ordinals), _DRAWS)
         return draws["further"].astype(np.int64) + 1, np.where(draws["further"], draws["spread"], np.nan)
 
-    def set_draws(self, slot: int, draws: Draws) -> None:
+    def set_draws(self, ordinal: int, draws: Draws) -> None:
         if draws.repeats > 1 or "draws" in self._columns:
-            self._optional("draws", _DRAWS)[slot] = draws.repeats - 1, draws.spread
+            self._optional("draws", _DRAWS)[ordinal] = draws.repeats - 1, draws.spread
 
-    def parents(self, slot: int) -> bytes:
+    def parents(self, ordinal: int) -> bytes:
         """Their digests, one after another."""
-        start, count = self._columns["parents"].item(slot) if "parents" in self._columns else (0, 0)
+        start, count = self._columns["parents"].item(ordinal) if "parents" in self._columns else (0, 0)
         return bytes(self._parents[start : start + count * DIGEST_BYTES])
 
-    def set_parents(self, slot: int, parents: bytes) -> None:
-        if parents != self.parents(slot):
-            self._optional("parents", _PARENTS)[slot] = len(self._parents), len(parents) // DIGEST_BYTES
+    def set_parents(self, ordinal: int, parents: bytes) -> None:
+        if parents != self.parents(ordinal):
+            self._optional("parents", _PARENTS)[ordinal] = len(self._parents), len(parents) // DIGEST_BYTES
             self._parents += parents
 
 

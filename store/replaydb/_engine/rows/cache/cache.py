@@ -197,7 +197,7 @@ class Cache:
         old, index, files = self.shelf, self._index, self._files
         on_change = partial(files.changing.append, self)
         self.shelf = new = MappedShelf(self._layout, files.open(on_disk), capacity, on_change, on_disk=on_disk)
-        files.holders.add(self)
+        files.caches.add(self)
         try:
             new.begin()
             cached = np.flatnonzero(index.slot[: index.end] != UNCACHED)
@@ -230,7 +230,7 @@ class Cache:
 
     def drop(self) -> None:
         self.shelf.close()
-        self._files.holders.discard(self)
+        self._files.caches.discard(self)
         self.shelf, self._slots = PrivateShelf(self._layout), Slots()
         self._index.slot[:] = UNCACHED
         self.losses += 1

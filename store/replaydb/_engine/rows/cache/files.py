@@ -19,7 +19,7 @@ _MOST_CACHES = 32  # each has six descriptors open
 _PAUSE_SECONDS = 10.0
 
 
-class Holder(Protocol):
+class MappedCache(Protocol):
     @property
     def disk_bytes(self) -> int: ...
 
@@ -37,8 +37,8 @@ class CacheFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.holders: set[Holder] = set()
-        self.changing: list[Holder] = []  # those whose readers are waiting for `publish`
+        self.caches: set[MappedCache] = set()
+        self.changing: list[MappedCache] = []  # those whose readers are waiting for `publish`
         self._folder = folder
         self._most_bytes = psutil.virtual_memory().total * 3 // 4
         self._paused_until = 0.0
@@ -46,7 +46,7 @@ class CacheFiles:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(holder.disk_bytes for holder in list(self.holders))
+        return sum(cache.disk_bytes for cache in list(self.caches))
 
     @property
     def lifeline(self) -> int:
@@ -55,7 +55,7 @@ class CacheFiles:
         return self._lifeline[0]
 
     def allows_another(self) -> bool:
-        return len(self.holders) < _MOST_CACHES and time.monotonic() > self._paused_until
+        return len(self.caches) < _MOST_CACHES and time.monotonic() > self._paused_until
 
     def has_room(self, nbytes: int) -> bool:
         """More than the machine's memory would be read from the disk, where SQL does as well."""
@@ -90,15 +90,15 @@ class CacheFiles:
 
     def tidy(self, *, writers_are_stuck: bool) -> None:
         """Give up the files that are mostly empty, and the largest one if the disk is nearly full."""
-        for holder in list(self.holders):
-            holder.drop_if_wasteful()
+        for cache in list(self.caches):
+            cache.drop_if_wasteful()
         if self.disk_bytes and (writers_are_stuck or self._free_bytes() < WRITERS_RESERVE):
-            max(self.holders, key=lambda holder: holder.disk_bytes).drop()
+            max(self.caches, key=lambda cache: cache.disk_bytes).drop()
             self.pause()
 
     def close(self) -> None:
-        for holder in list(self.holders):
-            holder.drop()
+        for cache in list(self.caches):
+            cache.drop()
         self._paused_until = float("inf")
         for descriptor in self._lifeline or ():
             os.close(descriptor)

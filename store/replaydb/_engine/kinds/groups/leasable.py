@@ -19,7 +19,7 @@ _LACKS = IndexColumn(np.int16)  # on a group's first row: the code of a required
 _FIRST_BLOCK = 2**8
 
 
-class Offer(Watcher):
+class Leasable(Watcher):
     """Every method needs the engine's lock.
 
     A group is read to see whether it has the required fields only when its turn comes, and again only once it has
