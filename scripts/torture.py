@@ -23,11 +23,11 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals, default_
 from typing import Any
 
 import replaydb
-from ordeals import edits, episodes, rows, searches
+from ordeals import corrections, edits, episodes, rows, searches
 from ordeals.notes import Note, Role, notebook, read_notes
 from replaydb._connection.election import Seat
 
-ORDEALS = [rows, searches, episodes, edits]
+ORDEALS = [rows, searches, corrections, episodes, edits]
 ROLES: list[Role] = [role for ordeal in ORDEALS for role in ordeal.ROLES]
 VICTIMS = {"a client": 5, "the owner": 3, "both": 1, "the in-process holder": 2}  # with their odds
 SIGNALS = {SIGKILL: 6, SIGTERM: 2, SIGINT: 2}

@@ -12,7 +12,7 @@ from ordeals.notes import Note, Notes
 
 
 def prepare(db: replaydb.Store) -> None:
-    db.search("search", capacity=20, max_attempts=1000)
+    db.search("search", capacity=20, max_attempts=1000, history="full")
 
 
 def searcher(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
