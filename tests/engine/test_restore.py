@@ -1,6 +1,7 @@
 """Going back to a backup while the store is open."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -112,6 +113,7 @@ def test_another_stores_backup_shares_no_id_or_key(db, path, tmp_path, template,
     assert db.sql("SELECT note0 FROM history.s")[0].to_pylist() == ['["a"]'] * 3
 
 
+@pytest.mark.slow
 def test_nothing_stays_held_in_a_backup_whose_holder_lives_on(path, tmp_path):
     with replaydb.open(path, in_process=True) as db:
         db.buffer("q").extend({"x": [1, 2]})
@@ -122,6 +124,10 @@ def test_nothing_stays_held_in_a_backup_whose_holder_lives_on(path, tmp_path):
             assert len(copy["q"].take(2, timeout=0).batch) == 2 and copy["s"].claim("a") is not None
             assert copy.sql("SELECT status FROM meta.episodes")[0].to_pylist() == ["interrupted"]
         db.compact()
+        db.restore(tmp_path / "copy.duckdb", names=["e"])
+        writer.step(0, 1.0, 1.0, False, False)
+        db.flush()
+        time.sleep(0.4)  # for a roll call, which must find everyone alive
         lease.done()
         job.done(1.0)
 

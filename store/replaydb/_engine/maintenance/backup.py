@@ -10,6 +10,7 @@ import duckdb
 import sqlalchemy as sa
 
 from replaydb import _platform
+from replaydb._engine.commit.changes import now
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import name_of
@@ -64,9 +65,11 @@ def compact_file(database: Database, committer: Committer, row_groups: RowGroups
 
 def _disown(duck: duckdb.DuckDBPyConnection, alias: str) -> None:
     """Holders will never end anything in the copy, so there they count as dead even while their processes live."""
-    held = {schema.claims: "true", schema.leases: "true", schema.episodes: "status = 'open'"}
-    for table, condition in (held | {schema.trials: "client IS NOT NULL"}).items():
-        duck.execute(f"UPDATE {alias}.{name_of(table)} SET process = 'none' WHERE {condition}")
+    for table in (schema.claims, schema.leases, schema.trials):
+        duck.execute(f"UPDATE {alias}.{name_of(table)} SET process = 'none' WHERE client IS NOT NULL")
+    # An episode keeps its holder, who may carry it on after a restore.
+    episodes = f"{alias}.{name_of(schema.episodes)}"
+    duck.execute(f"UPDATE {episodes} SET status = 'interrupted', ended = {now()} WHERE status = 'open'")
 
 
 def _copy(database: Database, row_groups: RowGroups, still: Pause, *, disown: bool = False) -> Path:
