@@ -83,7 +83,7 @@ class Session:
         result: T
         patience = request.patience()
         self._holds |= request.holds
-        if self._outbox.unsent:
+        if request.sees_writes and self._outbox.unsent:
             with self._sending:
                 if not p.is_slow(request):
                     result = self._exchange(request, patience, seal=True)

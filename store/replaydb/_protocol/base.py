@@ -46,6 +46,7 @@ class Request(Message, Generic[T]):
     changes: ClassVar[bool] = False  # refused on a read-only connection
     slow: ClassVar[bool] = False  # may wait, so it never holds up the client's stream of writes
     holds: ClassVar[bool] = False  # it may leave its client holding something, such as a claim
+    sees_writes: ClassVar[bool] = True  # its answer may depend on them, so those that are waiting go first
 
     def patience(self) -> float:
         """How long its caller waits for an owner that has been stopped."""

@@ -29,6 +29,7 @@ class Promise(Request[int]):
     No such edit is acknowledged for the next PROMISE_SECONDS, so until then what was fetched may be served.
     """
 
+    sees_writes = False
     name: str
 
 

@@ -67,7 +67,7 @@ class DrawnAhead:
     def _discard(self) -> None:
         self._columns: dict[Path, Array] = {}
         self._lives = NO_POSITIONS  # how many more steps can be added before each draw's step is evicted
-        self._used = 0
+        self._used, self._shortest_life = 0, _MOST_RECENT
         self._recent: list[tuple[Any, ...]] = []
 
     def note(self, step: tuple[Any, ...]) -> None:
@@ -81,7 +81,10 @@ class DrawnAhead:
     def sample(self, n: int) -> dict[str, Any]:
         if self._used < len(self._lives) and not self._unedited.holds():
             self._discard()
-        if self._lives[self._used : self._used + n].min(initial=_MOST_RECENT) < self._added:
+        if (
+            self._shortest_life < self._added
+            and self._lives[self._used : self._used + n].min(initial=_MOST_RECENT) < self._added
+        ):
             kept = self._used + np.flatnonzero(self._lives[self._used :] >= self._added)
             self._columns = {path: values[kept] for path, values in self._columns.items()}
             self._lives, self._used = self._lives[kept], 0
@@ -117,6 +120,7 @@ class DrawnAhead:
         batch = self._episodes.sample(n * self._batches, rng=seed(), timeout=self._timeout)
         lives = self._lives_of(batch.ids, stats)
         self._columns, self._lives = dict(flatten({name: batch[name] for name in _NAMES})), lives
+        self._shortest_life = int(lives.min(initial=_MOST_RECENT))
         self._row_bytes = sum(values[:1].nbytes for values in self._columns.values())
 
     def _lives_of(self, ids: Array, stats: Stats) -> Array:

@@ -31,7 +31,7 @@ from replaydb.sb3._limits import apply_limits
 from replaydb.sb3._runs import Runs
 from replaydb.sb3._saving import SavedBuffer
 from replaydb.sb3._stored import each
-from replaydb.sb3._streams import Streams
+from replaydb.sb3._streams import Streams, UsualStep
 
 _DEFAULT_GAMMA = DefaultGamma(0.99)
 _ROUNDING = 1e-4  # by which a scaled action may lie outside [-1, 1]
@@ -146,7 +146,14 @@ class ReplayBuffer(SavedBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[dict[str, Any]]
     ) -> None:
-        self._add(self._streams or self._start_writing(), obs, next_obs, action, reward, done, infos)
+        streams = self._start_writing() if self._streams is None else self._streams
+        if streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos):
+            step = action[0, ...].copy(), reward[0], next_obs[0, ...].copy(), False, False
+            if streams.carry_on(obs, *step[:3]):
+                if self._ahead is not None:
+                    self._ahead.note((obs[0, ...].copy(), *step))
+                return
+        self._add(streams, obs, next_obs, action, reward, done, infos)
 
     def _add(self, streams: Streams, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         count = len(streams)
@@ -185,6 +192,8 @@ class ReplayBuffer(SavedBuffer):
             )
         self._resumes = True
         self._streams = Streams(episodes, self.n_envs, self.n_steps, capacity, self._timeout)
+        if self.n_envs == 1 and not (self._has_dict_obs or self._scale_actions) and self._fields_of({}) is None:
+            self._streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
         self._ahead = DrawnAhead(episodes, self._timeout) if self.n_steps == 1 else None
         if of_others and self._may_hold_unscaled_actions:
             self._warn_of_actions(f"{self._place} holds actions that others wrote.")

@@ -4,8 +4,27 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from replaydb._core.arrays import Array
 from replaydb._handles.episodes.episode_set import Episodes
+
+
+class UsualStep:
+    """What an algorithm with one environment passes to `add` nearly every time, which needs no converting."""
+
+    def __init__(self, observations: spaces.Space[Any], action_dtype: Any, action_shape: Any) -> None:
+        obs = observations.dtype, observations.shape
+        forms = [obs, obs, (action_dtype, action_shape), (np.float32, ()), (bool, ())]
+        self._forms = [(np.ndarray, np.dtype(dtype), (1, *(shape or ()))) for dtype, shape in forms]
+
+    def holds(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> bool:
+        """Whether the values have their usual types and shapes, and the episode goes on."""
+        try:
+            forms = [(type(given), given.dtype, given.shape) for given in (obs, next_obs, action, reward, done)]
+            return forms == self._forms and not (done.item() or infos[0].get("TimeLimit.truncated"))
+        except (AttributeError, LookupError, TypeError):
+            return False
 
 
 class Streams:
@@ -17,6 +36,7 @@ class Streams:
 
     def __init__(self, episodes: Episodes, n_envs: int, n_steps: int, capacity: int, timeout: float | None) -> None:
         self.sequels: OrderedDict[int, list[int]] = OrderedDict()
+        self.usual: UsualStep | None = None
         self._writers = [episodes.writer(f"env-{index}") for index in range(n_envs)]
         self._reached: list[Any] = [None] * n_envs  # the bytes of each open episode's last observation
         self._unfilled: list[list[list[int]]] = [[] for _ in range(n_envs)]
@@ -58,6 +78,15 @@ class Streams:
                 sequel.append(step)
             ended = terminated or truncated
             unfilled[:] = [] if ended else [sequel for sequel in unfilled if len(sequel) < self._sequel_length]
+
+    def carry_on(self, obs: Array, action: Array, reward: Any, next_obs: Array) -> bool:
+        """Add a step in the middle of the first stream's episode, if it starts where the last one ended."""
+        writer = self._writers[0]
+        if self._unfilled[0] or writer.episode is None or self._reached[0] != obs.tobytes():
+            return False
+        writer.step(action, reward, next_obs, timeout=self._timeout)
+        self._reached[0] = next_obs.tobytes()
+        return True
 
     def interrupt(self) -> None:
         for writer, unfilled in zip(self._writers, self._unfilled, strict=True):

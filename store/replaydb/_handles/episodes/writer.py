@@ -15,8 +15,11 @@ from replaydb._core.rows.packing import Values
 from replaydb._errors import InvalidInput
 from replaydb._handles.collection import Collection
 from replaydb._handles.episodes.frames import Stacking
+from replaydb._handles.episodes.plain_step import PlainStep
 from replaydb._handles.episodes.step_fields import compressed_if_image, extra_fields
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
+
+_Row = tuple[Layout, bytes, list[list[bytes]]]
 
 
 class EpisodeWriter:
@@ -33,6 +36,8 @@ class EpisodeWriter:
         self._client = ""
         self._steps = 0
         self._frames: list[Values] = []
+        self._plain: PlainStep | None = None
+        self._plain_for: p.Description | None = None  # the fields and settings that it suits
 
     @property
     def episode(self) -> int | None:
@@ -74,6 +79,36 @@ class EpisodeWriter:
             raise InvalidInput(f"Stream {self.stream!r} has no open episode. Call reset(obs) before step().")
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = arguments.flag("terminated", terminated), arguments.flag("truncated", truncated)
+        plain, frames = self._plain, self._frames
+        as_before = fields is None and self._encoder.current().description is self._plain_for
+        if (
+            plain
+            and as_before
+            and (record := plain.record(episode, self._steps, terminated, truncated, next_obs, action, reward))
+        ):
+            row: _Row = plain.layout, record, []
+        else:
+            row, frames = self._checked(episode, action, reward, next_obs, terminated, truncated, fields)
+        row_id = self._connection.take_ids(1)
+        if limited := self._encoder.settings.samples_per_insert:
+            self._episodes._admit(1, timeout)
+        try:
+            self._stage(row_id, *row)
+            self._steps, self._frames = self._steps + 1, frames
+        except KeyboardInterrupt:
+            self.close()  # whether the step went in is unknown, so no other may follow it
+            raise
+        if terminated or truncated:
+            self._episode = None
+        if limited:
+            self._connection.push()
+        return row_id
+
+    def _checked(
+        self, episode: int, action: Any, reward: Any, next_obs: Any, terminated: bool, truncated: bool,
+        fields: Mapping[str, Any] | None,
+    ) -> tuple[_Row, list[Values]]:  # fmt: skip
+        """Any step as a row, and the frames of its observation."""
         frames = [_observation("next_obs", next_obs)]
         if self._stacking.depth > 1:
             frames = self._stacking.split(frames[0])
@@ -90,22 +125,12 @@ class EpisodeWriter:
         if fields is not None:
             values |= extra_fields(fields, self._encoder.json_paths)
         row = self._pack(values)
-        row_id = self._connection.take_ids(1)
-        if limited := self._encoder.settings.samples_per_insert:
-            self._episodes._admit(1, timeout)
-        try:
-            self._stage(row_id, *row)
-            self._steps, self._frames = self._steps + 1, frames
-        except KeyboardInterrupt:
-            self.close()  # whether the step went in is unknown, so no other may follow it
-            raise
-        if terminated or truncated:
-            self._episode = None
-        if limited:
-            self._connection.push()
-        return row_id
+        fits = self._encoder.settings.budget is None or row[0].fixed_bytes <= self._encoder.settings.budget
+        self._plain = PlainStep.of(row[0]) if fits and self._stacking.depth == 1 else None
+        self._plain_for = self._encoder.description
+        return row, frames
 
-    def _pack(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
+    def _pack(self, values: Values) -> _Row:
         encoder = self._encoder.current()
         layout, budget = encoder.packer.layout, encoder.settings.budget
         if not layout.variable and (budget is None or layout.fixed_bytes <= budget):  # so no size needs checking
