@@ -1,4 +1,16 @@
-"""A persistent replay store for reinforcement learning and long black-box searches. Start with `open`."""
+"""A persistent replay store for reinforcement learning and long black-box searches.
+
+`open` gives a `Store`, which is one file of named collections. A `Buffer` holds rows, a `Search` holds scored
+actions, and `Episodes` holds trajectories. Reads return a `Batch` of numpy columns.
+
+>>> with replaydb.open("run.duckdb") as store:
+...     store.search("tuning").evaluate({"depth": 3}, lambda action: action["depth"] / 10)
+0.3
+
+Every error derives from `Error`. Any call raises InvalidInput for an argument that it refuses, AccessDenied for a
+write to a read-only store, and Closed after `close`, so the docstrings list only their other errors. In their
+examples, `db` is an open and empty store, and `np` is numpy.
+"""
 
 from importlib import import_module
 from types import ModuleType

@@ -37,13 +37,19 @@ def import_dataset(
     db: Store, dataset: str | os.PathLike[str] | MinariDataset, into: str, *, budget: Size | Omitted | None = ...,
     capacity: int | Omitted | None = ..., again: bool = False, progress: Progress | None = None,
 ) -> Imported:  # fmt: skip
-    """Load a local dataset into the episode set `into`, all of it or nothing.
+    """Load a local dataset into the episode set `into` of the store `db`, all of it or nothing.
 
-    `dataset` is an id, a folder, or a MinariDataset, which may be filtered. Its infos become fields under `infos`.
-    The options are those of `Store.import_file`. Raises FileMissing if there is no such dataset on this machine,
-    and InvalidInput if it cannot be read or does not fit the set.
+    Its infos become fields under `infos`.
 
-        import_dataset(db, "D4RL/door/human-v2", "door")
+    >>> done = replaydb.minari.import_dataset(db, "D4RL/door/human-v2", "door")  # doctest: +SKIP
+
+    Args:
+        dataset: An id, a folder, or a MinariDataset, which may be filtered.
+        budget, capacity, again, progress: As in `Store.import_file`.
+
+    Raises:
+        FileMissing: If there is no such dataset on this machine.
+        InvalidInput: If it cannot be read, or does not fit the set.
     """
     if not isinstance(dataset, MinariDataset):
         return db.import_file(
@@ -61,13 +67,23 @@ def export_dataset(
     metadata: Mapping[str, Any] | None = None, where: str | None = None, params: Params = None,
     progress: Progress | None = None,
 ) -> MinariDataset:  # fmt: skip
-    """Write the episode set `name` as a new dataset, without loss, and return that.
+    """Write the episode set `name` of the store `db` as a new dataset, without loss, and return that.
 
-    `dataset` is an id, or a folder whose name is one. `env` gives the spaces and the spec from which Minari makes
-    the environment again. `metadata` has entries such as "author" and "description". What is not given is as in the
-    dataset that the set was imported from. Raises InvalidInput if the dataset exists or a space does not fit.
+    What is not given is as in the dataset that the set was imported from.
 
-        export_dataset(db, "walks", "walks/random-v0", env=env, metadata={"description": "A random policy"})
+    >>> episode = db.episodes("walks").add_episode(np.zeros((3, 4)), [0, 1], [0.0, 1.0])
+    >>> replaydb.minari.export_dataset(db, "walks", "./walks-v0", metadata={"author": "me"}).total_steps
+    2
+
+    Args:
+        dataset: An id, or a folder whose name is one.
+        env: The environment, for its spaces and for the spec from which Minari makes it again.
+        observation_space, action_space: Gymnasium's spaces, in place of those of `env`.
+        metadata: A dict with entries such as "author" and "description".
+        where, params, progress: As in `Store.export`.
+
+    Raises:
+        InvalidInput: If the dataset exists, or a space does not fit.
     """
     entries = _checked(metadata or {})
     if env is not None:
@@ -82,9 +98,12 @@ def export_dataset(
 
 
 def spaces(db: Store, name: str) -> tuple[Space[Any], Space[Any]]:
-    """The observation space and the action space of the dataset that was last imported into an episode set.
+    """The observation space and the action space of the dataset last imported into the episode set `name` of `db`.
 
-    Raises NotFound if none was.
+    >>> observation_space, action_space = replaydb.minari.spaces(db, "door")  # doctest: +SKIP
+
+    Raises:
+        NotFound: If none was imported.
     """
     about = About.decode(provenance.saved(db._connection, db[name].name))
     if not about.observation_space or not about.action_space:

@@ -23,9 +23,17 @@ Labeller = Callable[[Array], Any]
 
 
 class StagedMemory:
-    """Pairs of `state` and `label` in a FIFO buffer, of 500,000 rows unless `capacity` says otherwise.
+    """Pairs of `state` and `label` that are staged first and published together, in a FIFO buffer.
 
-    Other settings, such as `budget` and `pool_capacity`, go to `Store.buffer`. `buffer` is that buffer.
+    >>> memory = replaydb.stages.StagedMemory(db)
+    >>> ids = memory.stage(np.zeros((3, 2)), np.ones(3))
+    >>> len(memory), memory.refresh(), len(memory.sample(32))
+    (0, 3, 3)
+
+    Args:
+        db, name: The store, and the name of the buffer. The attribute `buffer` is that buffer.
+        capacity: Its limit in rows, which is 500,000 at first.
+        settings: Others of `Store.buffer`, such as `budget` and `pool_capacity`.
     """
 
     def __init__(self, db: Store, name: str = "memory", capacity: int | Omitted | None = ..., **settings: Any) -> None:
@@ -34,7 +42,7 @@ class StagedMemory:
         self.buffer = db.buffer(name, capacity=capacity, **settings)
 
     def stage(self, states: Any, labels: Any, pool: str = "new") -> Array:
-        """Put rows in a pool, where they stay unseen until `refresh`. Returns their ids."""
+        """Put `states` with their `labels` in a `pool`, unseen until `refresh`, and return their ids."""
         return self.buffer.stage({"state": states, "label": labels}, pool)
 
     def refresh(self) -> int:
@@ -42,7 +50,7 @@ class StagedMemory:
         return self.buffer.refresh()
 
     def sample(self, n: int = 32, rng: Rng = None) -> Batch:
-        """`n` distinct published rows, or all of them if there are fewer."""
+        """Draw `n` distinct published rows, or all of them if there are fewer. `rng` is a seed or a Generator."""
         return self.buffer.sample(n, rng, replace=False)
 
     def __len__(self) -> int:
@@ -53,12 +61,19 @@ class StagedMemory:
 
 
 class Collector:
-    """Rolls out trajectories, labels every state but the last of each, and stages them.
+    """Rolls out trajectories, labels every state but the last of each, and stages them in `memory`.
 
-    `rollout(n, policy)` returns `n` trajectories, each an array of states, and they may differ in length. It
-    may return the tuple (trajectories, their states' values), which saves zero-order labels a second query.
-    `value(states)` returns one number for each state. With `order=0` a label is the state's value, and with
-    `order=1` it is the value's central difference along each dimension, with step `noise`.
+    >>> memory = replaydb.stages.StagedMemory(db)
+    >>> collector = replaydb.stages.Collector(memory, lambda n, policy: np.ones((n, 5, 2)), lambda x: x.sum(axis=1))
+    >>> collector.collect(3)
+    {'reinforce': 0, 'new': 12}
+
+    Args:
+        rollout: `rollout(n, policy)` returns `n` trajectories, each an array of states, and they may differ in length.
+            It may return the tuple (trajectories, their states' values), which saves a second query under order 0.
+        value: `value(states)` returns one number for each state.
+        order: With 0 a label is the state's value, and with 1 the value's central difference along each dimension.
+        noise: The step of that difference.
     """
 
     def __init__(
@@ -74,6 +89,9 @@ class Collector:
         """Stage `n` trajectories under the previous `policy`, and return how many rows went to each pool.
 
         The first `k` steps of each go to "reinforce", labelled `policy(states)`. The others go to "new".
+
+        Raises:
+            InvalidInput: If a function returns the wrong shape, or `k` is given without a policy. Nothing is staged.
         """
         n, k = arguments.whole("n", n), arguments.whole("k", k)
         if k and policy is None:

@@ -29,13 +29,21 @@ _ROWS_AT_ONCE = 256
 
 
 class ReplayDataset(IterableDataset[dict[str, Any]]):
-    """Endless samples or, with `one_pass`, each row once, as dicts of tensors with `_id` and `_weight`.
+    """A PyTorch dataset of samples from a collection, as dicts of tensors with `_id` and `_weight` added.
 
-    Given `n`, each item is a batch of `n` rows, for `DataLoader(dataset, batch_size=None)`. Without it, each
-    item is one row. `limit` ends an epoch of samples after that many items, over all workers. `length` draws
-    sequences from episodes. Other options go to the source's `sample`, `sequences` or `batches`.
+    >>> steps = db.buffer("steps")
+    >>> ids = steps.extend({"obs": np.zeros((100, 4), "float32")})
+    >>> [item["obs"].shape for item in replaydb.torch.ReplayDataset(steps, 32, limit=2)]
+    [torch.Size([32, 4]), torch.Size([32, 4])]
 
-    Every worker and epoch draws differently, and `rng` makes all of them repeat.
+    Args:
+        source: A buffer, a search or an episode set.
+        n: The rows in each item, for `DataLoader(dataset, batch_size=None)`. Without it, each item is one row.
+        rng: A seed or a Generator. Every worker and epoch draws differently, and this makes all of them repeat.
+        one_pass: Whether an epoch gives each row once. Otherwise it draws without end, or up to `limit`.
+        limit: The number of items in an epoch of draws, over all workers.
+        length: For an episode set, the steps in each sequence. Without it, transitions are drawn.
+        options: Others of the source's `sample`, `sequences` or `batches`.
     """
 
     def __init__(
@@ -71,7 +79,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         self._share_epochs()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next epoch this one, as when resuming. Otherwise they count from 0 by themselves."""
+        """Give the next epoch the number `epoch`, as when resuming. Otherwise they count from 0 by themselves."""
         self._epochs.fill_(arguments.whole("epoch", epoch))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -38,7 +38,13 @@ _EPISODES = """
 
 @dataclass(frozen=True)
 class Event:
-    """What a callback is given. A reset is of a whole route, so it has no env index or episode id."""
+    """What a callback of `EpisodeTracker` is given.
+
+    Attributes:
+        kind: "start", "end" or "reset".
+        session, route: As they were given to `observe`.
+        env_index, episode_id: Which episode started or ended. A reset is of a whole route, so it has None for both.
+    """
 
     kind: Literal["start", "end", "reset"]
     session: str
@@ -57,10 +63,20 @@ class _Active(NamedTuple):
 
 
 class EpisodeTracker:
-    """Holds the active episode id of each (session, route, env index), and records starts and ends in `name`.
+    """Holds the active episode id of each (session, route, env index), and records their starts and ends.
 
-    Rows are committed before any callback runs. Callbacks may be plain or async. If one raises, the other events
-    are still delivered, and then the first error reaches the caller.
+    >>> tracker = replaydb.tracker.EpisodeTracker(db)
+    >>> [event.kind for event in tracker.observe("session", "/act", ["first"])]
+    ['start']
+    >>> [event.kind for event in tracker.observe("session", "/act", ["second"])]
+    ['end', 'reset', 'start']
+    >>> [event.episode_id for event in tracker.finish()]
+    ['second']
+
+    Args:
+        db, name: The store, and the name of the buffer that holds the record.
+        on_start, on_end, on_reset: Plain or async functions of one `Event`, which run once it is committed. If one
+            raises, the other events are still delivered, and then the first error reaches the caller.
     """
 
     def __init__(
@@ -86,27 +102,37 @@ class EpisodeTracker:
             return {slot: active.episode_id for slot, active in self._active.items()}
 
     def observe(self, session: str, route: str, episode_ids: EpisodeIds, reset: bool = False) -> list[Event]:
-        """Note an observation's episode ids: a dict by env index, a list from env 0 on, or one env's id.
+        """Note the episode ids of an observation from a `session` and `route`, and return the events that follow.
 
-        Returns the events in the order delivered: the ends of slots whose id changed, one reset if any did
-        or `reset` asks for it, then the starts. A slot that is left out, or None, stays as it is.
+        They are in the order delivered: the ends of slots whose id changed, one reset if any did, then the starts.
+
+        Args:
+            episode_ids: A dict by env index, a list from env 0 on, or one env's id. A slot that is left out, or
+                None, stays as it is.
+            reset: Whether to deliver a reset even if no id changed.
+
+        Raises:
+            InvalidInput: If a callback is async and an event loop is running. Use `observe_async` there.
         """
         self._check_can_block("observe")
         return self._deliver(self._observed(session, route, episode_ids, reset))
 
     def finish(self, session: str | None = None, route: str | None = None) -> list[Event]:
-        """End every active episode, or those of a session or route, in order of env index, then episode id."""
+        """End every active episode, or those of one `session` or `route`, and return the events.
+
+        They are in order of env index, then of episode id.
+        """
         self._check_can_block("finish")
         return self._deliver(self._finished(session, route))
 
     async def observe_async(
         self, session: str, route: str, episode_ids: EpisodeIds, reset: bool = False
     ) -> list[Event]:
-        """`observe`, for use inside an event loop."""
+        """Do as `observe` does with `session`, `route`, `episode_ids` and `reset`, inside an event loop."""
         return await self._deliver_async(self._observed(session, route, episode_ids, reset))
 
     async def finish_async(self, session: str | None = None, route: str | None = None) -> list[Event]:
-        """`finish`, for use inside an event loop."""
+        """Do as `finish` does with `session` and `route`, inside an event loop."""
         return await self._deliver_async(self._finished(session, route))
 
     def episodes(self) -> pa.Table:

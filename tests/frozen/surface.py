@@ -28,7 +28,7 @@ MODULES = {
     "replaydb.optuna": "optuna",
 }
 _PUBLIC_DUNDERS = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__"}
-_NOT_BUILT_BY_USERS = {
+NOT_BUILT_BY_USERS = {
     "Batch",
     "Buffer",
     "EpisodeWriter",
@@ -51,7 +51,7 @@ def _signature(function):
 def _members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("replaydb")]
     for name in sorted({name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ()))}):
-        if name == "__init__" and cls.__name__ not in _NOT_BUILT_BY_USERS:
+        if name == "__init__" and cls.__name__ not in NOT_BUILT_BY_USERS:
             yield _signature(cls.__init__)
         elif not name.startswith("_") or name in _PUBLIC_DUNDERS:
             member = getattr(cls, name, None)

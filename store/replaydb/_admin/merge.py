@@ -20,11 +20,26 @@ def merge(
     out: str | os.PathLike[str], stores: Iterable[str | os.PathLike[str]], *, partial: bool = False,
     first_state: bool = False, memory_limit: Size = DEFAULT_MEMORY_LIMIT,
 ) -> list[Stats]:  # fmt: skip
-    """Write a new store that holds all of several closed ones, and return its totals. A folder means its shards.
+    """Write a new store that holds all of several closed ones, and return the totals of its collections.
 
-    Collections of one name become one, and their limits add up. A conflict is refused by name, and nothing is
-    written. `partial` allows a sharded store to lack some shards. With `first_state`, a key of `db.state` that
-    has several values keeps that of the store listed first.
+    Collections of one name become one, and their limits add up.
+
+    >>> db.buffer("steps").add({"reward": 1.0}) > 0
+    True
+    >>> db.backup("a.duckdb")
+    >>> [stats.rows for stats in replaydb.merge("all.duckdb", ["a.duckdb"])]
+    [1]
+
+    Args:
+        out: The path of the new store.
+        stores: The paths of the stores to merge. A folder stands for the shards in it.
+        partial: Whether a sharded store may lack some of its shards.
+        first_state: Whether a key of `db.state` that has several values keeps that of the store listed first.
+        memory_limit: The memory that the merge may use.
+
+    Raises:
+        InvalidInput: If the stores conflict. The message names the conflict, and nothing is written.
+        Busy: If one of them is open.
     """
     if isinstance(stores, str | bytes) or not isinstance(stores, Iterable):
         raise InvalidType(f"stores must be a list of paths, even for one; got {arguments.brief(stores)}.")

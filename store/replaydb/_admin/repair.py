@@ -13,17 +13,31 @@ from replaydb._protocol import DEFAULT_MEMORY_LIMIT, Flush
 
 @dataclass(frozen=True)
 class Repair:
-    """What `repair` did."""
+    """What `repair` did.
 
-    copy: Path | None  # the folder that holds the files as they were; None if nothing was damaged
-    kept_bytes: int = 0  # of the write-ahead log: the commits before the damage
-    dropped_bytes: int = 0  # the damaged commit and all later ones
+    Attributes:
+        copy: The folder that holds the files as they were, or None if nothing was damaged.
+        kept_bytes: The size of the logged commits before the damage.
+        dropped_bytes: The size of the damaged commit and all later ones, which are lost.
+    """
+
+    copy: Path | None
+    kept_bytes: int = 0
+    dropped_bytes: int = 0
 
 
 def repair(path: str | os.PathLike[str]) -> Repair:
-    """Make a store with a damaged write-ahead log open again, by dropping the log from the damage on.
+    """Make the store at `path` open again after damage to one of its logs, by dropping the log from there on.
 
-    The file and its log are first copied to a folder beside them.
+    The file and its logs are first copied to a folder beside them. A sound store is left as it is.
+
+    >>> db.backup("sound.duckdb")
+    >>> replaydb.repair("sound.duckdb")
+    Repair(copy=None, kept_bytes=0, dropped_bytes=0)
+
+    Raises:
+        Busy: If the store is open.
+        BadFile: If the damage is in the file itself. Nothing is changed.
     """
     from replaydb._engine.maintenance import repair as repairing
 
@@ -36,7 +50,15 @@ def repair(path: str | os.PathLike[str]) -> Repair:
 
 
 def upgrade(path: str | os.PathLike[str]) -> None:
-    """Bring an existing store to this release's format. Opening it for writing does the same."""
+    """Bring the store at `path` to this release's format. Opening it for writing does the same.
+
+    >>> db.backup("old.duckdb")
+    >>> replaydb.upgrade("old.duckdb")
+
+    Raises:
+        FileMissing: If there is no such file.
+        BadFile: If it is not a store, or comes from a newer release.
+    """
     address = LocalAddress(False, resolved(path), parse_size("memory_limit", DEFAULT_MEMORY_LIMIT))
     connection = address.connect(create=False)
     try:

@@ -47,7 +47,11 @@ class Collection:
         return cls(process_hooks.connection_for(address), name, None)
 
     def stats(self) -> p.Stats:
-        """The totals, as of now."""
+        """The collection's totals, as of now.
+
+        >>> db.buffer("steps", capacity=10).stats().capacity
+        10
+        """
         return self._connection.call(p.GetStats(self.name))
 
     def __len__(self) -> int:
@@ -58,7 +62,11 @@ class Collection:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """The fields so far, in the form that `fields=` takes."""
+        """The fields so far, in the form that the setting `fields` takes.
+
+        >>> db.buffer("steps", fields={"obs": ("float32", (4,))}).fields
+        {'obs': Field(dtype='float32', shape=(4,), compress=False)}
+        """
         self._encoder.refresh()
         python_types = {"text": str, "bytes": bytes}
         return nest(
@@ -72,24 +80,59 @@ class Collection:
         return self._encoder.current().description.sql_name
 
     def flush(self) -> None:
-        """Return once everything written through this store is committed."""
+        """Return once everything written through this store is committed. It is the same as `Store.flush`."""
         self._connection.flush()
 
     def clear(self) -> None:
-        """Delete every row. Settings, fields, the ledger and the record of episodes and evictions stay."""
+        """Delete every row. Settings, fields, a search's history and the record of episodes and evictions stay.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2]})
+        >>> steps.clear()
+        >>> len(steps)
+        0
+        """
         self._connection.call(p.Clear(self.name))
 
     def ids(self, where: str | None = None, params: Params = None) -> Array:
-        """The ids of the rows held now, or of those that a SQL condition selects, in order of arrival."""
+        """The ids of the rows held now, in order of arrival, or of those that meet the SQL condition `where`.
+
+        `params` fills the condition's `?` or `$name`. A wrong condition raises QueryFailed, here as in every call.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2, 3]})
+        >>> len(steps.ids("x > ?", [1]))
+        2
+        """
         return from_bytes(self._connection.call(p.ListIds(self.name, filter_of(where, params))), "int64").copy()
 
     def get(self, ids: ArrayLike, *, skip_missing: bool = False) -> Batch:
-        """These rows, in the order asked. An id that is not held raises NotFound unless `skip_missing`."""
+        """The rows with these `ids`, in the order asked.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2, 3]})
+        >>> steps.get(ids[::-1])["x"]
+        array([3, 2, 1])
+
+        Raises:
+            NotFound: If an id is not held, unless `skip_missing` is set.
+        """
         request = p.Get(self.name, arguments.id_array(ids).tobytes(), bool(skip_missing))
         return self._batch(self._connection.call(request))
 
     def batches(self, n: int, rng: Rng = None, *, where: str | None = None, params: Params = None) -> Iterator[Batch]:
-        """One shuffled pass over the rows held now, `n` at a time. Rows evicted meanwhile are skipped."""
+        """Make one shuffled pass over the rows held now. Rows that are evicted meanwhile are skipped.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": range(5)})
+        >>> [len(batch) for batch in steps.batches(2, rng=0)]
+        [2, 2, 1]
+
+        Args:
+            n: The number of rows in a batch.
+            rng: A seed or a numpy Generator.
+            where, params: A SQL condition that the rows must meet.
+        """
         n = arguments.whole("n", n, 1)
         return self._in_batches(arguments.generator(rng).permutation(self.ids(where, params)), n)
 
@@ -109,9 +152,18 @@ class Collection:
             yield from batch.rows()
 
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """Set priorities, one for each id or one for all. Returns how many ids were still held.
+        """Set the priorities by which `sample(prioritized=True)` draws, and return how many of the ids were held.
 
-        If an id is repeated its last priority holds. A row with priority 0 is not drawn, unless all have 0.
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2]})
+        >>> steps.set_priorities(ids, [0.0, 5.0])
+        2
+        >>> steps.sample(3, prioritized=True)["x"]
+        array([2, 2, 2])
+
+        Args:
+            ids: An array of any shape. Those that are not held are skipped, and a repeated one keeps its last value.
+            priorities: A number from 0 to 1e30 for each id, or one for all. A row with 0 is drawn only if all have 0.
         """
         ids = arguments.id_array(ids, any_shape=True)
         values = checked_priorities(priorities, ids.size)
@@ -128,7 +180,15 @@ class Collection:
         return len(self) > 0 and self._connection.call(p.AwaitRows(self.name, 0)) is None
 
     def wait(self, min_size: int | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
-        """Wait until there are `min_size` rows: by default, those of the setting, and at least one."""
+        """Wait until there are `min_size` rows. By default that is the setting of the same name, and at least one.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": range(100)})
+        >>> steps.wait(100, timeout=60)
+
+        Raises:
+            Timeout: If there are fewer after `timeout` seconds.
+        """
         wanted = max(self._encoder.current().settings.min_size, 1) if min_size is None else min_size
         size = arguments.whole("min_size", wanted)
         wait_for(self.name, timeout, lambda left: self._connection.call(p.AwaitRows(self.name, left, size)))

@@ -33,12 +33,14 @@ class Editable(Collection):
         The rows keep their ids, order, priorities and other fields. Other processes see the change at once,
         and it commits within a second. In an episode set, the reward, the action and extra fields can change.
 
-            buffer.update(batch.ids, {"reward": rewards})
-            episodes.update(batch.step_ids, {"latent": latents})  # shaped (16, 64) and (16, 64, 512)
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2]})
+        >>> steps.update(ids, {"reward": [0.5, 1.5]})
+        2
 
         Args:
-            ids: One id, or an array of any shape. Those that are not held are skipped, and of an id that is
-                repeated the last values hold.
+            ids: One id, or an array of any shape, such as `batch.step_ids`. Those that are not held are skipped,
+                and a repeated one keeps its last values.
             columns: For each field, values that start with the shape of `ids`, or one number or text for all.
                 None makes a value absent. A field may be new.
 
@@ -72,7 +74,10 @@ class Editable(Collection):
         Rows that belong together go together: all the steps of an episode with its record in `meta.episodes`,
         or all the rows of a group.
 
-            buffer.delete(where="version < ?", params=[3])
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"version": [1, 2, 3]})
+        >>> steps.delete(where="version < ?", params=[3])
+        2
 
         Args:
             ids: Rows' ids, or in an episode set those of steps or episodes. Those that are not held are skipped.

@@ -8,16 +8,28 @@ Progress = Callable[[int, int], object]  # given the rows done and their total
 
 @dataclass(frozen=True)
 class Imported:
-    """What `Store.import_file` did."""
+    """What `Store.import_file` did.
+
+    Attributes:
+        name, kind: The collection that was filled: a "buffer", a "search", "episodes" or a "study".
+        read: The number of rows in the file.
+        kept: How many of them the collection holds now.
+        evicted: How many rows, old or new, the collection's limits pushed out.
+        failed: How many trials had no score, and so went to the history alone.
+        skipped: How many rows were unfinished trials, had no action, or were the worse of a repeated action.
+        already: Whether the file had been imported before, so that nothing was changed.
+        notes: Each choice that was made in reading the file.
+        episodes: In an episode set, how many episodes the rows make up.
+    """
 
     name: str
-    kind: str  # "buffer", "search", "episodes" or "study"
-    read: int  # the rows in the file
-    kept: int = 0  # those of them that the collection holds now
-    evicted: int = 0  # rows, old or new, that the collection's limits pushed out
-    failed: int = 0  # trials with no score, which go to the ledger alone
-    skipped: int = 0  # unfinished trials, rows without an action, and the worse of a repeated action's rows
-    already: bool = False  # the file had been imported before, so nothing was changed
-    notes: tuple[str, ...] = ()  # each choice that was made in reading the file
+    kind: str
+    read: int
+    kept: int = 0
+    evicted: int = 0
+    failed: int = 0
+    skipped: int = 0
+    already: bool = False
+    notes: tuple[str, ...] = ()
     _: KW_ONLY
-    episodes: int = 0  # those that the rows make up, in an episode set
+    episodes: int = 0

@@ -24,15 +24,28 @@ def open(
     in_process: bool = False, *, token: str | os.PathLike[str] | None = None,
     tls: bool | str | os.PathLike[str] | None = None, reconnect: float | None = RECONNECT_SECONDS,
 ) -> Store:  # fmt: skip
-    """Open a store, creating it or upgrading its format unless `readonly`.
+    """Open a store. Unless `readonly` is set, this creates the file or upgrades its format as needed.
 
-    Any number of processes may open one path: they share an owner process, which the first of them starts
-    and whose `memory_limit` it sets. With `in_process`, the caller holds the file alone.
+    Any number of processes may open one path. They share an owner process, which the first of them starts.
 
-    "replaydb://host:port" opens a store that `replaydb serve` holds, and only that uses the last three options.
-    `token` is its token, or the Path of a file that holds it. `tls` is the path of a certificate to trust,
-    True for the system's authorities, or False for plain text; by default only loopback is plain.
-    `reconnect` is how many seconds a call waits for a server that has gone away.
+    >>> with replaydb.open("run.duckdb") as store:
+    ...     store.state["step"] = 100
+
+    Args:
+        path: The store's file, or "replaydb://host:port" for a store that `replaydb serve` holds.
+        readonly: Whether to refuse every write. Reads then do not count as use for eviction.
+        memory_limit: The owner's memory, in bytes or as text such as "2GiB". The first opener sets it.
+        in_process: Whether to run the engine in this process, which then holds the file alone.
+        token: For a served store, its token, or the Path of a file that holds it.
+        tls: For a served store, the path of a certificate to trust, True for the system's authorities, or False
+            for plain text. By default only loopback is plain.
+        reconnect: For a served store, how many seconds a call waits for a server that has gone away.
+
+    Raises:
+        FileMissing: If the folder does not exist, or `readonly` is set and the file does not.
+        BadFile: If the file is not a store, is damaged, or comes from a newer release.
+        Busy: If another program holds the file.
+        ConnectionFailed: If the owner or the server cannot be reached.
     """
     readonly, in_process = arguments.flag("readonly", readonly), arguments.flag("in_process", in_process)
     limit = memory_bytes(memory_limit)

@@ -24,14 +24,25 @@ _OWN_NAMES = {"action", *(spec.path[0] for spec in OWN_FIELDS["search"])}
 
 @dataclass(frozen=True)
 class Result:
-    """A score, the fields to store with it, and entries of `db.state` to commit in the same transaction."""
+    """A score with what to store beside it. An evaluation may return one, and `Search.lookup` does.
 
-    score: Any  # a number or, to record in a search with objectives, a dict of them
+    >>> search = db.search("tuning")
+    >>> search.evaluate("a", lambda action: replaydb.Result(0.9, {"note": "fine"}, state={"round": 1}))
+    0.9
+
+    Attributes:
+        score: A number or, to record in a search with objectives, a dict of them.
+        fields: A dict of values to store with it.
+        state: A dict of entries of `db.state` to commit in the same transaction.
+    """
+
+    score: Any
     fields: Fields = None
     state: Fields = None
 
     @property
     def status(self) -> Literal["done", "failed"]:
+        """It is "failed" if the score, or any objective, is NaN, and otherwise "done"."""
         scores = self.score.values() if isinstance(self.score, Mapping) else [self.score]
         return "failed" if any(math.isnan(score_of(score)) for score in scores) else "done"
 

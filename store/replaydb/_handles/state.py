@@ -13,10 +13,14 @@ from replaydb._handles.results import encoded_state
 
 
 class State(MutableMapping[str, Any]):
-    """A durable mapping from text to JSON-like values, bytes, numpy arrays and Generators.
+    """`db.state`: a durable dict for what a run needs to resume.
 
-    Each assignment, and each `update` as a whole, returns after its commit. Reads return copies, so assign
-    a changed value again.
+    Keys are text. Values are JSON-like values, bytes, tuples, numpy arrays and Generators, and anything else raises
+    InvalidType. An assignment returns after its commit. A read returns a copy, so assign a changed value again.
+
+    >>> db.state["step"] = db.state.get("step", 0) + 1
+    >>> db.state["step"]
+    1
     """
 
     def __init__(self, connection: Connection, scope: str = p.USER_STATE) -> None:
@@ -35,6 +39,10 @@ class State(MutableMapping[str, Any]):
         self._connection.call(p.SetState(self._scope, {key: None}))
 
     def update(self, other: Any = (), /, **named: Any) -> None:
+        """Set the keys of `other` and those that are `named`, in one commit, so that a crash keeps all or none.
+
+        >>> db.state.update(step=10, rng=np.random.default_rng(0))
+        """
         self._connection.call(p.SetState(self._scope, encoded_state(dict(other, **named))))
 
     def __iter__(self) -> Iterator[str]:

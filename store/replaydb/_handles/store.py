@@ -40,10 +40,17 @@ _HANDLES: dict[str, type[Buffer | Search | Episodes]] = {"buffer": Buffer, "sear
 
 
 class Store:
-    """Get one from `replaydb.open`. It is a context manager, and a mapping from names to collections.
+    """One file of named collections, with a durable `state` and SQL over them all. Get one from `replaydb.open`.
 
-    In `buffer`, `search` and `episodes`, a setting that is omitted (`...`) keeps its stored value, and None
-    removes a limit. docs/api.md lists the settings and the values that a new collection starts with.
+    It is a context manager that closes on the way out, and it reads like a mapping from names to collections.
+    Threads may share it, and it may be pickled or inherited by a fork.
+
+    A collection's settings are stored with it. In `buffer`, `search` and `episodes`, a setting that is omitted
+    keeps its stored value, a new limit applies at once, and None removes a limit.
+
+    >>> steps = db.buffer("steps", capacity=1000)
+    >>> list(db), db["steps"].stats().capacity
+    (['steps'], 1000)
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -65,7 +72,34 @@ class Store:
         pool_capacity: int | Omitted | None = ..., group_by: str | Omitted = ..., group_size: int | Omitted = ...,
         niche: Niche | Omitted | None = ...,
     ) -> Buffer:  # fmt: skip
-        """Open or create a buffer: rows of named fields, held within a budget in bytes or a capacity in rows."""
+        """Open or create the buffer `name`, which holds rows of named fields within its limits.
+
+        >>> steps = db.buffer("steps", budget="100MB", evict="fifo", fields={"obs": ("float32", (4,))})
+
+        Args:
+            budget, capacity: The limit in bytes, or as text such as "2GiB", and the limit in rows. None at first.
+            evict: Which rows go first at a limit: "lru" (at first), "fifo" or "worst". With "none", writers wait.
+            score, goal: The field that ranks the rows, and whether "max" (at first) or "min" is best.
+            keep_best: How many of the best rows are evicted last. It is 0 at first.
+            niche: A field, or a list of fields, within each value of which `keep_best` holds.
+            fields: A dtype, a (dtype, shape) pair, "json" or a `Field` for each name, or just a list of names.
+                Without it, fields are learned from the rows.
+            only: The names to keep from each row.
+            alpha: The exponent of priorities in a prioritized sample. It is 0.6 at first.
+            min_size: How many rows `sample` waits for.
+            samples_per_insert, tolerance: A rate limit, under which samplers and writers wait for each other, and
+                its slack in sampled rows.
+            pool_capacity: The most rows that each pool of `stage` holds.
+            group_by, group_size: The field that names a row's group, and the number of rows in a complete group.
+            embedding: The field that `nearest` searches. Each of its vectors also gets a small code.
+            bits, quantize_prod: The code's bits for each dimension (4 at first) and its kind, as in `Quantizer`.
+            keep_exact: Whether the exact vector is stored beside its code. It is at first.
+            keep_codes, max_codes: The share of the budget (0.25 at first), and the number, of evicted rows' codes.
+
+        Raises:
+            InvalidInput: If the name belongs to another kind of collection, or a change of setting would change
+                the meaning of the stored rows.
+        """
         return Buffer(self._connection, name, self._open("buffer", locals()))
 
     def search(
@@ -78,10 +112,29 @@ class Store:
         keep_codes: float | Omitted = ..., max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
         history: Literal["brief", "standard", "full"] | Omitted = ..., niche: Niche | Omitted | None = ...,
     ) -> Search:  # fmt: skip
-        """Open or create a search: scored actions, with a ledger that outlives their eviction.
+        """Open or create the search `name`, which holds scored actions and pays for each only once.
 
-        A `goal` such as {"loss": "min", "ms": "min"} gives it several objectives. `history` says how much of each
-        result outlives eviction. `niche` names the fields within each value of which `keep_best` holds.
+        Its history has every result. Its pool has those that fit the limits, whole, and is what is sampled.
+
+        >>> tuning = db.search("tuning", goal="min", capacity=1000)
+        >>> models = db.search("models", goal={"loss": "min", "ms": "min"})
+
+        Args:
+            goal: Whether "max" (at first) or "min" is best, or a dict that says so for each of several objectives.
+            reference: The best achievable score. It gives each result a rank, which is 1 at that score.
+            keep_best: How many of the best results are evicted last. It is 10 at first.
+            niche: A field, or a list of fields, within each value of which `keep_best` holds.
+            history: What outlives eviction. "standard" (at first) keeps actions of up to 64 KiB and small fields,
+                "full" keeps everything, and "brief" keeps scores and actions of up to 1 KiB.
+            window: How many on-policy records are kept for `recent` and `baseline`. It is 200 at first.
+            max_attempts: How many workers may die on one action before it is given up. In the queue, failures
+                count too. It is 5 at first.
+            budget, capacity, evict, fields, alpha: As in `buffer`, for the pool.
+            embedding, bits, keep_exact, keep_codes, max_codes, quantize_prod: As in `buffer`.
+
+        Raises:
+            InvalidInput: If the name belongs to another kind of collection, or a change of setting would change
+                the meaning of the stored results.
         """
         return Search(self._connection, name, self._open("search", locals()))
 
@@ -91,7 +144,19 @@ class Store:
         min_size: int | Omitted = ..., samples_per_insert: float | Omitted | None = ...,
         tolerance: float | Omitted = ...,
     ) -> Episodes:  # fmt: skip
-        """Open or create an episode set: trajectories in which each observation is stored once."""
+        """Open or create the episode set `name`, which holds trajectories and stores each observation once.
+
+        >>> atari = db.episodes("atari", capacity=1_000_000, frame_stack=4)
+
+        Args:
+            budget, capacity: The limits in bytes and in steps. The oldest steps are evicted first.
+            frame_stack, stack_axis: How many frames each observation stacks, and along which axis. Each frame is
+                then stored once. They are 1 and 0 at first.
+            alpha, min_size, samples_per_insert, tolerance: As in `buffer`.
+
+        Raises:
+            InvalidInput: If the name belongs to another kind of collection, or the stacking would change.
+        """
         return Episodes(self._connection, name, self._open("episodes", locals()))
 
     def _open(self, kind: settings.Kind, given: dict[str, Any]) -> p.Description:
@@ -104,7 +169,7 @@ class Store:
         return self._connection.call(p.Open(name, kind, settings.checked(changes), declared))
 
     def __getitem__(self, name: str) -> Buffer | Search | Episodes:
-        """The existing collection of that name, whatever its kind."""
+        """The existing collection of that name. Raises NotFound if there is none, and InvalidInput for a study."""
         description = self._connection.call(p.Open(arguments.label("A collection's name", name)))
         if description.kind == "study":
             raise InvalidInput(
@@ -121,7 +186,12 @@ class Store:
         return name in list(self)
 
     def stats(self) -> list[p.Stats]:
-        """The totals of every collection."""
+        """The totals of every collection, oldest first.
+
+        >>> steps = db.buffer("steps")
+        >>> [(stats.name, stats.rows) for stats in db.stats()]
+        [('steps', 0)]
+        """
         return self._connection.call(p.Summarize()).collections
 
     def _stats_of(self, name: str) -> p.Stats:
@@ -129,18 +199,40 @@ class Store:
         return (StoredStudy.find(self._connection, name) or self[name]).stats()
 
     def drop(self, name: str) -> None:
-        """Delete a collection with all that is recorded of it, a search's ledger included."""
+        """Delete the collection `name` with all that is recorded of it, a search's history included.
+
+        >>> steps = db.buffer("steps")
+        >>> db.drop("steps")
+        >>> "steps" in db
+        False
+
+        Raises:
+            NotFound: If there is no such collection.
+        """
         self._connection.call(p.Drop(name if name == "" else arguments.label("A collection's name", name)))
 
     def sql(
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
         timeout: float | None = SQL_TIMEOUT, spill_limit: Size | None = None,
     ) -> pa.Table:  # fmt: skip
-        """Run one read-only query, in which every collection is a table by its name.
+        """Run one read-only query and return an Arrow table. Every collection is a table by its name.
 
-        `params` fills `?` from a list or `$name` from a dict. `tables` names DataFrames or Arrow tables
-        of the caller's to join. The query is stopped after `timeout` seconds, if it holds up a writer,
-        or if it needs more temporary files than `spill_limit`, by default 256 MiB plus twice the store's size.
+        The schema `history` has every result of each search, and `meta` describes the store.
+
+        >>> ids = db.buffer("steps").extend({"reward": [1.0, 2.0, 6.0]})
+        >>> db.sql("SELECT avg(reward) AS mean FROM steps WHERE reward > ?", [1]).to_pylist()
+        [{'mean': 4.0}]
+
+        Args:
+            query: One statement in DuckDB's SQL.
+            params: A list of values for each `?`, or a dict of values for each `$name`.
+            tables: Data frames or Arrow tables of the caller's, by the names that the query gives them.
+            timeout: The seconds after which it is stopped, or None.
+            spill_limit: The most temporary files that it may need. By default, 256 MiB plus twice the store's size.
+
+        Raises:
+            QueryFailed: If the query is wrong or not allowed, outgrows its limits, or has to give way to a writer.
+            Timeout: If it takes too long.
         """
         return run_query(self._connection, query, params, tables, timeout, spill_limit).read_all()
 
@@ -148,7 +240,14 @@ class Store:
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
         timeout: float | None = SQL_TIMEOUT, spill_limit: Size | None = None,
     ) -> pa.RecordBatchReader:  # fmt: skip
-        """Like `sql`, for results too large for memory. They are spooled, so reading slowly holds nobody up."""
+        """Run a query whose result may be larger than memory, and return a reader of Arrow record batches.
+
+        `query`, `params`, `tables`, `timeout`, `spill_limit` and the errors are those of `sql`. The result waits in
+        a temporary file, so reading it slowly holds nobody up.
+
+        >>> sum(len(batch) for batch in db.sql_batches("FROM range(100000)"))
+        100000
+        """
         return run_query(self._connection, query, params, tables, timeout, spill_limit)
 
     def import_file(
@@ -160,16 +259,31 @@ class Store:
         episodes: bool | None = None, progress: Progress | None = None, study: str | None = None,
         repeats: bool = False,
     ) -> Imported:  # fmt: skip
-        """Load a CSV, TSV, JSON, JSON Lines, Parquet, npz or HDF5 file, or a Minari dataset, all of it or nothing.
+        """Load a file into a collection, all of it or nothing, and return an `Imported` that says what was done.
 
-        With `action`, which names columns, it fills a search, and otherwise a buffer. Of rows with the same
-        action the best is kept or, with `repeats`, each is a draw of the action's mean. A file whose rows the
-        collection already holds is skipped unless `again`.
-        With `episodes`, a file of transitions fills an episode set, as D4RL's and Minari's do unless it is False.
-        `progress` is called with the rows done and their total. docs/import-export.md has the rules.
+        It reads CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, Minari's datasets, and Optuna's own files.
 
-        From Optuna's SQLite or journal file it copies a study, which `study` names if there are several. Only
-        then may `into` be omitted, to keep the study's name.
+        >>> np.savetxt("trials.csv", [[2, 0.7], [4, 0.9]], "%g", ",", header="depth,acc", comments="")
+        >>> db.import_file("trials.csv", "tuning", action="depth", score="acc").kept
+        2
+
+        Args:
+            path: The file, or a Minari dataset's folder or id.
+            into: The collection to fill, which is created if need be. Only a study may omit it, to keep its name.
+            score: The column that ranks the rows.
+            action: The columns that make up an action, such as "lr,depth" or "p_*". With it, a search is filled.
+            repeats: Whether rows with the same action are draws to average. Otherwise the best of them is kept.
+            episodes: Whether the rows are transitions for an episode set, as by default in D4RL and Minari.
+            study: The study to copy from an Optuna SQLite or journal file that has several.
+            goal, budget, capacity, evict: The collection's settings, as in `buffer`.
+            again: Whether to load a file whose rows the collection already holds. Otherwise it is skipped.
+            format, separator, decimal, encoding, header_line: How to read it. Each is worked out unless given.
+            keep_totals: Whether to keep a last row that looks like the totals of the others.
+            progress: A function that is called with the rows done and their total.
+
+        Raises:
+            FileMissing: If there is no such file.
+            InvalidInput: If it cannot be read, or does not fit the collection. Nothing is changed.
         """
         from replaydb._handles.transfer.routes import import_file
 
@@ -183,12 +297,24 @@ class Store:
         self, name: str, path: str | os.PathLike[str], where: str | None = None, params: Params = None, *,
         format: str | None = None, progress: Progress | None = None, history: bool = False,
     ) -> int:  # fmt: skip
-        """Write a collection's rows to a Parquet, CSV, JSON Lines or npz file, and return how many.
+        """Write the rows of the collection `name` to a file, in order of arrival, and return how many.
 
-        They go in order of arrival, in bounded memory, and it does not count as use. The file appears, or
-        is replaced, only once it is complete. With `format="minari"`, an episode set becomes the Minari
-        dataset that has `path` for its id or folder. With `history`, it writes every result of a search, evicted
-        and failed ones included, with the columns of `Search.history`.
+        It runs in bounded memory and does not count as use. The file appears, or is replaced, only once it is whole.
+
+        >>> ids = db.buffer("steps").extend({"reward": [1.0, 2.0, 3.0]})
+        >>> db.export("steps", "good.parquet", "reward > ?", [1])
+        2
+
+        Args:
+            path: A file that ends in .parquet, .csv, .jsonl or .npz, or a Minari dataset's id or folder.
+            where, params: A SQL condition that the rows must meet.
+            format: "parquet", "csv", "jsonl", "npz" or, for an episode set, "minari". By default, the path says.
+            progress: A function that is called with the rows done and their total.
+            history: Whether to write every result of a search, as `Search.history` gives them, and not its pool.
+
+        Raises:
+            NotFound: If there is no such collection.
+            FileMissing: If the file's folder does not exist.
         """
         from replaydb._handles.studies.exporting import export_study
         from replaydb._handles.transfer.exporting import export, export_history
@@ -206,17 +332,33 @@ class Store:
         return export(self[name], file_path(path), where, params, format, progress)
 
     def check(self) -> list[str]:
-        """Recount every total from the file, and list what disagrees. It is empty when the store is sound."""
+        """Recount every total from the file, and list what disagrees. The list is empty when the store is sound.
+
+        >>> db.check()
+        []
+        """
         return self._connection.call(p.Check()).items
 
     def backup(self, path: str | os.PathLike[str]) -> None:
-        """Write a consistent copy of the store to a new file, while the run goes on."""
+        """Write a consistent copy of the store to a new file at `path`, while the run goes on.
+
+        >>> db.backup("copy.duckdb")
+
+        Raises:
+            InvalidInput: If the file exists already.
+            FileMissing: If its folder does not exist.
+        """
         self._connection.call(p.Backup(str(resolved(path))))
 
     def restore(self, path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> None:
         """Go back to a backup, in one transaction, while other processes stay connected. No id is used again.
 
-            db.restore("copy.duckdb", names=["steps"])
+        >>> steps = db.buffer("steps")
+        >>> db.backup("copy.duckdb")
+        >>> ids = steps.extend({"reward": [1.0, 2.0]})
+        >>> db.restore("copy.duckdb", names=["steps"])
+        >>> len(steps)
+        0
 
         Args:
             path: A file from `backup`, or any store that is closed. It is only read.
@@ -225,7 +367,7 @@ class Store:
 
         Raises:
             NotFound: If the backup lacks one of the names. Like any other failure, that changes nothing.
-            Busy: If the backup is open.
+            FileMissing, BadFile, Busy: If the backup does not exist, is not a store, or is open.
         """
         if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
             raise InvalidType(f"names must be a list of collections' names; got {arguments.brief(names)}.")
@@ -247,15 +389,31 @@ class Store:
             seat.leave()
 
     def compact(self) -> None:
-        """Give the file's free space back to the disk. Other calls wait meanwhile, and a kill does no harm."""
+        """Give the file's free space back to the disk. Other calls wait meanwhile, and a kill does no harm.
+
+        >>> db.compact()
+
+        Raises:
+            StorageFailed: If there is no room for a second file. The store is unchanged.
+        """
         self._connection.call(p.Compact())
 
     def flush(self) -> None:
-        """Return once everything written through this store is committed."""
+        """Return once everything written through this store is committed, and so would survive a crash.
+
+        >>> ids = db.buffer("steps").extend({"reward": [1.0]})
+        >>> db.flush()
+
+        Raises:
+            StorageFailed: If the commit fails, as on a full disk.
+        """
         self._connection.flush()
 
     def close(self) -> None:
-        """Commit and disconnect. After the last process's `close`, any DuckDB 2 program can open the file."""
+        """Commit and disconnect. After the last process's `close`, any DuckDB 2 program can open the file.
+
+        Leaving a `with` block and a normal exit both call it. It raises StorageFailed if the commit fails.
+        """
         self._connection.close()
 
     def __enter__(self) -> Self:

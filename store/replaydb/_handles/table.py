@@ -29,13 +29,26 @@ class Table(Collection):
         where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT,
         weight: str | None = None,
     ) -> Batch:  # fmt: skip
-        """Draw `n` rows, uniformly or in proportion to priority ** alpha.
+        """Draw `n` rows at random, and return them with the chance of each draw.
 
-        With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
-        condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
+        >>> search = db.search("tuning")
+        >>> search.record_many(["a", "b"], [0.0, 2.0])
+        >>> search.sample(3, weight="score")["action"].tolist()
+        ['b', 'b', 'b']
 
-        `weight` is a SQL expression, such as "1 / (1 + children)", in proportion to which rows are drawn. A row
-        for which it is 0, NULL or NaN is never drawn. `params` fills the `?` of `weight` and then those of `where`.
+        Args:
+            rng: A seed or a numpy Generator.
+            prioritized: Whether to draw in proportion to priority ** alpha. Otherwise draws are uniform.
+            beta: The exponent of `batch.weights`, which correct the bias of a prioritized draw.
+            replace: Whether a row may be drawn twice. If not, the batch has fewer rows when there are not enough.
+            where: A SQL condition that the rows must meet.
+            weight: A SQL expression in proportion to which rows are drawn. Where it is 0, NULL or NaN, none is.
+            params: The values of the `?` in `weight` and then in `where`.
+            timeout: The seconds to wait for the setting `min_size` and for a rate limit.
+
+        Raises:
+            Empty: If there is no row to draw.
+            Timeout: If the wait takes too long.
         """
         if weight is not None:
             if prioritized:
@@ -47,10 +60,20 @@ class Table(Collection):
         return self._batch(self._draw(self._sample_request(n, rng, prioritized, beta, replace, where, params), timeout))
 
     def top_k(self, k: int, where: str | None = None, params: Params = None, *, by: str | None = None) -> Batch:
-        """The best `k` rows, best first. Ties go to the earlier row; a NaN or absent score is left out.
+        """The best `k` rows held, best first. Ties go to the earlier row, and a NaN or absent score is left out.
 
-        `by` is a SQL expression, such as "score - 0.01 * cost", that stands in for the score, in the goal's
-        direction. `params` fills the `?` of `by` and then those of `where`.
+        >>> search = db.search("tuning")
+        >>> search.record_many(["fast", "slow"], [0.8, 0.9], {"cost": [1, 50]})
+        >>> search.top_k(1)["action"][0], search.top_k(1, by="score - 0.01 * cost")["action"][0]
+        ('slow', 'fast')
+
+        Args:
+            where: A SQL condition that the rows must meet.
+            by: A SQL expression that stands in for the score, in the goal's direction.
+            params: The values of the `?` in `by` and then in `where`.
+
+        Raises:
+            InvalidInput: If a buffer has no setting `score`, and `by` is not given.
         """
         if by is not None:
             count, filter = arguments.whole("k", k), _filter_beside_expression(where, params)
@@ -62,10 +85,13 @@ class Table(Collection):
     def elites(self, k: int = 1) -> Batch:
         """The best `k` rows held of each niche, best first, with the niches in the order of their best rows.
 
-        Ties go to the earlier row. Raises InvalidInput without the setting `niche`.
+        >>> cells = db.search("cells", niche="cell", keep_best=1)
+        >>> cells.record_many(["a", "b", "c"], [1, 2, 3], {"cell": [0, 1, 1]})
+        >>> cells.elites()["action"].tolist()
+        ['c', 'a']
 
-            cells = db.search("cells", niche="cell", keep_best=1)
-            parent = rng.choice(cells.elites()["action"])
+        Raises:
+            InvalidInput: If the collection has no setting `niche`.
         """
         batch = self._batch(self._connection.call(p.Elites(self.name, arguments.whole("k", k))))
         if k and not len(batch) and len(self):  # a misspelt field would otherwise give empty answers for ever
@@ -74,7 +100,13 @@ class Table(Collection):
         return batch
 
     def to_dict(self) -> dict[str, Any]:
-        """All rows as columns, in order of arrival. It does not count as use."""
+        """All rows as a dict of columns, in order of arrival. It does not count as use.
+
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2]})
+        >>> steps.to_dict()
+        {'x': array([1, 2])}
+        """
         return dict(self._batch(self._connection.call(p.Get(self.name, self.ids().tobytes(), True, False))).items())
 
     # These need the setting `embedding`.
@@ -83,12 +115,24 @@ class Table(Collection):
         self, vector: ArrayLike, k: int = 10, *, metric: Metric = "cosine", where: str | None = None,
         params: Params = None, compressed: bool = True,
     ) -> Any:  # fmt: skip
-        """The `k` rows most like a vector as a Batch, best first. A matrix of queries gives a list of Batches.
+        """The `k` rows whose embeddings are most like a vector, as a Batch with the most alike first.
 
-        `batch.similarities` holds the cosine, the inner product ("ip") or minus the distance ("l2"). It is
-        exact where the exact vector is kept, and estimated from the code elsewhere. `batch.compressed` marks
-        evicted rows, of which only the id, score, decoded vector and a search's action are left. They are left
-        out with `compressed=False`, and with `where`, since the fields that it would test are gone.
+        `batch.similarities` is exact where the exact vector is kept, and estimated from its code elsewhere.
+
+        >>> notes = db.buffer("notes", embedding="vector")
+        >>> ids = notes.extend({"text": ["east", "north"], "vector": np.eye(2)})
+        >>> notes.nearest([0.1, 0.9], k=1)["text"][0]
+        'north'
+
+        Args:
+            vector: One vector. A matrix with one in each row gives a list of Batches.
+            metric: "cosine", "ip" for the inner product, or "l2" for minus the distance.
+            where, params: A SQL condition that the rows must meet. Evicted rows are then left out.
+            compressed: Whether to include evicted rows whose code is still held. `batch.compressed` marks them,
+                and they have only their id, score, decoded vector and a search's action.
+
+        Raises:
+            InvalidInput: If the collection has no setting `embedding`, or the vector has another length.
         """
         return self._similarity().nearest(vector, k, metric, where, params, compressed)
 
@@ -98,8 +142,13 @@ class Table(Collection):
     ) -> Batch | None:  # fmt: skip
         """The nearest row as a Batch of one if its similarity is at least `threshold`, and otherwise None.
 
-        `threshold` is 0.99 for the cosine unless given. The other options are those of `nearest`,
-        so for "l2" a distance of at most 0.1 is a threshold of -0.1.
+        `threshold` is 0.99 for the cosine, and must be given for another metric. For "l2", a distance of at most
+        0.1 is a threshold of -0.1. `vector`, `metric`, `where`, `params` and `compressed` are as in `nearest`.
+
+        >>> notes = db.buffer("notes", embedding="vector")
+        >>> ids = notes.extend({"text": ["east", "north"], "vector": np.eye(2)})
+        >>> notes.near_duplicate([1, 0.01])["text"][0], notes.near_duplicate([1, 1])
+        ('east', None)
         """
         return self._similarity().near_duplicate(vector, threshold, metric, where, params, compressed)
 
@@ -107,11 +156,24 @@ class Table(Collection):
         self, k: int, diversity: float = 0.5, *, candidates: int | None = None, where: str | None = None,
         params: Params = None,
     ) -> Batch:  # fmt: skip
-        """`k` good rows that are unlike each other, in the order picked, from the best `candidates` rows.
+        """Pick `k` good rows whose embeddings are unlike each other, and return them in the order picked.
 
-        The best row comes first. Each later one has the greatest `(1 - diversity) * merit - diversity *
-        closeness`, where merit maps the candidates' scores onto [0, 1] and closeness is the highest cosine with
-        an earlier pick. There are max(200, 20 * k) candidates unless given. One with no embedding is left out.
+        The best row comes first. Each later one has the greatest `(1 - diversity) * merit - diversity * closeness`,
+        where merit maps the candidates' scores onto [0, 1] and closeness is the highest cosine with an earlier pick.
+
+        >>> ideas = db.buffer("ideas", score="score", embedding="vector")
+        >>> ids = ideas.extend({"score": [3, 2, 1], "vector": [[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]]})
+        >>> ideas.diverse_top_k(2)["score"]
+        array([3, 1])
+
+        Args:
+            diversity: From 0, which gives the best rows, to 1.
+            candidates: How many of the best rows to pick from, by default max(200, 20 * k). Those with no embedding
+                are left out.
+            where, params: A SQL condition that the rows must meet.
+
+        Raises:
+            InvalidInput: If the collection lacks the setting `embedding` or `score`.
         """
         return self._similarity().diverse_top_k(k, diversity, candidates, where, params)
 

@@ -20,27 +20,42 @@ class Description(Message):
 
 
 class Stats(Message):
-    """A collection's totals."""
+    """A collection's totals, from its `stats()`.
+
+    Attributes:
+        name, kind: The collection: a "buffer", a "search", "episodes" or a "study".
+        rows, bytes: The rows or steps held now, and the bytes that the budget counts.
+        budget, capacity: Its limits in bytes and in rows, or None.
+        evicted: The rows evicted over its whole life.
+        compressed, codes_dropped: The evicted rows whose embedding's code is still held, and those whose is not.
+        staged, staged_dropped: The rows that wait for `refresh`, and those that `pool_capacity` pushed out.
+        evaluated, ledger_bytes: The actions of a search that have a result, and the size of its record of them.
+        best: The best score among the results that stand, evicted or not.
+        running, queued: The evaluations under way, and the actions in the queue.
+        episodes: The episodes ever begun, less those deleted.
+        fits, fit_bytes: How often the embedding's codes were fitted to the data, and what that takes, which is
+            outside the budget.
+    """
 
     name: str
     kind: str
-    rows: int  # held now; for episodes, the steps
-    bytes: int  # what the budget counts
+    rows: int
+    bytes: int
     budget: int | None
     capacity: int | None
-    evicted: int  # over the collection's whole life
-    compressed: int = 0  # evicted rows whose embedding code is still held
+    evicted: int
+    compressed: int = 0
     codes_dropped: int = 0
     staged: int = 0
     staged_dropped: int = 0
-    evaluated: int = 0  # distinct actions in the ledger
+    evaluated: int = 0
     ledger_bytes: int = 0
-    best: float | None = None  # a search's best score ever
+    best: float | None = None
     running: int = 0
     queued: int = 0
     episodes: int = 0
-    fits: int = 0  # how many the embedding codes have learnt
-    fit_bytes: int = 0  # those, and the sample for the next; outside the budget
+    fits: int = 0
+    fit_bytes: int = 0
 
 
 class Summary(Message):

@@ -24,14 +24,24 @@ _STEP, _EMBEDDING = "step", "embedding"
 
 
 class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
-    """Store a snapshot of each step in the buffer `name` of `db`, which is `self.memory`, within `budget`.
+    """A wrapper that stores a snapshot of each step of `env` within a `budget`, and reports it in `info["memory"]`.
 
-    In "quant" mode old snapshots shrink to their embedding's code, and in "baseline" mode they are dropped.
-    The last `keep_last` (3 and 10 by default) go last. When even those do not fit, the reward loses `penalty`.
+    >>> import gymnasium
+    >>> env = replaydb.gym.MemoryBounded(gymnasium.make("CartPole-v1"), db, "10kB")
+    >>> obs, info = env.reset()
+    >>> outcome = env.step(0)
+    >>> len(env.memory)
+    1
 
-    `snapshot(obs, info)` gives the fields to store; by default they are `obs`, `action` and `reward`.
-    `embed(obs, info)` gives a vector or None; by default it is the `embedding` of the info or the observation.
-    `reset` clears the history unless `keep_history` is set, here or in its options.
+    Args:
+        db, name: The store, and the name of the buffer. The attribute `memory` is that buffer.
+        mode: In "quant" old snapshots shrink to their embedding's code, and in "baseline" they are dropped.
+        embed: `embed(obs, info)` gives a vector or None. By default it is the info's or observation's `embedding`.
+        snapshot: `snapshot(obs, info)` gives the fields to store. By default they are `obs`, `action` and `reward`.
+        keep_last: How many of the latest snapshots go last. By default, 3 in "quant" and 10 in "baseline".
+        penalty: What the reward loses when even those do not fit.
+        keep_history: Whether the snapshots outlive `reset`, whose options may say so too.
+        bits, max_codes, quantize_prod: As in `Store.buffer`.
     """
 
     def __init__(

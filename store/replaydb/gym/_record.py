@@ -63,9 +63,19 @@ def _info_keys(info: Iterable[str]) -> tuple[str, ...]:
 
 
 class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
-    """Write every transition of one environment to `episodes`, and change nothing that it returns.
+    """A wrapper that writes every transition of `env` to an episode set, and changes nothing that it returns.
 
-    `info` lists the keys of each step's info to keep as fields. `timeout` bounds the wait for a rate limit.
+    >>> import gymnasium
+    >>> with replaydb.gym.RecordEpisodes(gymnasium.make("CartPole-v1"), db.episodes("cartpole")) as env:
+    ...     obs, info = env.reset()
+    ...     outcome = env.step(0)
+    >>> len(db["cartpole"])
+    1
+
+    Args:
+        episodes, stream: The episode set, and the name of this environment in it.
+        info: The keys of each step's info to keep as fields.
+        timeout: The seconds that a step waits for a rate limit, before it raises Timeout.
     """
 
     def __init__(
@@ -111,7 +121,18 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
 
 
 class RecordVectorEpisodes(VectorWrapper):
-    """`RecordEpisodes` for a vector environment in any autoreset mode. Its streams are `env-0`, `env-1`..."""
+    """A wrapper that writes every transition of the vector environment `env`, in any autoreset mode.
+
+    `episodes`, `info` and `timeout` are as in `RecordEpisodes`. The streams are named `stream` with "-0", "-1"...
+
+    >>> import gymnasium
+    >>> envs = replaydb.gym.RecordVectorEpisodes(gymnasium.make_vec("CartPole-v1", 4), db.episodes("cartpole"))
+    >>> obs, infos = envs.reset()
+    >>> outcome = envs.step(np.zeros(4, int))
+    >>> envs.close()
+    >>> len(db["cartpole"])
+    4
+    """
 
     def __init__(
         self, env: VectorEnv[Any, Any, Any], episodes: Episodes, stream: str = "env", *, info: Iterable[str] = (),
@@ -176,7 +197,7 @@ class RecordVectorEpisodes(VectorWrapper):
         return obs, rewards, terminated, truncated, infos
 
     def close(self, **options: Any) -> None:
-        """Mark the open episodes as interrupted, and close the environments. The store stays open."""
+        """Mark the open episodes as interrupted, and close the environments with `options`. The store stays open."""
         try:
             for stream in self._streams:
                 stream.interrupt()

@@ -34,16 +34,21 @@ _logger = optuna.logging.get_logger("optuna.storages.replaydb")
 class Storage(BaseStorage):
     """Keeps Optuna's studies in a store, which any number of processes and threads may share.
 
-        study = optuna.create_study(storage=Storage("run.duckdb"), study_name="tuning", load_if_exists=True)
+    Each study is a view in SQL by its name. Choices and attributes must be JSON values or numpy's, and anything else
+    raises InvalidType.
 
-    `store` is a path, a replaydb:// address or an open Store. Other options, such as `token` or `readonly`, go to
-    `replaydb.open`, and it raises what that does.
+    >>> import optuna
+    >>> study = optuna.create_study(storage=replaydb.optuna.Storage(db), study_name="tuning", load_if_exists=True)
+    >>> study.optimize(lambda trial: trial.suggest_float("x", -1, 1) ** 2, n_trials=5)
+    >>> db.sql("SELECT count(x) AS trials FROM tuning").to_pylist()
+    [{'trials': 5}]
 
-    A trial that `study.optimize` is running fails if its process dies. Its parameters are then enqueued again, up
-    to `retries` times. A trial from `study.ask()` outlives its process, so that another can tell it, unless
-    `fail_asked` is set.
-
-    Choices and attributes must be JSON values or numpy's; anything else raises InvalidType.
+    Args:
+        store: A path, a replaydb:// address or an open Store.
+        retries: A trial that `study.optimize` is running fails if its process dies. Its parameters are then enqueued
+            again, up to this many times.
+        fail_asked: Whether a trial from `study.ask()` fails with its process too. Otherwise another can tell it.
+        options: Those of `replaydb.open`, such as `token` or `readonly`. It raises what that does.
     """
 
     def __init__(

@@ -45,12 +45,21 @@ def open(
     shards: int | None = None, nodes: Sequence[str] | None = None, lease: float = 60.0,
     reconnect: float | None = RECONNECT_SECONDS,
 ) -> Store:  # fmt: skip
-    """Open a sharded store on the Ray cluster that this process has joined. It has the API of `replaydb.open`.
+    """Open a sharded store on the Ray cluster that this process has joined. It gives an ordinary `Store`.
 
-    `folder` is where each node keeps its shards, on its own disk. Giving `shards` creates the store if there
-    has never been one there, spread over `nodes` (Ray's node ids; by default, all). The first opener sets each shard's
-    `memory_limit`, and the `lease`: the seconds of silence after which a client on another host loses its claims.
-    `reconnect` is how many seconds a call waits for a shard that has gone away.
+    >>> store = replaydb.ray.open("/local/run", shards=8)  # doctest: +SKIP
+
+    Args:
+        folder: Where each node keeps its shards, on its own disk.
+        readonly: Whether to refuse every write.
+        memory_limit: The memory of each shard. The first opener sets it.
+        shards: How many shards to make, if there has never been a store there. Omit it to resume.
+        nodes: Ray's ids of the nodes over which a new store is spread. By default, all.
+        lease: The seconds of silence after which a client on another host loses its claims. The first opener sets it.
+        reconnect: How many seconds a call waits for a shard that has gone away.
+
+    Raises:
+        ConnectionFailed: If Ray is not initialized, or a shard cannot be reached.
     """
     readonly, path, memory = arguments.flag("readonly", readonly), str(resolved(folder)), memory_bytes(memory_limit)
     wanted = None if shards is None else arguments.whole("shards", shards, 1, MAX_SHARDS)

@@ -38,15 +38,22 @@ _ROUNDING = 1e-4  # by which a scaled action may lie outside [-1, 1]
 
 
 class ReplayBuffer(SavedBuffer):
-    """Give it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": "run.duckdb"}`.
+    """Stable-Baselines3's replay buffer on a store, so that its transitions outlive the process.
 
     It stands in for the stock ReplayBuffer, DictReplayBuffer and, given `n_steps`, NStepReplayBuffer. The file
     is opened at first use, and what the episode set `name` already holds is kept.
 
+    >>> from stable_baselines3 import DQN
+    >>> buffer = {"replay_buffer_class": replaydb.sb3.ReplayBuffer, "replay_buffer_kwargs": {"path": db}}
+    >>> DQN("MlpPolicy", "CartPole-v1", **buffer).learn(20).replay_buffer.size()
+    20
+
     Args:
         path: The store's file, or an open Store.
         n_steps, gamma: For n-step returns. `gamma` is the algorithm's unless it is given.
-        budget, frame_stack, stack_axis: Those of `Store.episodes`.
+        budget, frame_stack, stack_axis: As in `Store.episodes`.
+        memory_limit: As in `replaydb.open`.
+        timeout: The seconds that a call waits for a rate limit.
         snapshot: Whether `save_replay_buffer` saves the transitions, and not only where they are.
         resume: Whether a new model is meant to start with what the set holds. Otherwise that is warned of.
         evict_others: Whether `buffer_size` applies to a set that others have filled. By default it warns, and
@@ -97,10 +104,12 @@ class ReplayBuffer(SavedBuffer):
     # The stock buffer's counters, which count steps of all environments at once
 
     def size(self) -> int:
+        """How many steps of all the environments at once it holds, as the stock buffer counts."""
         return min(len(self.episodes) // self.n_envs, self.buffer_size)
 
     @property
     def full(self) -> bool:
+        """Whether it holds `buffer_size` transitions. It follows from the store, and cannot be set."""
         return self.size() == self.buffer_size
 
     @full.setter
@@ -109,6 +118,7 @@ class ReplayBuffer(SavedBuffer):
 
     @property
     def pos(self) -> int:
+        """Where the stock buffer would write next. It follows from the store, and cannot be set."""
         stats = self.episodes.stats()
         if (size := stats.rows // self.n_envs) < self.buffer_size:
             return size
@@ -146,6 +156,7 @@ class ReplayBuffer(SavedBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[dict[str, Any]]
     ) -> None:
+        """Add one step of every environment, with the stock buffer's arguments. It commits within a second."""
         streams = self._start_writing() if self._streams is None else self._streams
         if streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos):
             step = action[0, ...].copy(), reward[0], next_obs[0, ...].copy(), False, False

@@ -31,21 +31,25 @@ _POLL_SECONDS = 0.05
 class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """A `TensorDictReplayBuffer` whose rows are in a store, so that they outlive the process.
 
-        buffer = ReplayBuffer("run.duckdb", capacity=100_000, batch_size=256)
-        for data in collector:
-            buffer.extend(data)
-            loss(buffer.sample())
-
     It keeps what the store's buffer `name` already holds. An "index" is a row's id, which is never used again.
+
+    >>> from tensordict import TensorDict
+    >>> buffer = replaydb.torchrl.ReplayBuffer(db, capacity=100_000, batch_size=32)
+    >>> index = buffer.extend(TensorDict({"observation": np.zeros((100, 4), "float32")}, [100]))
+    >>> buffer.sample()["observation"].shape
+    torch.Size([32, 4])
 
     Args:
         path: The store's file or address, or an open Store.
-        capacity, budget, alpha: Those of `Store.buffer`. The oldest rows go first.
+        batch_size: The rows in a sample, unless `sample` is told otherwise.
+        capacity, budget, alpha: As in `Store.buffer`. The oldest rows go first.
         prioritized: Whether to draw by (priority + `eps`) ** `alpha`, with importance weights to the power `beta`.
         slice_len, num_slices: Either one makes a sample a series of slices of trajectories.
         traj_key: The entry that tells trajectories apart. By default it is the collector's, or "episode".
         ndim: How many leading batch dimensions of the data count rows. With slices, all do.
         device: Where samples go.
+        memory_limit: As in `replaydb.open`.
+        timeout: The seconds that a call waits for a rate limit or for enough rows.
         options: TorchRL's `transform`, `priority_key`, `generator`, `prefetch`, `pin_memory` and `shared`.
 
     Raises:

@@ -34,6 +34,11 @@ class Quantizer:
     on another platform.
 
     Every method takes a batch, or one vector or code, for which the result has no batch axis either.
+
+    >>> quantizer = replaydb.Quantizer(64, bits=4, rng=0)
+    >>> codes = quantizer.encode(np.eye(64)[:3])
+    >>> codes.shape, quantizer.inner_products(np.eye(64)[0], codes).round(0).tolist().index(1)
+    ((3, 40), 0)
     """
 
     def __init__(self, dim: int, bits: int = 4, *, quantize_prod: bool = False, rng: Seed = None) -> None:
@@ -41,7 +46,11 @@ class Quantizer:
 
     @classmethod
     def from_arrays(cls, arrays: StoredArrays) -> Self:
-        """Rebuild the quantizer whose `to_arrays()` gave these."""
+        """Rebuild the quantizer whose `to_arrays()` gave these `arrays`. Any others raise InvalidInput.
+
+        >>> replaydb.Quantizer.from_arrays(replaydb.Quantizer(64).to_arrays())
+        Quantizer(dim=64, bits=4, quantize_prod=False)
+        """
         quantizer = cls.__new__(cls)
         quantizer._directions = DirectionQuantizer.from_arrays(arrays)
         return quantizer
@@ -52,25 +61,29 @@ class Quantizer:
 
     @property
     def dim(self) -> int:
+        """The length of a vector."""
         return self._directions.dim
 
     @property
     def bits(self) -> int:
+        """The bits that a code spends on each dimension."""
         return self._directions.bits
 
     @property
     def quantize_prod(self) -> bool:
+        """Whether one of those bits is a sketch of the rounding error."""
         return self._directions.quantize_prod
 
     @property
     def code_bytes(self) -> int:
+        """The length of a code."""
         return self._directions.packed_bytes + _TRAILER_BYTES
 
     def __repr__(self) -> str:
         return f"Quantizer(dim={self.dim}, bits={self.bits}, quantize_prod={self.quantize_prod})"
 
     def encode(self, vectors: ArrayLike) -> Bytes:
-        """Return uint8[n, code_bytes]. Values must be finite and within the range of float32."""
+        """Compress `vectors` to uint8[n, code_bytes]. Values that float32 cannot hold, or NaN, raise InvalidInput."""
         array = checked_vectors("vectors", vectors, self.dim)
         rows = np.atleast_2d(array)
         codes = np.empty((len(rows), self.code_bytes), np.uint8)
@@ -81,7 +94,7 @@ class Quantizer:
         return codes.reshape(*array.shape[:-1], self.code_bytes)
 
     def decode(self, codes: ArrayLike) -> Singles:
-        """Return float32[n, dim] of least squared error. These run short, so prefer `inner_products`."""
+        """Expand `codes` to the float32[n, dim] of least squared error. These run short, so prefer `inner_products`."""
         array = checked_codes(codes, self.code_bytes)
         rows = np.atleast_2d(array)
         vectors = np.empty((len(rows), self.dim), np.float32)
@@ -91,7 +104,7 @@ class Quantizer:
         return vectors.reshape(*array.shape[:-1], self.dim)
 
     def inner_products(self, queries: ArrayLike, codes: ArrayLike) -> Singles:
-        """Estimate `queries @ vectors.T` as float32[q, n], without bias over the choice of rotation."""
+        """Estimate `queries @ vectors.T` from the vectors' `codes`, as float32[q, n]. It is unbiased over rotations."""
         query_array = checked_vectors("queries", queries, self.dim)
         code_array = checked_codes(codes, self.code_bytes)
         units, query_rms = _split_within_float32("queries", np.atleast_2d(query_array))

@@ -24,10 +24,15 @@ MAX_ROW_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class Field:
-    """A declared field.
+    """A declared field, for the setting `fields` of a buffer or a search.
 
-    `dtype` is a numpy dtype, `str`, `bytes` or "json". A first dimension of None may differ from row to row.
-    `compress=True` stores each value as a zstd frame, which suits images.
+    >>> fields = {"image": replaydb.Field("uint8", (84, 84), compress=True), "tokens": replaydb.Field("int32", (None,))}
+    >>> steps = db.buffer("steps", fields=fields)
+
+    Attributes:
+        dtype: A numpy dtype, `str`, `bytes` or "json".
+        shape: The shape of one row's value. A first dimension of None may differ from row to row.
+        compress: Whether each value is stored as a zstd frame, which suits images.
     """
 
     dtype: Any

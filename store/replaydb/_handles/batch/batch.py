@@ -20,10 +20,21 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    """Rows as numpy columns by field name, which belong to the caller.
+    """What reads return: rows as numpy columns by field name. The arrays belong to the caller.
 
     It reads like a dict, except that `len` counts rows. Nested fields are nested dicts, and text, bytes, JSON and
-    variable-length arrays are object arrays.
+    variable-length arrays are object arrays. Asking for a field that it lacks raises NotFound.
+
+    >>> steps = db.buffer("steps")
+    >>> batch = steps.get(steps.extend({"obs": {"x": [1, 2]}, "reward": [0.0, 1.0]}))
+    >>> len(batch), batch["obs"]["x"]
+    (2, array([1, 2]))
+
+    Attributes:
+        ids: The rows' ids, for `get`, `update`, `delete` and `set_priorities`.
+        step_ids: From `Episodes.sequences`, the id of every step, with -1 for padding. Otherwise None.
+        similarities: From `nearest`, how like the query each row is. Otherwise None.
+        compressed: From `nearest`, which rows are only the code of an evicted one. Otherwise None.
     """
 
     __slots__ = ("_absent", "_columns", "_drawn", "compressed", "ids", "similarities", "step_ids")
@@ -32,9 +43,9 @@ class Batch:
         self, columns: dict[Path, Array], ids: Array, absent: Callable[[Path], Array], drawn: Drawn | None = None
     ) -> None:
         self.ids = ids
-        self.similarities: Array | None = None  # from `nearest`
-        self.compressed: Array | None = None  # from `nearest`: which rows are only the code of an evicted one
-        self.step_ids: Array | None = None  # from `sequences`: the id of every step, and -1 for padding
+        self.similarities: Array | None = None
+        self.compressed: Array | None = None
+        self.step_ids: Array | None = None
         self._columns = nest(columns.items())
         self._absent, self._drawn = absent, drawn
 
@@ -58,9 +69,17 @@ class Batch:
         return np.full(len(self), 1 / self.population if self.population else np.nan)
 
     def present(self, *name: str) -> Array:
-        """Which rows have a value for a field, such as `present("obs", "pos")`. Absent ones read as zeros.
+        """Which rows have a value for the field `name`. Absent values read as zeros, so only this tells them apart.
 
-        For a dict of fields, it says which rows have any of them.
+        A nested field is named in parts, as in `present("obs", "pos")`. A dict of fields is present where any is.
+
+        >>> steps = db.buffer("steps")
+        >>> batch = steps.get(steps.extend({"reward": [0.0, None]}))
+        >>> batch["reward"], batch.present("reward")
+        (array([0., 0.]), array([ True, False]))
+
+        Raises:
+            NotFound: If the batch has no such field.
         """
         paths = [path for path, _ in flatten(self._columns) if path[: len(name)] == name]
         if not paths:
@@ -78,15 +97,19 @@ class Batch:
         return NotFound(f"The batch has no field {name!r}. It has {', '.join(map(repr, self._columns)) or 'none'}.")
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The column `name`, or `default` if the batch has no such field."""
         return self._columns.get(name, default)
 
     def keys(self) -> KeysView[str]:
+        """The names of the fields."""
         return self._columns.keys()
 
     def values(self) -> ValuesView[Any]:
+        """The columns, in the order of `keys`."""
         return self._columns.values()
 
     def items(self) -> ItemsView[str, Any]:
+        """Each field's name with its column."""
         return self._columns.items()
 
     def __contains__(self, name: object) -> bool:
@@ -99,7 +122,12 @@ class Batch:
         return len(self.ids)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Each row as a dict, without the fields that it lacks."""
+        """Each row as a dict, without the fields that it lacks.
+
+        >>> steps = db.buffer("steps")
+        >>> list(steps.get(steps.extend({"text": ["a", "b"], "note": ["new", None]})).rows())
+        [{'text': 'a', 'note': 'new'}, {'text': 'b'}]
+        """
         columns = [(path, values, self._absent(path)) for path, values in flatten(self._columns)]
         for row in range(len(self)):
             yield nest((path, values[row]) for path, values, absent in columns if not absent[row].all())
@@ -109,7 +137,11 @@ class Batch:
 
         Nested fields have dotted names. A cell holds an array, a JSON value or a whole sequence as it is.
 
-            search.top_k(10).to_pandas().plot(y="score")
+        >>> steps = db.buffer("steps")
+        >>> steps.get(steps.extend({"obs": {"x": [1, 2]}, "reward": [0.5, None]})).to_pandas()
+           obs.x  reward
+        0      1     0.5
+        1      2     NaN
         """
         from replaydb._handles.batch import frames
 
@@ -119,6 +151,10 @@ class Batch:
         """The rows as an Arrow table, in which absent values are null.
 
         Nested fields are structs, arrays and sequences are lists, and JSON values and actions are JSON text.
+
+        >>> steps = db.buffer("steps")
+        >>> steps.get(steps.extend({"reward": [0.5, None]})).to_arrow().to_pydict()
+        {'reward': [0.5, None]}
         """
         from replaydb._handles.batch import frames
 

@@ -27,15 +27,33 @@ Columns = Mapping[str, Any] | Batch
 
 
 class Buffer(Table, Editable):
-    """Get one from `Store.buffer`."""
+    """Rows of named fields, held within a budget in bytes or a capacity in rows. Get one from `Store.buffer`.
+
+    `len` counts its rows, and iterating gives each as a dict. Threads may share it, and it may be pickled.
+
+    >>> steps = db.buffer("steps", capacity=100, evict="fifo")
+    >>> ids = steps.extend({"obs": np.zeros((150, 4), "float32"), "reward": np.ones(150)})
+    >>> len(steps), steps.sample(32)["obs"].shape
+    (100, (32, 4))
+    """
 
     def add(
         self, row: Mapping[str, Any], *, priority: float | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> int:
-        """Add one row and return its id. The values are copied, and None means absent.
+        """Add one row and return its id. It commits within a second, or at the next `flush`.
 
-        It commits within a second. The row arrives with its `priority`, by default the highest so far.
-        `timeout` bounds the wait for a rate limit, or for room under evict="none".
+        >>> steps = db.buffer("steps")
+        >>> row_id = steps.add({"obs": np.zeros(4), "reward": 1.0, "messages": [{"role": "user"}]})
+
+        Args:
+            row: A dict of numbers, arrays, text, bytes, JSON values and dicts of these. None means absent.
+                The values are copied.
+            priority: The row's priority, by default the highest so far.
+            timeout: The seconds to wait for a rate limit, or for room under evict="none".
+
+        Raises:
+            InvalidInput: If a value does not fit its field, or the row alone is over the budget.
+            Timeout: If the wait takes too long. The row is not added.
         """
         priorities = None if priority is None else checked_priorities(priority, 1).tobytes()
         connection, encoder = self._connection, self._encoder.current()
@@ -59,10 +77,17 @@ class Buffer(Table, Editable):
     def extend(
         self, columns: Columns, *, priorities: ArrayLike | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Array:
-        """Add columns of equal length, all rows or none, and return the rows' ids.
+        """Add many rows, all of them or none, and return their ids. Its errors are those of `add`.
 
-        A column is an array or a list. A None in a list, or a masked row of a masked array, is absent.
-        `priorities` has one for each row, or one for all.
+        >>> steps = db.buffer("steps")
+        >>> len(steps.extend({"obs": np.zeros((3, 4)), "reward": [1.0, None, 0.5]}))
+        3
+
+        Args:
+            columns: A Batch, or a dict of arrays or lists of equal length. A None in a list, or a masked row of a
+                masked array, is absent.
+            priorities: A priority for each row, or one for all. By default, the highest so far.
+            timeout: The seconds to wait for a rate limit, or for room under evict="none".
         """
         rows = self._rows(columns)
         given = None if priorities is None else checked_priorities(priorities, len(rows)).tobytes()
@@ -94,14 +119,27 @@ class Buffer(Table, Editable):
         where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT, groups: bool = False,
         weight: str | None = None,
     ) -> Batch:  # fmt: skip
-        """Draw `n` rows, uniformly or in proportion to priority ** alpha.
+        """Draw `n` rows at random, and return them with the chance of each draw.
 
-        With `replace=False` the rows are distinct, and fewer if there are not enough. `where` is a SQL
-        condition on the fields. It waits up to `timeout` seconds for `min_size` and for the rate limit.
-        With `groups`, it draws `n` complete groups whose rows all meet `where`, each one's rows together.
+        >>> steps = db.buffer("steps")
+        >>> ids = steps.extend({"x": [1, 2, 3]})
+        >>> steps.sample(4, where="x > ?", params=[2])["x"]
+        array([3, 3, 3, 3])
 
-        `weight` is a SQL expression, such as "1 / (1 + children)", in proportion to which rows are drawn. A row
-        for which it is 0, NULL or NaN is never drawn. `params` fills the `?` of `weight` and then those of `where`.
+        Args:
+            rng: A seed or a numpy Generator.
+            prioritized: Whether to draw in proportion to priority ** alpha. Otherwise draws are uniform.
+            beta: The exponent of `batch.weights`, which correct the bias of a prioritized draw.
+            replace: Whether a row may be drawn twice. If not, the batch has fewer rows when there are not enough.
+            where: A SQL condition that the rows must meet.
+            weight: A SQL expression in proportion to which rows are drawn. Where it is 0, NULL or NaN, none is.
+            params: The values of the `?` in `weight` and then in `where`.
+            groups: Whether to draw `n` complete groups whose rows all meet `where`, each one's rows together.
+            timeout: The seconds to wait for the setting `min_size` and for a rate limit.
+
+        Raises:
+            Empty: If there is no row to draw.
+            Timeout: If the wait takes too long.
         """
         if groups is False or not arguments.flag("groups", groups):
             return super().sample(
@@ -120,9 +158,12 @@ class Buffer(Table, Editable):
 
         Without `group_by`, each row is a group. If this process dies, the groups are served again.
 
-            with queue.take(16, require=["reward"], where="version >= ?", params=[3]) as lease:
-                train(lease.batch)
-                lease.done(state={"step": step})
+        >>> queue = db.buffer("rollouts", group_by="prompt", group_size=2)
+        >>> ids = queue.extend({"prompt": ["a", "a", "b", "b"], "reward": [None, 1.0, 0.0, 1.0]})
+        >>> with queue.take(1, require=["reward"]) as lease:
+        ...     print(lease.batch["prompt"])
+        ...     lease.done(state={"step": 1})
+        ['b' 'b']
 
         Args:
             require: Fields that every row of a group must have, such as a reward that `update` gives later.
@@ -146,13 +187,18 @@ class Buffer(Table, Editable):
             raise
 
     def __call__(self, columns: Columns | None = None, /, **named: Any) -> Array:
-        """`extend`, for use as an after-step callback that is given a dict of columns or keywords."""
+        """Call `extend` with a dict of `columns` and those that are `named`, as an after-step callback does."""
         return self.extend({**(with_gaps(columns) if columns is not None else {}), **named})
 
     def stage(self, columns: Columns, pool: str = "new") -> Array:
-        """Like `extend`, but the rows stay unseen in a named pool until `refresh`.
+        """Add `columns` as `extend` does, but keep the rows unseen in the named `pool` until `refresh`.
 
         Staged rows are durable and count against the budget. None is dropped unless `pool_capacity` is set.
+
+        >>> memory = db.buffer("memory")
+        >>> ids = memory.stage({"x": [1, 2]})
+        >>> len(memory), memory.refresh(), len(memory)
+        (0, 2, 2)
         """
         pool, rows = arguments.label("pool", pool), self._rows(columns)
         if len(rows):
@@ -160,7 +206,10 @@ class Buffer(Table, Editable):
         return rows.ids
 
     def refresh(self) -> int:
-        """Publish every staged row in one transaction, "reinforce" first and "new" last. Returns how many."""
+        """Publish every row of `stage` in one transaction, and return how many.
+
+        The pool "reinforce" goes first, and the pool "new" last.
+        """
         return self._connection.call(p.Refresh(self.name))
 
     def _rows(self, columns: Columns) -> Rows:

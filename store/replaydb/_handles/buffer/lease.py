@@ -12,9 +12,18 @@ from replaydb._handles.results import Fields, encoded_state
 
 
 class Lease:
-    """Get one from `Buffer.take`. Nobody else can take its rows, `batch`, until it ends or its process does.
+    """Rows that one consumer holds, and nobody else can take, until the lease or its process ends.
 
-    As a context manager, it gives the rows back on the way out unless `done` was called.
+    Get one from `Buffer.take`. As a context manager, it gives the rows back on the way out unless `done` was called.
+
+    >>> queue = db.buffer("rollouts")
+    >>> ids = queue.extend({"x": [1, 2, 3]})
+    >>> with queue.take(2) as lease:
+    ...     lease.batch["x"]
+    array([1, 2])
+
+    Attributes:
+        batch: The rows, oldest group first.
     """
 
     def __init__(self, connection: Connection, name: str, token: str, batch: Batch) -> None:
@@ -24,11 +33,15 @@ class Lease:
         self._ended = False
 
     def done(self, *, state: Fields = None) -> None:
-        """Remove the rows and set these entries of `db.state`, in one commit that it waits for.
+        """Remove the rows and set the entries of `db.state` in the dict `state`, in one commit that it waits for.
 
         So after any crash, either the rows are gone and the state says so, or they are served again and it does not.
 
-            lease.done(state={"step": step, "weights": weights})
+        >>> queue = db.buffer("rollouts")
+        >>> ids = queue.extend({"x": [1, 2, 3]})
+        >>> queue.take(2).done(state={"step": 1})
+        >>> len(queue), db.state["step"]
+        (1, 1)
 
         Raises:
             ClaimLost: If the lease had ended, so that others may have taken the rows. Nothing is changed.

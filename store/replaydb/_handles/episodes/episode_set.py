@@ -45,15 +45,25 @@ def _warns_of_positional_n_step(sample: F) -> F:
 
 
 class Episodes(Editable):
-    """Get one from `Store.episodes`. Its rows are steps, and the oldest are evicted first.
+    """Trajectories from any number of environments. Get one from `Store.episodes`.
 
-    Nothing that it returns crosses a gap left by eviction or, unless asked to, the edge of an episode.
+    Its rows are steps, and the oldest are evicted first. Nothing that it returns crosses a gap left by eviction
+    or, unless asked to, the edge of an episode.
+
+    >>> walks = db.episodes("walks", capacity=1000)
+    >>> episode = walks.add_episode(obs=[0.0, 0.5, 1.0], actions=[1, 1], rewards=[0.0, 1.0])
+    >>> batch = walks.sample(32)
+    >>> len(walks), (batch["next_obs"] - batch["obs"]).tolist()[:2]
+    (2, [0.5, 0.5])
     """
 
     _warned = False
 
     def writer(self, stream: str = "default") -> EpisodeWriter:
-        """A writer for one environment. `stream` labels its episodes in SQL."""
+        """Make an `EpisodeWriter`, which adds one environment's steps one by one. `stream` names it in SQL.
+
+        >>> writers = [db.episodes("walks").writer(f"env-{n}") for n in range(4)]
+        """
         return EpisodeWriter(self, arguments.label("stream", stream))
 
     def add_episode(
@@ -62,11 +72,22 @@ class Episodes(Editable):
     ) -> int:  # fmt: skip
         """Add a whole episode of T steps, all of it or nothing, and return its id.
 
-        `obs` has T + 1 observations, the final one included. `actions`, `rewards` and each entry of `fields`
-        have T values. Each is an array, a list, a dict of these or a list of dicts. An episode that is not
-        `terminated` is truncated, or interrupted if `truncated` is False too. Bad input raises InvalidInput.
+        >>> walks = db.episodes("walks")
+        >>> episode = walks.add_episode(np.zeros((101, 4)), np.zeros(100, int), np.ones(100), terminated=False)
 
-            episodes.add_episode(obs=[0.0, 0.5, 1.0], actions=[1, 1], rewards=[0.0, 1.0])
+        Args:
+            obs: T + 1 observations, ending with the final one: an array, a list, a dict of these or a list of dicts.
+            actions, rewards: The T values of each, in the same forms.
+            terminated: Whether the episode reached a terminal state.
+            truncated: Whether it was cut short, by default the opposite of `terminated`. With neither, it is
+                interrupted.
+            fields: A dict of further columns, with T values each.
+            stream: The name of the environment that it came from.
+            timeout: The seconds to wait for a rate limit.
+
+        Raises:
+            InvalidInput: If the lengths disagree, or a value does not fit its field.
+            Timeout: If the wait takes too long.
         """
         stream, connection = arguments.label("stream", stream), self._connection
         rows, steps = pack_episode(self._encoder.current(), obs, actions, rewards, terminated, truncated, fields)
@@ -88,10 +109,24 @@ class Episodes(Editable):
     ) -> Batch:  # fmt: skip
         """Draw `n` transitions, each over the k <= `n_step` steps that its episode has from there.
 
-        `reward` is their discounted sum and `discount` is gamma ** k, terminated or not. `next_obs`,
+        `reward` is their sum, discounted by `gamma`, and `discount` is gamma ** k, terminated or not. `next_obs`,
         `terminated` and `truncated` are those of the last step, and everything else is of the first.
-        `where` tests the first step or, with `every_step`, all k. With `hindsight`, only episodes that have
-        ended are drawn from, and some goals are replaced. The other options are those of `Buffer.sample`.
+
+        >>> walks = db.episodes("walks")
+        >>> episode = walks.add_episode(obs=[0, 1, 2, 3], actions=[1, 1, 1], rewards=[1.0, 1.0, 1.0])
+        >>> batch = walks.sample(1, n_step=3, gamma=0.5, where="step = 0")
+        >>> batch["reward"], batch["next_obs"]
+        (array([1.75]), array([3]))
+
+        Args:
+            where, params: A SQL condition that the first step must meet.
+            every_step: Whether all k steps must meet it.
+            hindsight: A `Hindsight`, which replaces some of the goals. Only episodes that have ended are then drawn.
+            rng, prioritized, beta, replace, timeout: As in `Buffer.sample`.
+
+        Raises:
+            Empty: If there is no step to draw.
+            Timeout: If the wait for `min_size` or a rate limit takes too long.
         """
         steps, gamma = arguments.whole("n_step", n_step, 1, _LONGEST), arguments.number("gamma", gamma, 0, 1)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
@@ -113,12 +148,25 @@ class Episodes(Editable):
         pad: bool = False, across: bool = False, replace: bool = True, where: str | None = None,
         params: Params = None, every_step: bool = False, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Batch:  # fmt: skip
-        """Draw `n` runs of `length` consecutive steps, shaped (n, length, ...).
+        """Draw `n` runs of `length` consecutive steps, as columns shaped (n, length, ...).
 
-        With `across`, a run goes on into the next episode of its stream, and `batch["is_first"]` marks each
-        episode's step 0. With `pad`, a run may start at any step: what it lacks is zeros, and false in
-        `batch.present("reward")`. `batch.step_ids` has the id of every step. `batch.ids` and priorities go by
-        each run's first step, and so does `where` unless `every_step` requires it of them all.
+        `batch.step_ids` has the id of every step. `batch.ids` and priorities go by each run's first step.
+
+        >>> walks = db.episodes("walks")
+        >>> episodes = [walks.add_episode(obs=[0, 1, 2], actions=[1, 1], rewards=[0.0, 1.0]) for _ in range(2)]
+        >>> walks.sequences(1, 4, across=True)["is_first"]
+        array([[ True, False,  True, False]])
+
+        Args:
+            pad: Whether a run may start at any step. What it lacks is zeros, and false in `batch.present("reward")`.
+            across: Whether a run goes on into the next episode of its stream. `is_first` marks each episode's step 0.
+            where, params: A SQL condition that the first step must meet.
+            every_step: Whether all the steps must meet it.
+            rng, prioritized, beta, replace, timeout: As in `Buffer.sample`.
+
+        Raises:
+            Empty: If there is no run of that length.
+            Timeout: If the wait for `min_size` or a rate limit takes too long.
         """
         length = arguments.whole("length", length, 1, _LONGEST)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)

@@ -20,13 +20,20 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 class Hindsight:
     """For `Episodes.sample`: pretend that some transitions aimed at a goal which their episode did reach.
 
-    Observations must be dicts with "achieved_goal" and "desired_goal". The last `share` of a batch, rounded
-    down, gets a new desired goal in both `obs` and `next_obs`, and the reward `reward_fn(achieved, desired)`,
-    which takes two columns of goals and returns a column of rewards. The new goal is what some step of the same
-    episode achieved: with "future" this step or a later one, with "final" the last, and with "episode" any.
+    Observations must be dicts with "achieved_goal" and "desired_goal". A new goal replaces the desired one in both
+    `obs` and `next_obs`.
 
-        reached = replaydb.Hindsight(lambda achieved, desired: -1.0 * (achieved != desired).any(axis=1))
-        batch = episodes.sample(256, hindsight=reached)
+    >>> reaching = db.episodes("reaching")
+    >>> episode = reaching.add_episode({"achieved_goal": [0, 1], "desired_goal": [9, 9]}, [1], [0.0])
+    >>> batch = reaching.sample(5, hindsight=replaydb.Hindsight(lambda achieved, desired: achieved == desired))
+    >>> batch["obs"]["desired_goal"], batch["reward"]
+    (array([9, 1, 1, 1, 1]), array([0., 1., 1., 1., 1.]))
+
+    Attributes:
+        reward_fn: Takes a column of achieved goals and one of desired goals, and returns a column of rewards.
+        strategy: Which step of the same episode gives the new goal: with "future" this step or a later one, with
+            "final" the last, and with "episode" any.
+        share: The part of a batch, at its end and rounded down, that gets new goals.
     """
 
     reward_fn: Callable[[Any, Any], Any]

@@ -23,9 +23,13 @@ _Row = tuple[Layout, bytes, list[list[bytes]]]
 
 
 class EpisodeWriter:
-    """Get one from `Episodes.writer`, and use it from one thread.
+    """Adds one environment's episodes, step by step. Get one from `Episodes.writer`, and use it from one thread.
 
     An episode that is left unfinished, by `reset`, `close` or the end of the process, reads as interrupted.
+
+    >>> with db.episodes("walks").writer() as writer:
+    ...     episode = writer.reset(obs=0.0)
+    ...     step_id = writer.step(action=1, reward=0.5, next_obs=1.0, terminated=True)
     """
 
     def __init__(self, episodes: Collection, stream: str) -> None:
@@ -45,7 +49,11 @@ class EpisodeWriter:
         return self._episode if self._client == self._connection.client else None  # a fork inherits no episode
 
     def reset(self, obs: Any) -> int:
-        """Begin an episode with its first observation, and return the episode's id."""
+        """Begin an episode with its first observation, `obs`, and return the episode's id.
+
+        An observation is an array, a number, text, bytes or a dict of these. One that does not fit the stored
+        ones raises InvalidInput.
+        """
         if type(obs) is tuple and len(obs) == 2 and isinstance(obs[1], dict):
             raise InvalidInput("reset takes the observation alone. Unpack Gymnasium's pair: obs, info = env.reset().")
         settings = self._encoder.current().settings
@@ -71,9 +79,18 @@ class EpisodeWriter:
         self, action: Any, reward: Any, next_obs: Any, terminated: bool = False, truncated: bool = False,
         fields: Mapping[str, Any] | None = None, *, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> int:  # fmt: skip
-        """Add a step and return its id. At an episode's end, `next_obs` is its true final observation.
+        """Add a step to the open episode, and return the step's id. It commits within a second.
 
-        `fields` holds extra values for this step. `timeout` bounds the wait for a rate limit.
+        Args:
+            action, reward: What was done, and the one number that it earned.
+            next_obs: The observation that it led to. At an episode's end, this is the true final one.
+            terminated, truncated: Gymnasium's two flags. Either ends the episode.
+            fields: A dict of further values for this step.
+            timeout: The seconds to wait for a rate limit.
+
+        Raises:
+            InvalidInput: If no episode is open, or a value does not fit its field.
+            Timeout: If the wait takes too long.
         """
         if (episode := self.episode) is None:
             raise InvalidInput(f"Stream {self.stream!r} has no open episode. Call reset(obs) before step().")

@@ -32,7 +32,17 @@ _evaluating: set[tuple[int, str, str, bytes]] = set()
 
 
 class Search(SearchReading):
-    """Get one from `Store.search`. An action is a JSON-like value or an array."""
+    """Scored actions, each paid for once across processes and restarts. Get one from `Store.search`.
+
+    An action is a JSON-like value or an array, and equal ones are the same whatever the order of their keys. The
+    history has every result. The pool has those that fit the limits, and is what `len`, `in`, `top_k` and `sample` see.
+
+    >>> search = db.search("tuning", goal="min")
+    >>> for x in (3, 1, 2):
+    ...     loss = search.evaluate({"x": x}, lambda action: action["x"] ** 2)
+    >>> search.top_k(1)["action"][0]
+    {'x': 1}
+    """
 
     def __init__(self, connection: Connection, name: str, description: p.Description | None) -> None:
         super().__init__(connection, name, description)
@@ -43,14 +53,27 @@ class Search(SearchReading):
         replay: bool = True, *, state: Fields = None, timeout: float | None = None, repeats: int = 1,
         parents: Actions | None = None,
     ) -> Any:  # fmt: skip
-        """The action's score. `fn(action)` is called only if no process has evaluated it or is doing so.
+        """Return the score of `action`, calling `fn(action)` only if no process has evaluated it or is doing so.
 
-        In a search with objectives, `fn` returns a dict of them and so does this. With `repeats`, `fn` is called
-        until the action has so many draws, and the score is their mean. `timeout` bounds the wait for another's
-        evaluation. If `fn` raises, the attempt is logged and the action may be tried again. A NaN score is final.
-        The other options are those of `record`.
+        A new result is committed before this returns. If `fn` raises, the attempt is logged, the error reaches the
+        caller, and the action may be tried again. A NaN score is final.
 
-            mean = search.evaluate({"lr": 0.01}, train, repeats=5)
+        >>> search, draws = db.search("tuning"), iter([1.0, 2.0, 6.0])
+        >>> search.evaluate({"lr": 0.01}, lambda action: next(draws))
+        1.0
+        >>> search.evaluate({"lr": 0.01}, lambda action: next(draws), repeats=3)
+        3.0
+
+        Args:
+            fn: Returns a number or a `Result`. In a search with objectives, the score is a dict of them.
+            timeout: The seconds to wait for another's evaluation of the same action. By default there is no limit.
+            repeats: How many draws the action should have. Only the missing ones are made, and the score is the mean.
+            fields, on_policy, replay, state, parents: As in `record`.
+
+        Raises:
+            GaveUp: If `max_attempts` workers have died while evaluating this action.
+            InvalidInput: If a Result's fields or state cannot be stored. Its score is recorded all the same.
+            Timeout: If the wait takes too long.
         """
         encoded, form = given = spelled(action)
         values = self._recorder.fields(fields)  # a mistake in the options should not cost an evaluation
@@ -98,9 +121,15 @@ class Search(SearchReading):
         return False
 
     def claim(self, action: Any, *, repeats: int = 1) -> Job | None:
-        """The job of evaluating the action, or None if it has a result or someone else has the job.
+        """Take the `Job` of evaluating `action`, or return None if it has a result or someone else has the job.
 
         With `repeats`, the job is one draw, and there is one to be had until the result has so many.
+
+        >>> search = db.search("tuning")
+        >>> search.claim({"lr": 0.01}).done(0.9)
+        0.9
+        >>> print(search.claim({"lr": 0.01}))
+        None
         """
         given, repeats = spelled(action), arguments.whole("repeats", repeats, 1, _MOST_REPEATS)
 
@@ -125,12 +154,22 @@ class Search(SearchReading):
         replay: bool = True, *, state: Fields = None, lookup_only: bool = False, parents: Actions | None = None,
         repeat: bool = False,
     ) -> None:  # fmt: skip
-        """Commit a result. Recording an action again replaces its score and the fields given, and keeps its id.
+        """Commit a result for `action`. Recording it again replaces its score and the fields given, and keeps its id.
 
-        `on_policy` also enters it in the window of `recent`. `replay=False` keeps a new action out of the
-        pool, and `lookup_only` out of the best score too, until `evaluate` asks for it. `state` holds entries of
-        `db.state` to commit in the same transaction. `parents` lists the actions that it was made from. With
-        `repeat`, the score is one more draw to average with those that the action has.
+        >>> search = db.search("tuning")
+        >>> search.record({"lr": 0.01}, 0.9, {"epochs": 12})
+        >>> search.lookup({"lr": 0.01}).score
+        0.9
+
+        Args:
+            score: A number, a dict of objectives, or a `Result`. NaN marks the action as failed.
+            fields: A dict of values to store with it.
+            on_policy: Whether it also enters the window of `recent` and `baseline`.
+            replay: Whether a new action enters the pool.
+            state: A dict of entries of `db.state` to commit in the same transaction.
+            lookup_only: Whether it stays out of both the pool and the best score until `evaluate` asks for it.
+            parents: A list of the actions that it was made from, for `lineage`.
+            repeat: Whether the score is one more draw, to average with those that the action has.
         """
         given, repeat = spelled(action), arguments.flag("repeat", repeat)
         ancestors = parent_digests(parents, given[0])
@@ -144,10 +183,16 @@ class Search(SearchReading):
         fields: Fields = None, on_policy: bool = False, replay: bool = True, *, state: Fields = None,
         parents: Iterable[Actions | None] | None = None, repeat: bool = False,
     ) -> None:  # fmt: skip
-        """Commit many results at once, with `fields` as columns and a list in `parents` for each action.
+        """Commit the results of many `actions` in one transaction. A repeated action ends with its last score.
 
-        A repeated action ends with its last score or, with `repeat`, the mean. Objectives are a list of dicts, or
-        a dict of columns.
+        >>> search = db.search("tuning")
+        >>> search.record_many([{"lr": 0.1}, {"lr": 0.01}], [0.7, 0.9], {"epochs": [5, 12]})
+
+        Args:
+            scores: A number for each action. Objectives are a list of dicts, or a dict of columns.
+            fields: A dict of columns, with a value for each action.
+            parents: A list of parents, or None, for each action.
+            on_policy, replay, state, repeat: As in `record`.
         """
         entries, repeat = encoded_state(state), arguments.flag("repeat", repeat)
         request = self._recorder.many(actions, scores, fields, on_policy, parents)
@@ -157,13 +202,23 @@ class Search(SearchReading):
     def invalidate(
         self, actions: Actions | None = None, *, requeue: bool = False, where: str | None = None, params: Params = None
     ) -> int:
-        """Withdraw results, so that their actions can be evaluated again. Returns how many there were.
+        """Withdraw results, so that their actions can be evaluated again, and return how many there were.
 
-        Give either a list of `actions`, or `where`, a SQL condition on the view `history.NAME`. The results leave
-        the pool, the history and the best score, and their attempts stay in `meta.attempts` as withdrawn. `requeue`
-        queues the actions in the same commit.
+        They leave the pool, the history and the best score. Their attempts stay in `meta.attempts` as withdrawn.
 
-            search.invalidate(where="params.depth > ?", params=[5], requeue=True)
+        >>> search = db.search("tuning")
+        >>> search.record_many([{"depth": 2}, {"depth": 9}], [0.6, 1.0])
+        >>> search.invalidate(where="params.depth > ?", params=[5]), search.stats().best
+        (1, 0.6)
+
+        Args:
+            actions: A list of the actions to withdraw.
+            where, params: Instead of `actions`, a SQL condition on the view `history.NAME`.
+            requeue: Whether to queue the actions in the same commit.
+
+        Raises:
+            InvalidInput: Unless exactly one of `actions` and `where` is given, or if the history no longer has the
+                text of an action to requeue. Nothing is withdrawn.
         """
         filter, requeue = filter_of(where, params), arguments.flag("requeue", requeue)
         if (actions is None) == (filter is None):
@@ -177,10 +232,14 @@ class Search(SearchReading):
     # The queue
 
     def enqueue(self, actions: Actions, *, priority: float | None = None) -> int:
-        """Durably queue those of the actions that have no result and are not queued. Returns how many.
+        """Durably queue those of the `actions` that have no result and are not queued, and return how many.
 
         A higher `priority` goes first, and equal ones go in order of arrival. It is 0 unless given. If it is given,
         actions that are queued already move to it.
+
+        >>> search = db.search("tuning")
+        >>> search.enqueue(["a", "b"]), search.enqueue(["b", "c"], priority=1)
+        (2, 1)
         """
         level = None if priority is None else arguments.number("priority", priority, -1e300, 1e300)
         given, added = [spelled(action) for action in many_of("actions", actions)], 0
@@ -190,14 +249,29 @@ class Search(SearchReading):
         return added
 
     def cancel(self, actions: Actions) -> int:
-        """Take actions out of the queue, and return how many were in it. One that is running may still finish."""
+        """Take `actions` out of the queue, and return how many were in it. One that is running may still finish.
+
+        >>> search = db.search("tuning")
+        >>> search.enqueue(["a", "b"]), search.cancel(["b", "c"])
+        (2, 1)
+        """
         digests = [digest(canonical(action)) for action in many_of("actions", actions)]
         return self._connection.call(p.Dequeue(self.name, digests))
 
     def take(self, *, timeout: float | None = None) -> Job | None:
-        """The job of the next queued action, or None when the queue is finished.
+        """Take the `Job` of the next queued action, or return None when the queue is finished.
 
-        While all that remain are running elsewhere it waits, up to `timeout`, since they may come back.
+        While all that remain are running elsewhere it waits, since they may come back.
+
+        >>> search = db.search("tuning")
+        >>> queued = search.enqueue([2, 3])
+        >>> while job := search.take():
+        ...     job.done(job.action**2)
+        4.0
+        9.0
+
+        Raises:
+            Timeout: If it has waited for `timeout` seconds. By default there is no limit.
         """
         return self._with_token(lambda token: self._take(token, timeout))
 
@@ -207,10 +281,15 @@ class Search(SearchReading):
         return None if granted is None else Job(self._recorder, token, (granted.action, granted.form))
 
     def work(self, fn: Callable[[Any], Score | Result], *, timeout: float | None = None) -> int:
-        """Evaluate queued actions until the queue is finished. Returns how many this call finished.
+        """Evaluate queued actions with `fn` until the queue is finished, and return how many this call finished.
 
-        If `fn` raises, the error is logged and the action is tried again, up to `max_attempts` times in all.
-        So it is if `fn` returns no score. Fields or state that cannot be stored are logged and left out.
+        If `fn` raises or returns no score, that is logged and the action is tried again, up to `max_attempts` times
+        in all. Fields or state that cannot be stored are logged and left out. `timeout` is as in `take`.
+
+        >>> search = db.search("tuning")
+        >>> queued = search.enqueue([2, 3])
+        >>> search.work(lambda action: action**2)
+        2
         """
 
         def work_once(token: str) -> bool | None:

@@ -18,10 +18,14 @@ from replaydb._handles.search.salvage import remainders
 
 
 class Job:
-    """A claim on an action, held until it is finished or its process ends.
+    """The right to evaluate one action, held until it is finished or its process ends.
 
-    As a context manager it releases an unfinished claim on the way out, and logs an exception as a failed
-    attempt that may be tried again.
+    Get one from `Search.claim` or `Search.take`. As a context manager it releases an unfinished job on the way out,
+    and logs an exception as a failed attempt that may be tried again.
+
+    >>> with db.search("tuning").claim({"x": 3}) as job:
+    ...     job.done(job.action["x"] ** 2)
+    9.0
     """
 
     def __init__(
@@ -40,7 +44,17 @@ class Job:
         self, score: Score | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True, *,
         state: Fields = None, parents: Iterable[Any] | None = None,
     ) -> Any:  # fmt: skip
-        """Commit the result, with the options of `Search.record`, and return the score."""
+        """Commit the result and return its score.
+
+        `score`, `fields`, `on_policy`, `replay`, `state` and `parents` are as in `Search.record`.
+
+        >>> db.search("tuning").claim("a").done(0.9, {"epochs": 12})
+        0.9
+
+        Raises:
+            ClaimLost: If the job had ended. Nothing is recorded.
+            InvalidInput: If the result cannot be stored. The job is still held.
+        """
         if parents is not None:
             self._parents = parent_digests(parents, self._action[0])
         return self._finish(score, fields, on_policy, replay, state, None)
@@ -74,7 +88,20 @@ class Job:
         raise refusal
 
     def fail(self, error: str | BaseException | None = None, *, retry: bool = False) -> None:
-        """Give the action the final status "failed", as a NaN score does. With `retry`, it may be tried again."""
+        """Give the action the final status "failed", as a NaN score does.
+
+        >>> search = db.search("tuning")
+        >>> search.claim("a").fail("out of memory")
+        >>> search.lookup("a").status
+        'failed'
+
+        Args:
+            error: Text or an exception, which is kept in `meta.attempts`.
+            retry: Whether to log only a failed attempt, so that the action may be tried again.
+
+        Raises:
+            ClaimLost: If the job had ended.
+        """
         if isinstance(error, BaseException):
             error = "".join(traceback.format_exception(error))
         text = None if error is None else str(error).encode(errors="replace").decode()

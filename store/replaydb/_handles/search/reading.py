@@ -26,9 +26,15 @@ _NOT_FIELDS = {"action", *(spec.name for spec in OWN_FIELDS["search"])}
 
 class SearchReading(Table):
     def lookup(self, action: Any) -> Result | None:
-        """The action's result, even if its sample was evicted; None if it has none.
+        """The `Result` of `action`, even if it was evicted, or None if it has none.
 
-        It has `score`, `status` and `fields`. The fields of an evicted result are those that the history keeps.
+        The fields of an evicted result are those that the history keeps. In a search with objectives, the score is
+        the first of them, and all of them are among the fields.
+
+        >>> search = db.search("tuning")
+        >>> search.record("a", 0.9, {"note": "fine"})
+        >>> search.lookup("a"), search.lookup("b")
+        (Result(score=0.9, fields={'note': 'fine'}, state=None), None)
         """
         known = self._connection.call(p.Lookup(self.name, digest(canonical(action)), True))
         if known is None or known.row is None:
@@ -45,11 +51,17 @@ class SearchReading(Table):
     def history(self, where: str | None = None, params: Params = None) -> Batch:
         """Every result that stands, evicted and failed ones included, in the order in which they were recorded.
 
-        Beside a sample's columns it has `status`, `repeats`, `spread` and, for actions that are dicts, `params`.
-        `where` is a SQL condition on the view `history.NAME`. It does not count as use.
+        Beside the pool's columns it has `status`, `repeats`, `spread` and, for actions that are dicts, `params`.
+        It does not count as use.
 
-            deep = search.history("params.depth > ?", [5])
-            deep["params"]["depth"], deep["score"]
+        >>> search = db.search("tuning", capacity=1)
+        >>> search.record_many([{"depth": 2}, {"depth": 6}, {"depth": 9}], [0.9, 0.7, 0.5])
+        >>> deep = search.history("params.depth > ?", [5])
+        >>> deep["params"]["depth"], deep["score"]
+        (array([6, 9]), array([0.7, 0.5]))
+
+        Args:
+            where, params: A SQL condition on the view `history.NAME`.
         """
         listed = self._connection.call(p.ListResults(self.name, filter_of(where, params)))
         return batches.results(list(self._pieces(listed.digests)))
@@ -74,21 +86,32 @@ class SearchReading(Table):
         """The results that no other matches in every objective and beats in one, best first by the first objective.
 
         Equal points are all on it, and evicted results count. It has the columns of `history`, among them one for
-        each objective. Raises InvalidInput unless the search's goal is a dict.
+        each objective.
 
-            front = db.search("models", goal={"loss": "min", "ms": "min"}).pareto()
-            front["loss"], front["ms"], front["action"]
+        >>> models = db.search("models", goal={"loss": "min", "ms": "min"})
+        >>> models.record_many(["big", "small", "bad"], {"loss": [0.1, 0.3, 0.4], "ms": [90, 7, 50]})
+        >>> models.pareto()["action"].tolist()
+        ['big', 'small']
+
+        Raises:
+            InvalidInput: Unless the search's goal is a dict of objectives.
         """
         return batches.results([self._connection.call(p.Pareto(self.name))])
 
     def lineage(self, action: Any) -> Batch:
-        """The action's result and then those of its ancestors, nearest first and each once, evicted or not.
+        """The result of `action` and then those of its ancestors, nearest first and each once, evicted or not.
 
         It has the columns of `history`, and `parents` holds each one's parents by their `ids`. A parent that never
-        had a result is left out. Raises NotFound if the action itself never had one.
+        had a result is left out.
 
-            search.evaluate(child, fn, parents=[mother, father])
-            search.lineage(child)["action"]  # child, mother, father, their parents...
+        >>> search = db.search("evolution")
+        >>> search.record("seed", 1)
+        >>> search.record("child", 2, parents=["seed"])
+        >>> search.lineage("child")["action"].tolist()
+        ['child', 'seed']
+
+        Raises:
+            NotFound: If the action itself never had a result.
         """
         first = digest(text := canonical(action))
         found = self._connection.call(p.Ancestry(self.name, [first]))
@@ -110,10 +133,19 @@ class SearchReading(Table):
         self, n: int, greedy: bool = True, threshold: float | None = 0.8, rng: Rng = None, *,
         where: str | None = None, params: Params = None,
     ) -> Batch:  # fmt: skip
-        """The best `n` samples in random order or, if not `greedy`, `n` distinct ones at random.
+        """Choose up to `n` distinct good results from the pool to train on again, and return them in random order.
 
-        Only samples that meet the SQL condition `where` are considered. Of those, only the ones ranked at least
-        `threshold` qualify, and if none does the single best is returned. Without a reference every sample qualifies.
+        >>> search = db.search("tuning", reference=10)
+        >>> search.record_many(["a", "b", "c"], [9.5, 9.0, 2.0])
+        >>> sorted(search.replay(3)["action"])
+        ['a', 'b']
+
+        Args:
+            greedy: Whether to take the best that qualify. Otherwise they are drawn at random.
+            threshold: The least rank that qualifies. If none does, the single best is returned. Without the setting
+                `reference` there are no ranks, and every result qualifies.
+            rng: A seed or a numpy Generator.
+            where, params: A SQL condition that the results must meet.
         """
         n, random = arguments.whole("n", n, 0, p.MAX_DRAWS), arguments.generator(rng)
         min_rank = None if threshold is None else arguments.any_number("threshold", threshold)
@@ -129,14 +161,25 @@ class SearchReading(Table):
         return batches.samples(rows.take(random.permutation(len(rows))), drawn)
 
     def recent(self, n: int) -> Batch:
-        """The last `n` on-policy records, oldest first and repeats included, from the durable window."""
+        """The last `n` on-policy records, oldest first and repeats included, from the durable window.
+
+        >>> search = db.search("tuning")
+        >>> search.record_many(["a", "b", "a"], [1, 2, 1], on_policy=True)
+        >>> search.recent(2)["action"].tolist()
+        ['b', 'a']
+        """
         return self._batch(self._connection.call(p.Recent(self.name, arguments.whole("n", n))))
 
     def baseline(self, epoch: int, n: int) -> float:
         """The mean rank that a policy gradient should beat, or the mean score if there is no reference.
 
-        It is 0.0 with no on-policy record. In epoch 0, or while the pool is empty, it is taken over the
-        on-policy window, and later over the best max(2, 2n - 1) samples.
+        It is 0.0 with no on-policy record. When `epoch` is 0, or the pool is empty, it is taken over the on-policy
+        window. Later it is taken over the best max(2, 2n - 1) results, where `n` is the number that are replayed.
+
+        >>> search = db.search("tuning")
+        >>> search.record_many(["a", "b", "c"], [1, 2, 6], on_policy=True)
+        >>> search.baseline(0, 1), search.baseline(1, 1)
+        (3.0, 4.0)
         """
         epoch, n = arguments.whole("epoch", epoch), arguments.whole("n", n, most=2**60)
         rows = Rows.unpack(self._connection.call(p.Recent(self.name, 2**62)).rows)
@@ -150,7 +193,16 @@ class SearchReading(Table):
         return float(values.mean()) if len(values) else 0.0
 
     def is_hard(self) -> bool:
-        """Whether the best rank among the results that stand is below 0.99. It is true of an empty search."""
+        """Whether the best rank among the results that stand is below 0.99. It is true of an empty search.
+
+        >>> search = db.search("tuning", reference=100)
+        >>> search.record("a", 90)
+        >>> search.is_hard()
+        True
+
+        Raises:
+            InvalidInput: If the search has no setting `reference`.
+        """
         best, settings = self.stats().best, self._encoder.current().settings
         if settings.reference is None:
             raise InvalidInput(f"is_hard needs the best achievable score: db.search({self.name!r}, reference=...).")
