@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
@@ -13,10 +14,11 @@ from replaydb._connection.local.launch import LocalAddress
 from replaydb._connection.session import RECONNECT_SECONDS
 from replaydb._core import arguments
 from replaydb._core.sizes import Size
-from replaydb._errors import InvalidInput
+from replaydb._errors import Displaced, InvalidInput
 from replaydb._handles.store import Store
 
 _HOST_AND_PORT = re.compile(r"[\w.-]{2,}:\d+")
+_TRIES_AFTER_REPLACEMENT = 8
 
 
 def open(
@@ -62,6 +64,15 @@ def open(
 
 def open_address(address: Address) -> Store:
     process_hooks.await_dropped(address)
+    for _ in range(_TRIES_AFTER_REPLACEMENT):
+        try:
+            return _connect(address)
+        except Displaced:  # the owner of a file that this one replaced ends soon, unless others still use it
+            time.sleep(0.5)
+    return _connect(address)
+
+
+def _connect(address: Address) -> Store:
     connection = address.connect(create=not address.readonly)
     try:
         connection.call(p.ListNames("episodes"))  # so that a bad file fails here, and not at first use

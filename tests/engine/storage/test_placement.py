@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import replaydb
-from support import eventually, has_ended, kill, owner_pid
+from support import eventually, has_ended, kill, owner_pid, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,16 @@ def test_a_file_put_in_its_place_is_not_harmed(path, stranger, put):
     assert path.read_bytes() == theirs
     with replaydb.open(path, in_process=True) as db:
         assert (list(db), len(db["theirs"]), db.check()) == (["theirs"], 1, [])
+
+
+def test_a_backup_copied_over_a_killed_programs_store_is_what_opens(path, stranger):
+    script = "db = replaydb.open(sys.argv[1]); db.search('s').record('first', 1); print(flush=True); input()"
+    with start_python(script, path) as program:
+        program.stdout.readline()
+        program.kill()
+    shutil.copyfile(stranger, path)
+    with replaydb.open(path) as db:
+        assert (list(db), db.check()) == (["theirs"], [])
 
 
 def test_a_renamed_folder_keeps_the_store_and_its_namesake_stays_empty(path, tmp_path):
