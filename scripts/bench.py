@@ -24,6 +24,7 @@ from benchmarks.timing import Results, Scale, show_runs
 SECTIONS = [
     "buffers",
     "bulk",
+    "readers",
     "large",
     "filters",
     "episodes",

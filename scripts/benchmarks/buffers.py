@@ -14,14 +14,17 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import replaydb
 from benchmarks.timing import Results, Scale, race
-from benchmarks.transitions import BATCH, RNG, ROW, add_then_sample, filled, priorities, prioritized_step, transitions
-
-
-def full_cpprb(kind: type, data: dict[str, np.ndarray]) -> cpprb.ReplayBuffer:
-    columns = {name: {"shape": column.shape[1:] or 1, "dtype": column.dtype} for name, column in data.items()}
-    buffer = kind(len(data["done"]), columns)
-    buffer.add(**data)
-    return buffer
+from benchmarks.transitions import (
+    BATCH,
+    RNG,
+    ROW,
+    add_then_sample,
+    filled,
+    full_cpprb,
+    priorities,
+    prioritized_step,
+    transitions,
+)
 
 
 def full_sb3(data: dict[str, np.ndarray]) -> Sb3Buffer:

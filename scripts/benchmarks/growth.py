@@ -10,11 +10,11 @@ import psutil
 
 import replaydb
 from benchmarks.timing import Results, Scale, duration, race, table, timed
-from benchmarks.transitions import BATCH, ROW, add_then_sample, filled, prioritized_step
+from benchmarks.transitions import BATCH, RNG, ROW, add_then_sample, filled, prioritized_step
 
 
 def until_cached(buf: replaydb.Buffer) -> None:
-    while timed(partial(buf.sample, BATCH, 0)) > 0.02:
+    while timed(partial(buf.sample, BATCH, RNG)) > 0.002:
         pass
 
 

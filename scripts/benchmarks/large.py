@@ -51,7 +51,7 @@ def compare(folder: Path, scale: Scale, results: Results, title: str, fill: Call
         limit = max(within.stats().bytes // 10, 2**24)
         with replaydb.open(folder / f"{fill.__name__} tight.duckdb", memory_limit=limit) as tight:
             beyond, settle = fill(tight, scale), [roomy.flush, tight.flush]
-            for _ in range(100):  # until the cache has been filled
+            for _ in range(1000):  # until the cache has been filled
                 if timed(partial(works["seeded"], beyond)) < 0.002:
                     break
             for name, work in works.items():

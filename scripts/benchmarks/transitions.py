@@ -36,6 +36,13 @@ def filled(db: replaydb.Store, name: str, rows: int, **settings: object) -> repl
     return buf
 
 
+def full_cpprb(kind: type, data: dict[str, np.ndarray]) -> object:
+    columns = {name: {"shape": column.shape[1:] or 1, "dtype": column.dtype} for name, column in data.items()}
+    buffer = kind(len(data["done"]), columns)
+    buffer.add(**data)
+    return buffer
+
+
 def prioritized_step(buf: replaydb.Buffer) -> None:
     batch = buf.sample(BATCH, prioritized=True)
     batch.weights  # noqa: B018  (a learner reads them)

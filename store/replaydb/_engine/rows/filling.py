@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -12,12 +13,14 @@ from replaydb._engine.storage.row_table import CHUNK_BYTES
 from replaydb._errors import Error
 
 _PATIENCE = 0.25  # seconds that a reader waits for the cache before it reads the tables instead
+_LONG_SECONDS = 4.0  # after which the set is clearly a large one, and readers stop waiting for it
 
 
 class Filler:
     def __init__(self, lock: threading.Lock, rowset: RowSet) -> None:
         self._lock, self._rowset, self._index, self._cache = lock, rowset, rowset.index, rowset.cache
         self._running = False
+        self._started = 0.0
         self._ended = threading.Condition(lock)
 
     def warm(self) -> bool:
@@ -43,8 +46,9 @@ class Filler:
         if not self._running:
             with suppress(RuntimeError):  # no thread can start while the interpreter exits
                 threading.Thread(target=self._run, name="replaydb-filler", daemon=True).start()
-                self._running = True
-        self._ended.wait_for(lambda: not self._running, _PATIENCE)
+                self._running, self._started = True, time.monotonic()
+        if time.monotonic() - self._started < _LONG_SECONDS:
+            self._ended.wait_for(lambda: not self._running, _PATIENCE)
 
     def _run(self) -> None:
         with self._lock:
