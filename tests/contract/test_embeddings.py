@@ -342,7 +342,8 @@ def test_clearing_takes_the_codes_too(db):
 
 def test_a_compressed_sample_gives_its_action_score_and_rank(db):
     search, given = db.search("s", reference=10, capacity=1, keep_best=0, embedding="e", max_codes=9), vectors(3)
-    search.record_many([{"lr": 0.1}, "x" * 2000, "held"], [5, 6, 7], {"e": given, "n": [1, 2, 3]})
+    with pytest.warns(UserWarning, match="leaves out actions"):
+        search.record_many([{"lr": 0.1}, "x" * 70_000, "held"], [5, 6, 7], {"e": given, "n": [1, 2, 3]})
     short, long, _ = search.nearest(given, 1)
     assert (short["action"][0], short["score"][0], short["rank"][0]) == ({"lr": 0.1}, 5, 0.5)
     assert (long["action"][0], long.present("action")[0], long["score"][0]) == (None, False, 6)

@@ -166,7 +166,7 @@ def test_a_refused_restore_changes_nothing(db, path, tmp_path):
     ]  # fmt: skip
     for error, source, names in refusals:
         with pytest.raises(error):
-            db.restore(source, names)
+            db.restore(source, names=names)
     with replaydb.open(copy, in_process=True), pytest.raises(replaydb.Busy):
         db.restore(copy)
     with replaydb.open(path, readonly=True) as reader, pytest.raises(replaydb.AccessDenied):
@@ -211,3 +211,15 @@ def test_a_kill_in_the_middle_leaves_the_store_as_it_was(path, tmp_path, spawn):
     with replaydb.open(path, in_process=True) as db:
         assert list(db["b"]) == [{"x": 1}, {"x": 2}] and db.check() == []
         assert len(db.sql("FROM duckdb_tables() WHERE table_name LIKE 'restoring%'")) == 0
+
+
+def test_a_handle_gives_no_fields_to_another_kind_that_has_taken_its_name(path, tmp_path):
+    with replaydb.open(path, in_process=True) as db:
+        db.buffer("k").add({"x": 1})
+        db.backup(tmp_path / "copy.duckdb")
+        db.drop("k")
+        search = db.search("k")
+        db.restore(tmp_path / "copy.duckdb")
+        with pytest.raises(replaydb.InvalidInput, match="is a buffer, not a search"):
+            search.record("a", 1.0)
+        assert list(db["k"].fields) == ["x"]

@@ -13,7 +13,7 @@ from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Packer, Values
-from replaydb._core.settings import shown_fields
+from replaydb._core.settings import Kind, shown_fields
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class Encoder:
     def __init__(self, connection: Connection, name: str, description: p.Description | None) -> None:
         self._connection, self._name = connection, name
         self.version = -1  # of the connection's settings, when the description was fetched
+        self._kind: Kind | None = None  # as it was first described
         if description is not None:
             self._adopt(description)
 
@@ -42,6 +43,7 @@ class Encoder:
 
     def _adopt(self, description: p.Description) -> None:
         self.description, self.settings = description, description.settings
+        self._kind = self._kind or description.kind
         self.packer = Packer.of(Layout.named(description.layout))
         self.version = self._connection.settings_version
 
@@ -50,7 +52,7 @@ class Encoder:
         return shown_fields(self.description.kind, self.packer.layout.specs)
 
     def _define(self, specs: tuple[Spec, ...]) -> None:
-        self._adopt(self._connection.call(p.Define(self._name, specs)))
+        self._adopt(self._connection.call(p.Define(self._name, specs, self._kind)))
 
     @property
     def json_paths(self) -> frozenset[Path]:

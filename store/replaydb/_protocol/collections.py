@@ -73,6 +73,7 @@ class Open(Request[Description]):
 class Define(Change[Description]):
     name: str
     fields: tuple[Spec, ...]
+    kind: Kind | None = None  # what its sender takes it for: a drop or a restore may have given the name to another
 
 
 class Drop(Change[None]):

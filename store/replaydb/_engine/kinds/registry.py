@@ -128,6 +128,8 @@ class Registry:
         """What the collection would become, or None if it is so already. It raises if the change is refused."""
         if isinstance(request, Define):
             entry = self.entry(request.name)
+            if request.kind and request.kind != entry.kind:
+                raise _other_kind(entry, request.kind)
             plan = entry.kind, entry.settings, _with_learned(entry, request.fields)
         elif request.kind is None:
             self.entry(request.name)
