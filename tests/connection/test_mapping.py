@@ -79,6 +79,23 @@ def test_draws_between_adds_see_those_adds_and_what_they_evict(db, evict, limit)
     assert db.sql(f"SELECT n FROM b ORDER BY {order}")["n"].to_pylist() == list(recency)
 
 
+def test_draws_under_a_filter_count_the_matching_rows_among_unsent_adds_and_their_victims(db, path):
+    buf, asked = mapped(db, rows=6000, capacity=6000, evict="fifo")
+    ages, steps = [], 1500
+    for n in range(6000, 6000 + steps):
+        buf.add({"n": n, "same": np.full(4, n)})
+        batch = buf.sample(10, where="n % 7 < ?", params=[2])
+        assert is_whole(batch) and (batch["n"] % 7 < 2).all()
+        assert batch.population == np.count_nonzero(np.arange(n - 5999, n + 1) % 7 < 2)
+        ages += list(n - batch["n"])
+    assert len(asked) < steps / 3 and follows(np.array(ages) // 30, np.ones(200))
+    with replaydb.open(path) as other:
+        other["b"].update(buf.ids("n % 7 = 0"), {"n": np.full(len(buf.ids("n % 7 = 0")), 5)})
+    for left in (1, 2, 3, 4, 5, 6, 1, 2):  # more filters than there are marks
+        where = f"n % 7 = {left} AND n > 5" if left != 1 else "n % 7 < 2"
+        assert all((buf.sample(50, where=where)["n"] % 7 == left).all() for _ in range(20))
+
+
 def test_another_handles_changes_show_in_the_next_sample(db, path):
     buf, asked = mapped(db)
     with replaydb.open(path) as other:

@@ -2,13 +2,15 @@
 
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from replaydb import _platform
 from replaydb import _protocol as p
+from replaydb._connection.mapping.filters import MarkedFilter
 from replaydb._connection.mapping.unsent import Unsent
-from replaydb._connection.mapping.view import Proposal, View
+from replaydb._connection.mapping.view import View
 from replaydb._connection.session import Session
 from replaydb._core.rows import mapped
 from replaydb._core.rows.layout import Layout
@@ -16,12 +18,13 @@ from replaydb._core.rows.layout import Layout
 T = TypeVar("T")
 
 _MOST_FAILURES = 3  # in a row, to open the files, before it takes the system to forbid that
-_PLAIN, _REPEATS = p.Mapping(), p.Mapping(repeats=True)
+_GATHERS, _DRAWS, _REPEATS = p.Mapping(), p.Mapping(draws=True), p.Mapping(repeats=True)
 
 
 class _Shared(NamedTuple):
     view: View
     unsent: Unsent
+    filters: dict[bytes, MarkedFilter]
 
 
 class MappingSession(Session):
@@ -42,31 +45,51 @@ class MappingSession(Session):
         return super().call(request)
 
     def _sample(self, request: p.Sample) -> Any:
-        name, mapping = request.name, _PLAIN
-        plain = request == p.Sample(name, request.count, beta=0.0, timeout=request.timeout)
-        if plain and self._rng and not self._fault and (shared := self._shared.get(name)):
-            view = shared.view
-            version = view.header[mapped.VERSION]  # first, so that no unsent row can be among that version's
-            added = shared.unsent.added()
-            drawn = None if added is None or version & 1 else view.draw(request.count, version, added, self._rng)
-            if isinstance(drawn, p.Drawn):
-                if view.tracks_use and not self.address.readonly:
-                    self.submit(p.Use(name, drawn.rows.ids))
-                return drawn
-            mapping = p.Mapping(adding=bool(added), proposed=drawn.ids if isinstance(drawn, Proposal) else b"")
+        name, filter, mapping = request.name, request.filter, _GATHERS
+        key = msgspec.msgpack.encode(filter) if filter else None
+        if request == p.Sample(name, request.count, beta=0.0, filter=filter, timeout=request.timeout):
+            if isinstance(outcome := self._draw(name, request.count, key), p.Drawn):
+                return outcome
+            mapping = outcome
         answer = super().call(replace(request, mapping=mapping))
         if isinstance(answer, p.Held):
             return answer
-        if answer.places is None:
+        if (places := answer.places) is None:
             self._shared.pop(name, None)
             return answer
-        if (found := self._view(name, answer.places.files, answer.rows.layout)) and found.fill(answer, answer.places):
-            return answer
-        return super().call(replace(request, mapping=_REPEATS))
+        shared = self._open(name, places.files, answer.rows.layout)
+        if not (shared and shared.view.fill(answer, places)):
+            return super().call(replace(request, mapping=_REPEATS))
+        if key and places.marked:
+            earlier = shared.filters.get(key)
+            if len(shared.filters) > len(mapped.MARKS):
+                shared.filters.clear()
+            shared.filters[key] = MarkedFilter(places.marked, places.version, Layout.named(answer.rows.layout), earlier)
+        return answer
 
-    def _view(self, name: str, files: p.SharedFiles, layout: bytes) -> View | None:
+    def _draw(self, name: str, count: int, filter_key: bytes | None) -> p.Drawn | p.Mapping:
+        """A uniform sample, or what to tell the engine in asking it for one."""
+        if not (self._rng and not self._fault and (shared := self._shared.get(name))):
+            return _DRAWS
+        view, among = shared.view, None
+        version = view.header[mapped.VERSION]  # first, so that no unsent row can be among that version's
+        if (added := shared.unsent.added()) is None:
+            return _DRAWS
+        if filter_key is None:
+            among = None if version & 1 else view.among_all(added.ids)
+        elif (filter := shared.filters.get(filter_key)) and filter.version == version:
+            matching = filter.matching(added)
+            among = None if matching is None else view.among_marked(filter.marked, len(added.ids), matching)
+        drawn = among and view.draw(count, among, version, self._rng)
+        if not isinstance(drawn, p.Drawn):
+            return p.Mapping(draws=True, adding=bool(added.ids), proposed=drawn.ids if drawn else b"")
+        if view.tracks_use and not self.address.readonly:
+            self.submit(p.Use(name, drawn.rows.ids))
+        return drawn
+
+    def _open(self, name: str, files: p.SharedFiles, layout: bytes) -> _Shared | None:
         if (shared := self._shared.get(name)) and shared.view.token == files.token and not shared.view.is_outgrown:
-            return shared.view
+            return shared
         kept = {
             other: s for other, s in self._shared.copy().items() if s.view.process == files.process and other != name
         }
@@ -79,5 +102,5 @@ class MappingSession(Session):
             self._failures += 1
             return None
         self._rng, self._failures = self._rng or np.random.default_rng(), 0
-        self._shared[name] = _Shared(view, Unsent(self._outbox, name, layout))
-        return view
+        self._shared[name] = shared = _Shared(view, Unsent(self._outbox, name, layout), {})
+        return shared

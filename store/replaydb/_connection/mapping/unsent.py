@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from replaydb import _protocol as p
 from replaydb._connection.outbox import Outbox, Staged
 
@@ -11,10 +9,15 @@ _MOST_ADDED = 1024
 _MOST_USE_BYTES = 2**23  # the sender takes them away long before, unless the owner is stuck
 
 
+class Added(NamedTuple):
+    ids: list[int]
+    records: list[bytes]  # of each add or extend
+
+
 class _Scan(NamedTuple):
     numbered: object  # the outbox's, which is replaced whenever staged writes leave it
     seen: int  # how many staged writes
-    added: list[int] | None
+    added: Added | None
     use_bytes: int
 
 
@@ -25,14 +28,16 @@ class Unsent:
         self._outbox, self._name, self._layout = outbox, name, layout
         self._scan = _Scan(None, 0, None, 0)
 
-    def added(self) -> list[int] | None:
-        """The ids of the rows that wait to be sent. None if anything else is on its way that a sample must see."""
+    def added(self) -> Added | None:
+        """The rows that wait to be sent. None if anything else is on its way that a sample must see."""
         outbox, name = self._outbox, self._name
         numbered, seen, added, use_bytes = self._scan
         if numbered is not (current := outbox.numbered):
             under_way = current.writes[current.applied - current.committed :]
             seen, use_bytes = 0, 0
-            added = None if any(write.name == name and type(write) is not p.Use for write in under_way) else []
+            added = (
+                None if any(write.name == name and type(write) is not p.Use for write in under_way) else Added([], [])
+            )
         fresh = outbox.staged[seen:]
         for item in fresh:
             if item.name != name or added is None:
@@ -40,9 +45,11 @@ class Unsent:
             if type(item) is p.Use:
                 use_bytes += len(item.ids)
             elif (
-                type(item) is Staged and item.layout == self._layout and len(added) + len(item.ids) // 8 <= _MOST_ADDED
+                type(item) is Staged
+                and item.layout == self._layout
+                and len(added.ids) + len(item.ids) // 8 <= _MOST_ADDED
             ):
-                added = added + np.frombuffer(item.ids, np.int64).tolist()
+                added = Added(added.ids + memoryview(item.ids).cast("q").tolist(), [*added.records, item.records])
             else:
                 added = None
         if outbox.numbered is not current:

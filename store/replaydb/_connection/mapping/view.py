@@ -1,6 +1,7 @@
 """One collection's cache, as a client sees it."""
 
 import errno
+import math
 import os
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -9,12 +10,23 @@ import numpy as np
 
 from replaydb import _platform
 from replaydb import _protocol as p
-from replaydb._core.arrays import Array, from_bytes
+from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._core.rows import mapped
 from replaydb._core.rows.layout import Layout
 
 _LARGEST_DRAW_BYTES = 2**25
-_LIVE = bytes([mapped.LIVE])
+_RAREST = 128  # slots for each one that may be drawn, beyond which asking the owner is quicker
+_MOST_TRIES = 2**20
+_HAS_BIT = {1 << shift: bytes(state >> shift & 1 for state in range(256)) for shift in range(8)}  # for bytes.translate
+
+
+class Among(NamedTuple):
+    """What to draw from."""
+
+    bit: int  # in the states of their slots
+    held: int  # how many the cache has
+    added: list[int]  # the ids of those that the client has yet to send
+    population: int  # how many there will be then
 
 
 class Proposal(NamedTuple):
@@ -64,34 +76,49 @@ class View:
         # After any update the sample is made again. If only those that met it were, updated rows would be too rare.
         return self._rows.unchanged(slots, places.version) and self.header[mapped.REWRITES] == places.rewrites
 
-    def draw(self, count: int, version: int, added: list[int], rng: np.random.Generator) -> p.Drawn | Proposal | None:
-        """Draw uniformly from the rows of this version, as they will be once the rows `added` have joined them.
+    def among_all(self, added: list[int]) -> Among | None:
+        """All the rows, as they will be once those that this client has `added` have joined them."""
+        population, room, foreseen = self.header[mapped.POPULATION : mapped.FORESEEN + 1].tolist()
+        return (
+            Among(mapped.LIVE, population, added, population + min(len(added), room))
+            if len(added) <= foreseen
+            else None
+        )
 
-        None says that only the owner can.
-        """
-        rows, header = self._rows, self.header
-        end, population, room, foreseen = header[mapped.SLOTS : mapped.FORESEEN + 1].tolist()
-        if not (0 < population <= end <= self._capacity and count <= self._most_draws and len(added) <= foreseen):
+    def among_marked(self, marked: p.Marked, added: int, matching: list[int]) -> Among | None:
+        """The same under a filter, which only the ids `matching` of the rows added meet."""
+        population, room, foreseen = self.header[mapped.POPULATION : mapped.FORESEEN + 1].tolist()
+        if not population or added > foreseen:
             return None
-        slots, states = self._any_live(count, end, population, rng)
+        evicted = marked.victims.count(1, 0, max(0, added - room))
+        return Among(marked.bit, marked.population, matching, marked.population + len(matching) - evicted)
+
+    def draw(self, count: int, among: Among, version: int, rng: np.random.Generator) -> p.Drawn | Proposal | None:
+        """Draw uniformly, if this has been the version since before `among` was worked out. None if the owner must."""
+        rows, end, (_, held, added, population) = self._rows, self.header[mapped.SLOTS], among
+        if not (0 < held <= end <= min(self._capacity, _RAREST * held) and count <= self._most_draws):
+            return None
+        slots, states = self._by_rejection(count, end, among, rng)
         result: p.Drawn | Proposal
-        if added and (own := min(rng.binomial(count, len(added) / (population + len(added))), len(slots))):
+        if added and (own := min(rng.binomial(count, len(added) / (held + len(added))), len(slots))):
             ids = rows.ids[slots]
             ids[rng.permutation(len(ids))[:own]] = [added[int(place * len(added))] for place in rng.random(own)]
             result = Proposal(ids.tobytes())
-        elif states != _LIVE * count:
+        elif len(slots) < count or 1 in states.tobytes().translate(_HAS_BIT[mapped.DOOMED]):
             result = Proposal(rows.ids[slots].tobytes())
         else:
-            result = p.Drawn(rows.gather(slots), population + min(len(added), room))
-        return result if header[mapped.VERSION] == version and not _platform.has_ended(self._lifeline) else None
+            result = p.Drawn(rows.gather(slots), population)
+        return result if self.header[mapped.VERSION] == version and not _platform.has_ended(self._lifeline) else None
 
-    def _any_live(self, count: int, end: int, population: int, rng: np.random.Generator) -> tuple[Array, bytes]:
-        """By rejection, with their states. There may be too few, and the owner then draws the rest."""
-        holes = end - population
-        spare = 0 if 16 * holes * count < population else holes * count // population * 5 // 4 + 32
-        slots = (rng.random(count + spare) * end).astype(np.int64)
+    def _by_rejection(self, count: int, end: int, among: Among, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Slots and their states. There may be too few, and the owner then draws the rest."""
+        nearly_all = 16 * (end - among.held) * count < among.held
+        tries = count if nearly_all else (count + 3 * math.isqrt(count) + 4) * end // among.held
+        if tries > _MOST_TRIES:
+            return NO_POSITIONS, NO_POSITIONS
+        slots = (rng.random(tries) * end).astype(np.int64)
         states = self._rows.states.take(slots)
-        if spare or (holes and mapped.FREE in states.tobytes()):
-            live = states.nonzero()[0][:count]
-            slots, states = slots.take(live), states.take(live)
-        return slots, states.tobytes()
+        if not nearly_all or 0 in states.tobytes().translate(_HAS_BIT[among.bit]):
+            wanted = (states & among.bit).astype(bool).nonzero()[0][:count]
+            slots, states = slots.take(wanted), states.take(wanted)
+        return slots, states

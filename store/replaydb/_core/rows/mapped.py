@@ -31,7 +31,9 @@ HEADER_BYTES = 64
 
 RETIRED = -1  # the last version of all
 
-FREE, LIVE, DOOMED = 0, 1, 2
+FREE = 0  # a slot's state; any other has the bit LIVE
+LIVE, DOOMED = 1, 2
+MARKS = (4, 8, 16, 32, 64, 128)  # each stands for a filter that the row meets
 
 ID, WRITTEN_IN, HEAP_OFFSET, FIRST_LENGTH = range(4)  # the tail's columns
 

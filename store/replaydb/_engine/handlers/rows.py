@@ -180,7 +180,10 @@ def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
         if not request.repeats and (reason := collection.rate_limit.holds_sampler(len(collection))):
             return p.Held(reason)
-        return collection.sample(request, allowed(), not call.client.readonly)
+        drawn = collection.sample(request, allowed(), not call.client.readonly)
+        if drawn.places and request.mapping and request.mapping.draws and isinstance(allowed, Selection):
+            allowed.share(drawn.places)
+        return drawn
 
     return filtered(call, request.name, request.filter, draw, prepare=lambda rows: rows.sampler.prepare(request))
 

@@ -176,6 +176,11 @@ class Matches(Watcher):
         self._tree.positions = positions = self._list[self._start : self._stop]
         return positions
 
+    def positions_from(self, seq: int) -> Array:
+        """Those that matched when they were tested, from an arrival number on."""
+        start = self._index.first_from(seq)
+        return start + np.flatnonzero(self._index[self._meets][start : self._index.end])
+
     def _unlist_oldest(self) -> None:
         """Many removals are quick only if they were all of the oldest rows."""
         stop = self._start + int(self._list[self._start : self._stop].searchsorted(max(self._gone), "right"))

@@ -1,8 +1,10 @@
 """The fields that the column names in a condition stand for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from replaydb._core.conditions.operands import Source, is_short_decimal
+from replaydb._core.conditions.simple import Condition, name_key
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path
 from replaydb._core.sql_text import fold
 from replaydb._engine.query.mentions import nodes_of
@@ -11,6 +13,7 @@ from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.views import RECENCY
 
 _FIXED_FOR_LIFE = {"_id", "_seq"}
+_MOST_NODES = 400
 _CLAUSES = ("modifiers", "qualify", "having", "group_expressions", "group_sets", "sample")
 
 
@@ -43,7 +46,25 @@ def fields_read(condition: dict[str, Any], entry: Entry) -> set[Path] | None:
     return read
 
 
-def own_column(names: Sequence[str], entry: Entry) -> Column | None:
+def resolved(
+    condition: dict[str, Any], params: Any, entry: Entry, as_float: Callable[[str], float]
+) -> Condition | None:
+    """None if it is too large to be simple, or the parameters are not those that it names."""
+    nodes = list(nodes_of(condition))
+    given = params if isinstance(params, dict) else {str(n): value for n, value in enumerate(params or (), 1)}
+    if len(nodes) > _MOST_NODES or given.keys() != {n["identifier"] for n in nodes if n.get("class") == "PARAMETER"}:
+        return None
+    sources = {
+        name_key(node["column_names"]): Source(column.spec, column.form, column.spec.path == (entry.settings.score,))
+        for node in nodes
+        if node.get("class") == "COLUMN_REF" and (column := _own_column(node["column_names"], entry))
+    }
+    has_floats = any(source.spec.dtype in ("float16", "float32") for source in sources.values())
+    decimals = [n["text"] for n in nodes if has_floats and n.get("kind") == "NUMERIC" and is_short_decimal(n["text"])]
+    return Condition(condition, given, sources, {text: as_float(text) for text in decimals})
+
+
+def _own_column(names: Sequence[str], entry: Entry) -> Column | None:
     """The one field of the row itself that this dotted name means, if that is beyond doubt."""
     path = tuple(map(fold, names))
     if path[0] in (*SYSTEM_COLUMNS, RECENCY) or fold(entry.sql_name) in path[:-1]:

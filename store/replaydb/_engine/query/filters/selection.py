@@ -12,18 +12,18 @@ import msgspec
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.conditions.simple import simple_test
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.registry import Registry
 from replaydb._engine.query import joins
-from replaydb._engine.query.filters.columns import condition_in, fields_read
-from replaydb._engine.query.filters.simple import simple_test
+from replaydb._engine.query.filters.columns import condition_in, fields_read, resolved
 from replaydb._engine.query.mentions import MAX_QUERY_BYTES, Mentions, parse_tree, remembering
 from replaydb._engine.query.queries import Queries, filter_query
 from replaydb._engine.rows.context import Context, Stale
 from replaydb._engine.selectors.matches import Matches, Untested
 from replaydb._engine.storage.database import Database
 from replaydb._errors import QueryFailed
-from replaydb._protocol import Filter
+from replaydb._protocol import Filter, Places
 
 _MOST_KEPT = 16
 _IDLE_SECONDS = 120.0
@@ -48,7 +48,8 @@ class Selection:
         self.users, self.used_at = 0, time.monotonic()
         fields = fields_read(condition, entry) if condition else None
         self.is_by_row = fields is not None
-        self._test = simple_test(condition, filter.params, entry, as_float) if self.is_by_row else None
+        self._condition = resolved(condition, filter.params, entry, as_float) if self.is_by_row else None
+        self._test = simple_test(self._condition) if self._condition else None
         ranked_by = {(entry.settings.score,)} if entry.settings.score else set()
         self.matches = Matches(collection.rows, collection.priorities, None if fields is None else fields | ranked_by)
 
@@ -62,6 +63,15 @@ class Selection:
             return self()
         self.catch_up()
         return self.matches.best(count, self.collection.best_rows)
+
+    @functools.cached_property
+    def _encoded(self) -> bytes:
+        return msgspec.msgpack.encode(self._condition)
+
+    def share(self, places: Places) -> None:
+        """Where that pays, let the client who is told of these places make the next draws by itself."""
+        if self._test is not None and self.matches.is_current:
+            self.collection.sharing.mark(self.matches, self._encoded, places)
 
     def catch_up(self) -> bool:
         """Test what can be tested without SQL. Returns whether that leaves no row untested."""

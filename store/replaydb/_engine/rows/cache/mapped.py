@@ -34,7 +34,7 @@ class MappedShelf:
         self.files = files
         self._layout, self._on_change = layout, on_change
         self._heap, self._heap_bytes = Heap(), 8
-        self._doomed = NO_POSITIONS
+        self.doomed = NO_POSITIONS
         try:
             self.files.heap.truncate(self._heap_bytes)
             self._extend(max(capacity, 1))
@@ -96,8 +96,9 @@ class MappedShelf:
         if not (version := self._header[mapped.VERSION]) & 1:
             version = self._header[mapped.VERSION] = version + 1
             self._header[mapped.ROOM] = self._header[mapped.FORESEEN] = 0
-            if len(self._doomed):
-                self.view.states[self._doomed], self._doomed = mapped.LIVE, NO_POSITIONS
+            if len(self.doomed):
+                self.view.states[self.doomed] ^= mapped.DOOMED
+                self.doomed = NO_POSITIONS
             self._on_change()
         return version
 
@@ -183,7 +184,8 @@ class MappedShelf:
     def foresee(self, room: int, victims: Array) -> None:
         """Until the next change: so many rows fit, and each one after them evicts one of these slots' rows."""
         self.begin()
-        self.view.states[victims], self._doomed = mapped.DOOMED, victims
+        self.view.states[victims] |= mapped.DOOMED
+        self.doomed = victims
         self._header[mapped.ROOM], self._header[mapped.FORESEEN] = room, room + len(victims)
 
     def forget_forecast(self) -> None:

@@ -9,18 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from replaydb._core.arrays import Array
+from replaydb._core.conditions import operands
+from replaydb._core.conditions.operands import NeedsSql, Operand, Source, Values
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.query.filters import operands
-from replaydb._engine.query.filters.columns import own_column
-from replaydb._engine.query.filters.operands import NeedsSql, Operand, Values
-from replaydb._engine.query.mentions import nodes_of
-from replaydb._engine.storage.entry import Entry
 
 Node = dict[str, Any]
+Test = Callable[[Rows], Array | None]  # which rows meet a condition, or None if only DuckDB can judge their values
 
-_MOST_NODES = 400
 _MOST_LISTED = 64
 
 
@@ -44,19 +42,23 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def simple_test(
-    condition: Node, params: Any, entry: Entry, as_float: Callable[[str], float]
-) -> Callable[[Rows], Array | None] | None:
-    """A function that says which rows meet the condition, or None if it is not simple.
+class Condition(Struct):
+    """A parsed condition with all that only the engine can say about it, so that a client can test it too."""
 
-    The function gives None in its turn for rows whose values only DuckDB can judge.
-    """
-    nodes = list(nodes_of(condition))
-    given = params if isinstance(params, dict) else {str(n): value for n, value in enumerate(params or (), 1)}
-    if len(nodes) > _MOST_NODES or given.keys() != {n["identifier"] for n in nodes if n.get("class") == "PARAMETER"}:
-        return None
+    tree: Node
+    params: dict[str, Any]
+    sources: dict[str, Source]  # by `name_key`
+    floats: dict[str, float]
+
+
+def name_key(names: list[str]) -> str:
+    return "\0".join(names)
+
+
+def simple_test(condition: Condition) -> Test | None:
+    """None if the condition is not simple."""
     try:
-        whole = _Compiler(given, entry, as_float).truth(condition)
+        whole = _Compiler(condition).truth(condition.tree)
     except NeedsSql:
         return None
 
@@ -72,8 +74,8 @@ def simple_test(
 
 
 class _Compiler:
-    def __init__(self, params: dict[str, Any], entry: Entry, as_float: Callable[[str], float]) -> None:
-        self._params, self._entry, self._as_float = params, entry, as_float
+    def __init__(self, condition: Condition) -> None:
+        self._params, self._sources, self._floats = condition.params, condition.sources, condition.floats
 
     def truth(self, node: Node) -> Operand:
         if (operand := self._operand(node)).kind != "bool":
@@ -117,14 +119,14 @@ class _Compiler:
         raise NeedsSql
 
     def _alike(self, *nodes: Node) -> list[Operand]:
-        return operands.in_common_type(list(map(self._operand, nodes)), self._as_float)
+        return operands.in_common_type(list(map(self._operand, nodes)), self._floats)
 
     def _column(self, node: Node, element: int | None) -> Operand:
         if node["column_names"] == ["_id"] and element is None:
             return Operand("integer", lambda rows: (rows.ids.astype(np.int64), np.False_))
-        if (column := own_column(node["column_names"], self._entry)) is None:
+        if (source := self._sources.get(name_key(node["column_names"]))) is None:
             raise NeedsSql
-        return operands.field(column, element, nan_is_null=column.spec.path == (self._entry.settings.score,))
+        return operands.field(source, element)
 
     def _function(self, node: Node) -> Operand:
         arguments = [argument["expression"] for argument in node["arguments"] if not argument.get("name")]

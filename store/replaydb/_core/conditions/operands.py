@@ -1,14 +1,14 @@
 """Values in a condition, with the types that DuckDB gives them and its rules for mixing those."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.storage.columns import Column
 
 Kind = Literal["bool", "text", "integer", "decimal", "float", "double"]
 Values = tuple[Any, Any]  # an array or one value for all rows, and likewise whether each is NULL
@@ -21,6 +21,14 @@ _DTYPES: dict[Kind, Any] = {"integer": np.int64, "decimal": np.float64, "float":
 
 class NeedsSql(Exception):
     """The condition, or its value for these rows, is not one whose outcome in DuckDB is known here."""
+
+
+class Source(NamedTuple):
+    """The field that a column's name stands for."""
+
+    spec: Spec
+    form: str  # of its column: "scalar", "array", "list", "text" or "blob"
+    nan_is_null: bool
 
 
 class Operand(NamedTuple):
@@ -39,6 +47,10 @@ def constant(value: Any, kind: Kind | None = None) -> Operand:
     return Operand(kind, lambda rows: (held, np.False_), value)
 
 
+def is_short_decimal(text: str) -> bool:
+    return bool(_DECIMAL.fullmatch(text)) and len(text.lstrip("-")) <= _MOST_DIGITS + 1
+
+
 def literal(kind: str, text: str) -> Operand:
     """By the parser's name for its kind."""
     if kind == "STRING":
@@ -47,14 +59,14 @@ def literal(kind: str, text: str) -> Operand:
         return constant(text == "true")
     if kind == "INTEGER" and text.removeprefix("-").isdecimal():
         return constant(int(text))
-    if kind == "NUMERIC" and _DECIMAL.fullmatch(text) and len(text.lstrip("-")) <= _MOST_DIGITS + 1:
+    if kind == "NUMERIC" and is_short_decimal(text):
         return constant(text, "decimal")
     if kind == "NUMERIC" and "e" in text.lower():
         return constant(float(text))
     raise NeedsSql
 
 
-def field(column: Column, element: int | None, *, nan_is_null: bool) -> Operand:
+def field(column: Source, element: int | None) -> Operand:
     """A field with one value, or the `element` of an array field, counted from 1."""
     spec, path = column.spec, column.spec.path
     if element is None and column.form == "text" and spec.dtype == "text":
@@ -68,29 +80,29 @@ def field(column: Column, element: int | None, *, nan_is_null: bool) -> Operand:
 
     def read(rows: Rows) -> Values:
         values, absent = rows.stored(path)[place].astype(_DTYPES.get(kind, bool)), rows.absent(path)
-        return values, absent | np.isnan(values) if nan_is_null and dtype.kind == "f" else absent
+        return values, absent | np.isnan(values) if column.nan_is_null and dtype.kind == "f" else absent
 
     if kind == "integer":
         return Operand(kind, read, limits=(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)))
     return Operand(kind, read)
 
 
-def in_common_type(operands: Sequence[Operand], as_float: Callable[[str], float]) -> list[Operand]:
-    """`as_float` asks DuckDB for a decimal as a FLOAT, which is not always the nearest one."""
+def in_common_type(operands: Sequence[Operand], floats: Mapping[str, float]) -> list[Operand]:
+    """`floats` has each decimal as DuckDB casts it to FLOAT, which is not always the nearest one."""
     kinds = {operand.kind for operand in operands}
     if len(kinds) == 1:
         return list(operands)
     if kinds & {"bool", "text"}:
         raise NeedsSql
     kind: Kind = "double" if "double" in kinds else "float" if "float" in kinds else "decimal"
-    return [_cast(operand, kind, as_float) for operand in operands]
+    return [_cast(operand, kind, floats) for operand in operands]
 
 
-def _cast(operand: Operand, kind: Kind, as_float: Callable[[str], float]) -> Operand:
+def _cast(operand: Operand, kind: Kind, floats: Mapping[str, float]) -> Operand:
     if operand.kind == kind:
         return operand
     if operand.kind == "decimal":
-        return constant(as_float(operand.constant) if kind == "float" else float(operand.constant), kind)
+        return constant(floats[operand.constant] if kind == "float" else float(operand.constant), kind)
     if operand.kind == "integer" and operand.constant is not None:
         if abs(operand.constant) >= 10**_MOST_DIGITS:
             raise NeedsSql
