@@ -1,4 +1,4 @@
-"""Measure the two bounds of docs/durability.md: the file's size under churn, and the owner's memory.
+"""Measure the bounds of docs/durability.md: the file's size under churn, the cache's, and the owner's memory.
 
 It prints a Markdown row for each case, and exits with 1 if any is over its bound.
 """
@@ -52,13 +52,24 @@ def size_on_disk(path: Path) -> int:
     return total
 
 
+def size_of_caches(path: Path, pid: int) -> int:
+    """Cache files have no names, so they are found among the owner's descriptors, which only Linux lists."""
+    sizes = {}
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(OSError):
+            if f"{path.name}.scratch" in (target := str(link.readlink())) and target.endswith("(deleted)"):
+                sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(sizes.values())
+
+
 class Gauge:
     def __init__(self, path: Path) -> None:
-        self.disk = self.memory = 0
+        self.disk = self.caches = self.memory = 0
         self._path, self._owner = path, psutil.Process(int(Seat(path).holder()[1]))
 
     def read(self) -> None:
         self.disk = max(self.disk, size_on_disk(self._path))
+        self.caches = max(self.caches, size_of_caches(self._path, self._owner.pid))
         self.memory = max(self.memory, self._owner.memory_info().rss)
         if sys.platform == "linux":  # the kernel's own peak misses nothing between two readings
             status = Path(f"/proc/{self._owner.pid}/status").read_text()
@@ -181,14 +192,18 @@ def measure(folder: Path, case: Case, scale: Scale) -> tuple[str, bool]:
         if problems := db.check():
             raise SystemExit(problems)
         gauge.read()
-    disk_bound, memory_bound = 3 * case.kept + 100 * MB, LIMIT + 300 * MB
+    peaks = [
+        (gauge.disk, 3 * case.kept + 100 * MB),
+        (gauge.caches, 2 * case.kept + 64 * 2**20),
+        (gauge.memory, LIMIT + 300 * MB),
+    ]
     queries = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
-    sizes = " | ".join(f"{size / MB:,.0f}" for size in (gauge.disk, disk_bound, gauge.memory, memory_bound))
-    return f"{sizes} | {queries}", gauge.disk <= disk_bound and gauge.memory <= memory_bound
+    sizes = " | ".join(f"{size / MB:,.0f}" for pair in peaks for size in pair)
+    return f"{sizes} | {queries}", all(peak <= bound for peak, bound in peaks)
 
 
 def run(folder: Path, scale: Scale) -> None:
-    print("| Case | File and logs, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 6 + "|")
+    print("| Case | File and logs, MB | Bound | Cache, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 8 + "|")
     held = True
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory(dir=folder) as own:
