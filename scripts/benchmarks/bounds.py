@@ -203,7 +203,11 @@ def measure(folder: Path, case: Case, scale: Scale) -> tuple[str, bool]:
 
 
 def run(folder: Path, scale: Scale) -> None:
-    print("| Case | File and logs, MB | Bound | Cache, MB | Bound | Owner's memory, MB | Bound | Queries |\n" + "|---" * 8 + "|")
+    print(
+        "| Case | File and logs, MB | Bound | Cache, MB | Bound | Owner's memory, MB | Bound | Queries |\n"
+        + "|---" * 8
+        + "|"
+    )
     held = True
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory(dir=folder) as own:

@@ -7,17 +7,23 @@ from contextlib import suppress
 
 import numpy as np
 
+from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import UNCACHED
 from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.storage.row_groups import is_large
 from replaydb._engine.storage.row_table import CHUNK_BYTES
 from replaydb._errors import Error
 
 _PATIENCE = 0.25  # seconds that a reader waits for the cache before it reads the tables instead
-_LONG_SECONDS = 4.0  # after which the set is clearly a large one, and readers stop waiting for it
+# Readers of small rows stop waiting once the filling has taken this long. Those of large rows wait this long each
+# time, since a scattered fetch of those takes nearly as much time as the filling, and more memory.
+_LONG_SECONDS = 4.0
 
 
 class Filler:
-    def __init__(self, lock: threading.Lock, rowset: RowSet) -> None:
+    def __init__(self, context: Context, rowset: RowSet) -> None:
+        lock = context.committer.lock
+        self._piece_bytes = min(CHUNK_BYTES, context.memory.limit // 16)  # a piece is in memory several times over
         self._lock, self._rowset, self._index, self._cache = lock, rowset, rowset.index, rowset.cache
         self._running = False
         self._started = 0.0
@@ -47,7 +53,9 @@ class Filler:
             with suppress(RuntimeError):  # no thread can start while the interpreter exits
                 threading.Thread(target=self._run, name="replaydb-filler", daemon=True).start()
                 self._running, self._started = True, time.monotonic()
-        if time.monotonic() - self._started < _LONG_SECONDS:
+        if is_large(self._rowset.nbytes // self._index.count):
+            self._ended.wait_for(lambda: not self._running, _LONG_SECONDS)
+        elif time.monotonic() - self._started < _LONG_SECONDS:
             self._ended.wait_for(lambda: not self._running, _PATIENCE)
 
     def _run(self) -> None:
@@ -70,7 +78,8 @@ class Filler:
         if self._rowset.closed or self._cache.count == index.count or not self._fits():
             return None
         start = index.first_from(seq)
-        span = slice(start, min(start + self._rowset.chunk_rows(), index.end))
+        count = max(1, self._piece_bytes * index.count // max(self._rowset.nbytes, 1))
+        span = slice(start, min(start + count, index.end))
         following = index.seq.item(span.stop) if span.stop < index.end else None
         self._fill(span)
         return following

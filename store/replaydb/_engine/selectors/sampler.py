@@ -27,7 +27,7 @@ class Sampler:
         """`lone_rows` says that a draw is one row, and so can be fetched ahead."""
         self._context, self._rowset, self._index = context, rowset, rowset.index
         self._uniform, self._prioritized = Uniform(rowset.index), Prioritized(rowset.index, priorities)
-        self.filler = Filler(context.committer.lock, rowset)
+        self.filler = Filler(context, rowset)
         self._lone_rows = lone_rows
         self._ahead = DrawnAhead(context, rowset)
         self._all_cached = True

@@ -36,9 +36,14 @@ _SIZES = {
 }
 
 
+def is_large(row_bytes: int) -> bool:
+    """Whether fetching one such row reads a whole group."""
+    return row_bytes * _VECTOR_ROWS >= GROUP_BYTES // 2
+
+
 def fetches(seqs: Array, row_bytes: int, memory: int) -> list[Array]:
     """Split sorted arrival numbers, since a result holds on to a whole group for each large row that it has."""
-    if row_bytes * _VECTOR_ROWS < GROUP_BYTES // 2:
+    if not is_large(row_bytes):
         return [seqs]
     group_starts = np.flatnonzero(np.diff(seqs // max(1, GROUP_BYTES // row_bytes))) + 1
     at_once = max(1, memory // (4 * GROUP_BYTES))
