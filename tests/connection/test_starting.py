@@ -97,7 +97,7 @@ def test_starts_race_shutdowns(path, spawn):
 
 def test_an_owner_whose_starter_was_interrupted_serves_the_next_one(path, spawn):
     with duckdb.connect(path) as stock:  # so that the first owner takes a while to open the file
-        stock.execute("PRAGMA disable_checkpoint_on_shutdown; INSERT INTO _replaydb.state VALUES ('x:y', '')")
+        stock.execute("PRAGMA disable_checkpoint_on_shutdown; INSERT INTO _replaydb.counters VALUES ('x', 0)")
     starter = spawn(
         """
         try:

@@ -1,6 +1,7 @@
 """Updating and deleting rows, and giving them priorities as they arrive."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -149,9 +150,10 @@ def test_rows_arrive_with_their_priorities(site):
     assert column(site.reopen(), "SELECT _priority FROM b ORDER BY x") == [0, 0.5, 0, 9, 9, 9, 9, 2, 2]
 
 
-def test_restore_works_on_this_host_and_is_refused_by_name_elsewhere(db, kind, tmp_path):
+def test_restore_works_on_this_host_and_is_refused_by_name_elsewhere(db, kind, tmp_path, template):
     db.buffer("b").add({"x": 1})
     if kind in ("tcp", "ray"):
+        shutil.copy(template, tmp_path / "copy.duckdb")
         with pytest.raises(replaydb.AccessDenied if kind == "tcp" else replaydb.InvalidInput, match="restore"):
             db.restore(tmp_path / "copy.duckdb")
     else:

@@ -64,7 +64,7 @@ def test_small_searches_share_their_space(path):
             db.compact()
             assert [stats.rows for stats in db.stats()] == [30] * (first + 40)
         sizes.append(path.stat().st_size)
-    assert (sizes[1] - sizes[0]) / 40 < 50e6 / 3150
+    assert (sizes[1] - sizes[0]) / 40 < 40_000  # a table for each would take a block of 262,144 bytes
 
 
 def test_the_record_of_evictions_stays_small_and_keeps_its_totals(path, monkeypatch):

@@ -24,10 +24,11 @@ def epoch(loader):
 
 def test_draws_differ_by_worker_and_epoch_and_repeat_given_a_seed_however_workers_start(rows):
     def two_epochs(seed, **options):
+        options.setdefault("multiprocessing_context", "fork")  # importing TorchRL changes the default
         loader = DataLoader(ReplayDataset(rows, 16, seed, limit=5), batch_size=None, num_workers=2, **options)
         return epoch(loader) + epoch(loader)
 
-    forked = two_epochs(0, multiprocessing_context="fork")
+    forked = two_epochs(0)
     assert len(set(forked)) == 10
     assert two_epochs(0, multiprocessing_context="spawn", persistent_workers=True) == forked
     assert len({*forked, *two_epochs(1), *two_epochs(None), *two_epochs(None)}) == 40
@@ -43,7 +44,9 @@ def test_set_epoch_resumes_the_draws(rows):
 @pytest.mark.parametrize("workers", [0, 3])
 def test_one_pass_gives_each_row_once_in_a_new_order_each_epoch(rows, workers):
     dataset = ReplayDataset(rows, 64, 0, one_pass=True, where="x < ? OR x = 999 -- most", params=[900])
-    loader = DataLoader(dataset, batch_size=None, num_workers=workers)
+    loader = DataLoader(
+        dataset, batch_size=None, num_workers=workers, multiprocessing_context="fork" if workers else None
+    )
     first, second = (list(itertools.chain(*epoch(loader))) for _ in range(2))
     assert sorted(first) == sorted(second) == [*range(900), 999]
     assert first != second
@@ -53,7 +56,13 @@ def test_rows_that_arrive_while_workers_start_double_nothing(rows):
     def add_some(worker):
         rows.extend({"x": np.arange(7) + 1000 + 7 * worker})
 
-    loader = DataLoader(ReplayDataset(rows, one_pass=True), batch_size=50, num_workers=2, worker_init_fn=add_some)
+    loader = DataLoader(
+        ReplayDataset(rows, one_pass=True),
+        batch_size=50,
+        num_workers=2,
+        worker_init_fn=add_some,
+        multiprocessing_context="fork",
+    )
     seen = list(itertools.chain(*epoch(loader)))
     assert len(seen) == len(set(seen)) and set(seen) >= set(range(1000))
 
@@ -97,7 +106,14 @@ def test_a_loader_that_collates_rows_gives_those_as_lists_too(db, workers):
     actions = [7, {"kind": "sgd", "momentum": 0.9}, {"kind": "adam"}, [1, 2, 3]]
     for number, action in enumerate(actions):
         search.record(action, number, {"log": {"curve": np.ones(number + 1, np.float32), "epochs": number}})
-    batches = list(DataLoader(ReplayDataset(search, one_pass=True), batch_size=2, num_workers=workers))
+    batches = list(
+        DataLoader(
+            ReplayDataset(search, one_pass=True),
+            batch_size=2,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+        )
+    )
     assert len(batches) == 2
     for batch in batches:
         numbers = batch["log"]["epochs"].tolist()

@@ -119,7 +119,15 @@ class Runner:
             raise Timeout
         # If this whole run is what is broken, another that shares the queue makes better use of the retries.
         untried = not slots.may_retry(slot) or (slots.is_in_doubt(slot) and search.stats().running > slots.busy)
-        return search._with_token(lambda token: search._take(token, _TICK_SECONDS / (4 if untried else 1), untried))
+        if not untried and not slots.has_succeeded(slot):  # it proves itself on a fresh candidate if there is one
+            with suppress(Timeout):
+                if job := self._take(0, untried=True):
+                    return job
+            untried = not slots.may_retry(slot)
+        return self._take(_TICK_SECONDS / (4 if untried else 1), untried)
+
+    def _take(self, seconds: float, untried: bool) -> Job | None:
+        return self._search._with_token(lambda token: self._search._take(token, seconds, untried))
 
     def _attempt(self, job: Job, launcher: Launcher, slot: int) -> None:
         action = canonical(job.action)

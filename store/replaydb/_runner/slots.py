@@ -62,6 +62,9 @@ class Slots:
             if not elsewhere:
                 mine.unexplained.add(action)
 
+    def has_succeeded(self, number: int) -> bool:
+        return bool(self._slots[number].successes)
+
     def is_in_doubt(self, number: int) -> bool:
         return bool(self._slots[number].unexplained)
 

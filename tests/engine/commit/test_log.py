@@ -69,7 +69,7 @@ def written(tmp_path):
     for number in range(1, 1 + COMMITS):
         assert writer.append(Commit(number, [StateSet("key", bytes([number]) * 20)]), number - 1)
         assert writer.sync(number)
-        ends.append(writer.path.read_bytes().index(bytes([number]) * 20) + 20)
+        ends.append(log.read(writer.path.read_bytes(), writer.id, 0).kept[-1].end)
     writer.close(remove=False)
     return writer.id, writer.path.read_bytes()[: ends[-1] + 64], ends
 
