@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -11,14 +12,30 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import replaydb
 from support import start_python
 
+TESTS = Path(__file__).parent
+# All other tests start processes or load large libraries, and so are slow without being marked.
+QUICK = [TESTS / place for place in ("core", "files", "contract", "engine/commit", "frozen/test_frozen.py")]
+
+
+def is_quick(path):
+    return any(path.is_relative_to(place) for place in QUICK)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing PyTorch only to deselect its tests would take a quarter of a quick run."""
+    if config.option.markexpr == "not slow" and collection_path.name.startswith("test_"):
+        return not is_quick(collection_path) or None
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a store or a cluster run in one worker, so that it is started once."""
+    """Tests that share a server or a cluster run in one worker, so that it is started once."""
     for item in items:
         kind = getattr(getattr(item, "callspec", None), "params", {}).get("kind")
-        group = kind if item.path.parent.name == "contract" and kind else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        has_server = item.path.parent.name == "contract" and kind not in (None, "in_process")
+        item.add_marker(pytest.mark.xdist_group(kind if has_server else item.path.stem))
+        if has_server or not is_quick(item.path):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import shutil
 import time
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -93,7 +94,7 @@ def answers(db):
         "best": db["s"].top_k(7)["action"].tolist(),
         "recent": db["s"].recent(9)["action"].tolist(),
         "steps": db["e"].get(db["e"].ids())["obs"].tolist(),
-        "stats": db.stats(),
+        "stats": [msgspec.structs.replace(stats, fit_bytes=0) for stats in db.stats()],  # each shard has its own
         "state": dict(db.state),
         **{query: db.sql(query).to_pylist() for query in QUERIES},
     }
