@@ -156,7 +156,7 @@ def _first_views() -> dict[str, Any]:
     script = op.get_context().script
     assert script is not None
     views: dict[str, Any] = script.get_revision(down_revision).module._VIEWS
-    return {name: views[name] for name in ("ledger", "attempts", "best_so_far", "queue")}
+    return {name: views[name] for name in ("fields", "ledger", "attempts", "best_so_far", "queue")}
 
 
 def _history_views() -> dict[str, Any]:
@@ -173,6 +173,11 @@ def _history_views() -> dict[str, Any]:
         UNION ALL BY NAME SELECT collection, digest, action, worker, started, false AS final,
             if(_replaydb.is_live(), 'running', 'lost') AS status FROM _replaydb.claims) {_JOIN}"""
     return {
+        "fields": (
+            first["fields"][0],
+            columns("fields", dtype=("t.dtype", "A numpy dtype, text, bytes or json")),
+            f"""{first["fields"][2]} WHERE NOT (c.kind = 'search' AND t.path = '["action","form"]')""",
+        ),
         "ledger": (
             "The result that stands for each action, evicted or not",
             columns(

@@ -323,3 +323,15 @@ def test_the_history_is_read_only_on_a_read_only_store(site):
         with pytest.raises(replaydb.AccessDenied):
             change()
     assert search.history("cost = 2")["score"] == search.lineage({"n": 1})["score"] == [1]
+
+
+def test_an_actions_form_is_no_field(db):
+    db.search("s").record({"b": 1.0, "a": 2}, 0.5, {"n": 1})
+    fields = db.sql("SELECT field FROM meta.fields WHERE collection = 's'")["field"].to_pylist()
+    assert sorted(fields) == ["action_str", "n", "on_policy", "rank", "score"]
+
+
+def test_a_collection_may_be_named_history(db):
+    db.buffer("history").add({"s": 1})
+    db.search("s").record("a", 0.5)
+    assert db.sql("SELECT history.s FROM history").to_pylist() == [{"s": 1}]

@@ -45,6 +45,7 @@ def test_the_text_decodes_to_an_equal_action_with_the_same_text(action):
     assert decoded == action and canonical(decoded) == canonical(action)
 
 
+@pytest.mark.slow
 def test_huge_or_endless_actions_are_refused():
     loop, wide = [], [0]
     loop.append(loop)

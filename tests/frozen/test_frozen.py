@@ -7,7 +7,10 @@ from frozen import format_0001, killed_0001, surface
 from support import contents
 
 
-@pytest.mark.parametrize(("module", "needs"), surface.MODULES.items())
+@pytest.mark.parametrize(
+    ("module", "needs"),
+    [pytest.param(*pair, marks=[pytest.mark.slow] if pair[1] else []) for pair in surface.MODULES.items()],
+)
 def test_public_names_and_signatures_are_as_pinned(module, needs):
     pytest.importorskip(needs or "numpy")
     assert list(surface.of_module(module)) == surface.pinned(module)
