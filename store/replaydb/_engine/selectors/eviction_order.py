@@ -55,11 +55,9 @@ class EvictionOrder(Watcher):
         """Up to `count` of the rows that `pop` would give next, whatever is added first, if no row is kept back."""
         if self._reversed or self._late or self._last:
             return NO_POSITIONS
-        span = slice(self._next, self._next + 16 * count)
-        positions = self._queue[span]
-        valid = np.flatnonzero(self._index.alive.take(positions) & (self._keys(positions) == self._queue_keys[span]))
-        self._next += valid.item(0) if len(valid) else len(positions)
-        return positions.take(valid[:count])
+        places = self._standing(count, 16 * count)
+        self._next = places.item(0) if len(places) else self._next
+        return self._queue.take(places)
 
     def give_back(self, positions: Array) -> None:
         """Put rows in their place if that is before the queue's end. The next query finds the others."""
@@ -102,15 +100,19 @@ class EvictionOrder(Watcher):
         self._queue_keys, self._next = keys[self._queue], 0
         return bool(len(self._queue))
 
-    def _pop_many(self, count: int) -> Array:
-        span = slice(self._next, self._next + count)
+    def _standing(self, count: int, reach: int) -> Array:
+        """The places in the queue of up to `count` of the next `reach` rows, which have not changed or gone since."""
+        span = slice(self._next, self._next + reach)
         positions = self._queue[span]
-        self._next += len(positions)
-        valid = self._index.alive[positions] & (self._keys(positions) == self._queue_keys[span])
+        valid = self._index.alive.take(positions) & (self._keys(positions) == self._queue_keys[span])
         if self._kept:
             valid &= ~np.isin(positions, list(self._kept))
-        victims: Array = positions[valid]
-        return victims
+        return self._next + np.flatnonzero(valid)[:count]
+
+    def _pop_many(self, count: int) -> Array:
+        places = self._standing(count, reach := count + min(3 * count, 1024))  # under LRU many have been used since
+        self._next = places.item(-1) + 1 if len(places) == count else min(self._next + reach, len(self._queue))
+        return self._queue.take(places)
 
     def _pop_singly(self, count: int) -> Array:
         values, alive, late = self._values(), self._index.alive, self._late

@@ -46,6 +46,7 @@ class Selection:
         self.collection, self.filter = collection, filter
         self.tested_at = -1  # the committer's version
         self.users, self.used_at = 0, time.monotonic()
+        self.is_repeated = False
         fields = fields_read(condition, entry) if condition else None
         self.is_by_row = fields is not None
         self._condition = resolved(condition, filter.params, entry, as_float) if self.is_by_row else None
@@ -164,6 +165,8 @@ class Filters:
                 condition = self._condition(filter_query(collection.entry.sql_name, filter))
             if (selection := self._kept.get(key)) is None or selection.collection is not collection:
                 selection = self._kept[key] = Selection(collection, filter, condition, self._as_float)
+        else:
+            selection.is_repeated = True
         self._kept.move_to_end(key)
         return selection
 
@@ -194,9 +197,9 @@ class Filters:
             raise Stale
 
     def _trim(self) -> None:
-        """The latest stays however large it is."""
+        """Those that were used only once go first. The latest stays however large it is."""
         nbytes = sum(selection.matches.nbytes for selection in self._kept.values())
-        for key, selection in list(self._kept.items())[:-1]:
+        for key, selection in sorted(list(self._kept.items())[:-1], key=lambda item: item[1].is_repeated):
             if (len(self._kept) > _MOST_KEPT or nbytes > self._context.memory.limit // 8) and not selection.users:
                 nbytes -= selection.matches.nbytes
                 self._kept.pop(key).matches.close()
