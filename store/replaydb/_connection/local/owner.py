@@ -44,6 +44,7 @@ def start(
 
 
 def main(argument: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it starts; the starter takes that for a kill, and tries again
     launch = msgspec.json.decode(argument, type=Launch)
 
     def stay(visited: bool) -> bool:
