@@ -1,7 +1,10 @@
 """Edits and leases take effect once, whoever dies and whichever answer is lost."""
 
 import itertools
+import os
 import random
+import signal
+import threading
 
 import pytest
 
@@ -149,3 +152,26 @@ def test_ctrl_c_anywhere_leaves_each_group_whole_and_finished_once(db):
     assert len(set(done)) == len(done) and not held.intersection(done)
     assert len(set(added) - held - set(done)) <= 25  # only an interrupted add may be missing
     eventually(lambda: len(db.sql("FROM _replaydb.leases WHERE room_rows > 0")) == 0)
+
+
+@pytest.mark.parametrize("edit", ["delete", "update"])
+def test_an_edit_waits_for_the_row_that_another_client_must_send_again(db, path, spawn, edit):
+    buffer = db.buffer("b", fields={"n": int})
+    writer = spawn(
+        """
+        buffer = replaydb.open(sys.argv[1])["b"]
+        buffer.add({"n": 0}), buffer.flush()
+        row = buffer.add({"n": 1})
+        len(buffer), print(row, flush=True), input(), buffer.flush(), print(flush=True), input()
+        """,
+        path,
+    )
+    owner, row = owner_pid(path), int(writer.stdout.readline())
+    os.kill(writer.pid, signal.SIGSTOP)
+    kill(owner)
+    assert len(buffer) > 0  # which starts the next owner
+    threading.Timer(0.3, os.kill, (writer.pid, signal.SIGCONT)).start()
+    assert (buffer.delete([row]) if edit == "delete" else buffer.update([row], {"n": [2]})) == 1
+    print(file=writer.stdin, flush=True)
+    writer.stdout.readline()
+    assert buffer.to_dict()["n"].tolist() == ([0] if edit == "delete" else [0, 2])

@@ -111,7 +111,7 @@ class Engine:
             return store is not self._store
 
     def _apply(self, call: Call, envelope: Envelope, reply: Reply) -> None:
-        """All the writes under one hold of the lock, so that no commit falls between them."""
+        """All the writes under one hold of the lock, so that no commit falls between them unless an edit waits."""
         store, client = call.store, call.client
         if client.readonly:
             raise _read_only()
@@ -120,7 +120,10 @@ class Engine:
         with store.lock:
             if store.filters.retesting:
                 store.filters.await_retests({write.name for write in envelope.writes if type(write) is Update})
-            for write in envelope.writes[client.applied + 1 - envelope.first :]:
+            while (offset := client.applied + 1 - envelope.first) < len(envelope.writes):
+                write = envelope.writes[offset]
+                if store.resends.expected and store.resends.waited_for(write):
+                    continue
                 client.applied += 1
                 store.committer.expect(client)
                 try:

@@ -16,13 +16,14 @@ from replaydb._engine.commit.clients import Clients, Holder, Ids
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.kinds.resends import Resends
 from replaydb._engine.maintenance import restore
 from replaydb._engine.query.filters.selection import Filters
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.rows.cache import CacheFiles, Memory
 from replaydb._engine.rows.context import Context
-from replaydb._engine.storage import views
+from replaydb._engine.storage import store_file, views
 from replaydb._engine.storage.checkpoints import Checkpoints
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import TRIES, Database
@@ -41,6 +42,7 @@ class OpenStore:
         self.database = Database(path, max(3 * memory_limit // 8, 48 * _MiB), readonly=readonly, create=create)
         with ExitStack() as on_failure:
             on_failure.callback(self.database.close)
+            was_killed = store_file.has_logs(path)
             recovery.recover(self.database)
             if self.database.keeps_changes:
                 restore.discard_waiting(self.database)
@@ -60,6 +62,7 @@ class OpenStore:
             self.spools = BulkTransactions(self.database.scratch)
             self.filters = Filters(self.context, self.registry, self.database, self.queries, self.write_back)
             self.state_set_in = 0  # the last commit that changed the state
+            self.resends = Resends(self.context, self.registry, was_killed=was_killed)
             self.roll_call()
             on_failure.pop_all()
         self._closing = threading.Event()
