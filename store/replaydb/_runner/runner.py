@@ -119,7 +119,7 @@ class Runner:
             raise Timeout
         # If this whole run is what is broken, another that shares the queue makes better use of the retries.
         untried = not slots.may_retry(slot) or (slots.is_in_doubt(slot) and search.stats().running > slots.busy)
-        if not untried and not slots.has_succeeded(slot):  # it proves itself on a fresh candidate if there is one
+        if not untried and slots.is_unproven(slot):  # it proves itself on a fresh candidate if there is one
             with suppress(Timeout):
                 if job := self._take(0, untried=True):
                     return job

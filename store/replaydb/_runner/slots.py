@@ -62,8 +62,8 @@ class Slots:
             if not elsewhere:
                 mine.unexplained.add(action)
 
-    def has_succeeded(self, number: int) -> bool:
-        return bool(self._slots[number].successes)
+    def is_unproven(self, number: int) -> bool:
+        return len(self._slots) > 1 and not self._slots[number].successes
 
     def is_in_doubt(self, number: int) -> bool:
         return bool(self._slots[number].unexplained)

@@ -74,7 +74,7 @@ QUERIES = [
     "SELECT count(*) FROM b x JOIN b y ON x.n = y.n + 1 AND x.r > y.r",
     "SELECT o.k, sum(_priority) FROM b GROUP BY 1 HAVING count(*) > 28 ORDER BY 1",
     "SELECT n, score FROM b JOIN s ON n = action::INT WHERE r > (SELECT avg(r) FROM b) ORDER BY n",
-    "SELECT * EXCLUDE (_id, _seq, _time, _code) FROM b ORDER BY _seq DESC LIMIT 3",
+    "SELECT * EXCLUDE (_id, _seq, _time, _recency, _code) FROM b ORDER BY _seq DESC LIMIT 3",
     "SELECT len(struct_keys(t)), sum(k) FROM b t, (SELECT 1 AS k) GROUP BY 1",
     "SELECT sum(second) FROM b t(first, second)",
     "SELECT stream, length, count(*) FROM e JOIN meta.episodes USING (episode) GROUP BY ALL ORDER BY ALL",
