@@ -78,6 +78,19 @@ class Channel:
         except (msgspec.DecodeError, ValueError, TypeError, RecursionError, OverflowError) as error:
             raise Broken(f"a malformed message arrived: {error}") from None
 
+    def read_arrived(self) -> bool:
+        """Read what has come, and say whether it is one whole message. The socket must be ready to be read."""
+        try:
+            filled = self.socket.recv_into(self._buffer)
+        except OSError:
+            return False
+        self._ahead = bytes(self._buffer[:filled])
+        return filled == _HEADER + int.from_bytes(self._ahead[:_HEADER], "little")
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._ahead)
+
     def _poll_until(self, deadline: float) -> None:
         """Being woken costs as much as a sample, so a quick peer is awaited awake, if it is the only one."""
         while self._answers_quickly and Channel._latest == id(self) and time.perf_counter() < deadline:

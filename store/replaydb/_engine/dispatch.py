@@ -18,6 +18,9 @@ class Call:
     store: OpenStore
     client: Client
     again: bool = False  # an earlier owner may have carried the request out
+    may_wait: bool = True  # for what another client holds
+    awaited_commit: int = 0  # the reply is held back until this one is durable, so that requests can share a sync
+    needs_sync: bool = True  # without it, the commit need only outlive this process
 
 
 HANDLERS: dict[type[Message], tuple[Callable[[Call, Any], Any], bool]] = {}

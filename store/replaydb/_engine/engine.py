@@ -69,13 +69,20 @@ class Engine:
             self._store.clients.present.update(readers)
 
     def exchange(self, client: Client, envelope: Envelope) -> Reply:
+        return self.conclude(*self.begin(client, envelope))
+
+    def begin(self, client: Client, envelope: Envelope, *, may_wait: bool = True) -> tuple[Call | None, Reply]:
+        """The first half of `exchange`. The reply must not be sent until `conclude` has had it.
+
+        Without `may_wait`, a request for something that another client holds is answered with Held at once.
+        """
         store = self._store
         store.clients.seen(client)
         if envelope.committed > client.applied:  # its receipt has been tidied away
             client.skip_to(envelope.committed)
-        if envelope.first > client.applied + 1:
-            return Reply(client.applied, client.committed)
-        call, reply = Call(store, client, envelope.again), Reply(0, 0)
+        if envelope.first > (applied := client.applied) + 1:
+            return None, Reply(applied, client.committed)
+        call, reply = Call(store, client, envelope.again, may_wait), Reply(0, 0)
         try:
             if self._closed:
                 raise Closed("The store is closed.")
@@ -86,8 +93,20 @@ class Engine:
                 reply.result = self._handle(call, envelope.request)
         except Exception as error:
             if self._has_replaced(store):
-                return self.exchange(client, envelope)
+                return self.begin(client, envelope, may_wait=may_wait)
             reply.failure = _failure(error)
+        return call, reply
+
+    def conclude(self, call: Call | None, reply: Reply) -> Reply:
+        """Wait until the reply may be sent, and complete it."""
+        if call is None:
+            return reply
+        store, client = call.store, call.client
+        if call.awaited_commit and not reply.failure:
+            try:
+                store.committer.commit(call.awaited_commit, sync=call.needs_sync)
+            except Exception as error:
+                reply.result, reply.failure = None, _failure(error)
         store.context.promises.wait_out()
         reply.id_floor = store.ids.floor
         reply.applied, reply.committed = client.applied, client.committed

@@ -14,8 +14,8 @@ import msgspec
 
 from replaydb import _platform
 from replaydb._connection.election import Seat
+from replaydb._connection.hosting.server import Server
 from replaydb._connection.local.launch import READY, START_SECONDS, Launch
-from replaydb._connection.server import Server
 from replaydb._engine.engine import Engine
 from replaydb._errors import Error
 from replaydb._protocol import Failure

@@ -196,7 +196,7 @@ def weigh(call: Call, request: p.Weigh) -> p.Weight:
 
 def wait_until(call: Call, seconds: float, attempt: Callable[[], T]) -> T:
     """Repeat the attempt while it is Held, for at most one request's wait. It needs the lock."""
-    deadline = time.monotonic() + min(seconds, p.LONGEST_WAIT)
+    deadline = time.monotonic() + (min(seconds, p.LONGEST_WAIT) if call.may_wait else 0)
     while isinstance(result := attempt(), p.Held) and (left := deadline - time.monotonic()) > 0:
         call.store.context.wait(left)
     return result

@@ -69,9 +69,9 @@ def claim(call: Call, request: p.Claim | p.Take) -> p.Known | p.Granted | p.Held
         granted_in = store.committer.latest
     if isinstance(result, p.Granted):
         # Its holder may be unable to speak up when the next owner starts. A power cut ends a local one too.
-        store.committer.commit(granted_in, sync=not holder.process)
+        call.awaited_commit, call.needs_sync = granted_in, not holder.process
     elif isinstance(result, p.Known):
-        store.committer.commit(results_in)
+        call.awaited_commit = results_in
     return result
 
 
@@ -115,12 +115,13 @@ def record(call: Call, request: p.Record) -> p.Texts | None:
         maybe_done = claims.has_ended(request.token) or (unknown and (request.claimed or call.again))
         if not maybe_done:
             note = apply_record(call, request)
-        recorded_in = store.committer.latest
-    store.committer.commit(recorded_in)
-    if maybe_done and not store.committer.read_acknowledged(lambda cursor: ledger.has_result(cursor, request.token)):
-        with store.lock:
-            note = apply_record(call, request)
-        store.committer.commit()
+        call.awaited_commit = store.committer.latest
+    if maybe_done:
+        store.committer.commit(call.awaited_commit)
+        if not store.committer.read_acknowledged(lambda cursor: ledger.has_result(cursor, request.token)):
+            with store.lock:
+                note = apply_record(call, request)
+                call.awaited_commit = store.committer.latest
     return p.Texts([note]) if note else None
 
 

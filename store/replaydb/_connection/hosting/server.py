@@ -14,6 +14,7 @@ import msgspec
 from replaydb import _platform
 from replaydb._connection.election import Seat
 from replaydb._connection.endpoint import GREETING_SECONDS
+from replaydb._connection.hosting.crowd import ENVELOPES, Crowd, Member
 from replaydb._connection.wire import GREETING_BYTES, Broken, Channel
 from replaydb._engine.commit.clients import Client
 from replaydb._engine.engine import Engine
@@ -23,7 +24,6 @@ from replaydb._protocol import VERSION, Envelope, Failure, Goodbye, Hello, Reply
 _POLL_SECONDS = 0.1
 _FRESHEN_SECONDS = 3600.0
 _HELLOS = msgspec.msgpack.Decoder(Hello)
-_ENVELOPES = msgspec.msgpack.Decoder(Envelope)
 _log = logging.getLogger("replaydb")
 
 
@@ -37,6 +37,7 @@ class Server:
         self._stopped = self._visited = False
         self._farewells = threading.Condition()
         self._leaving = 0
+        self._crowd = Crowd(engine, lambda: self._stopped)
         self._listen()
 
     def _listen(self) -> None:
@@ -72,25 +73,32 @@ class Server:
             if self._secret:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not self._secret or hmac.compare_digest(connection.recv(len(self._secret)), self._secret):
-                self.serve(Channel(connection))
+                self.serve(Channel(connection), is_local=True)
 
-    def serve(self, channel: Channel, restrict: Callable[[Hello], Hello] = lambda hello: hello) -> None:
+    def serve(
+        self, channel: Channel, restrict: Callable[[Hello], Hello] = lambda hello: hello, *, is_local: bool = False
+    ) -> None:
         """Answer one trusted connection until it ends. `restrict` may take rights from what it asks for."""
         try:
             if (client := self._welcome(channel, restrict)) is None:
                 return
             channel.socket.settimeout(None)
             channel.takes_runs = True
+            member, invited = Member(channel, client), False
             while True:
-                envelope = channel.receive(_ENVELOPES)
+                envelope = self._crowd.join(member) if invited else None
+                if envelope is None:
+                    envelope = channel.receive(ENVELOPES)
                 if isinstance(envelope.request, Goodbye):
                     self._see_off(channel, client, envelope)
+                    invited = False
                     continue
                 reply = self._engine.exchange(client, envelope)
                 if self._stopped:
                     return  # the client sends it again, to the next server
                 if not envelope.unanswered:
                     channel.send(reply)
+                invited = is_local and self._crowd.invites(member, envelope)
                 del envelope, reply  # an idle connection must not hold a large batch
                 self._engine.do_chores()
         except Broken as error:

@@ -1,0 +1,1 @@
+"""Serving an engine to clients in other processes."""
