@@ -96,7 +96,8 @@ def verify(db):
     assert db.sql("SELECT use FROM history.search WHERE score = 4")["use"].to_pylist() == [[0.5, 0.25]]
     assert db.sql("SELECT (value ->> 'step')::INT AS n FROM meta.state WHERE key = 'optimizer'")["n"].to_pylist() == [2]
     assert search.recent(9)["action"].tolist() == [[1, 11]]
-    assert db.sql("SELECT error FROM meta.attempts WHERE NOT final")["error"].to_pylist() == ["why"]
+    errors = db.sql("SELECT error FROM meta.attempts WHERE collection = 'search' AND NOT final")
+    assert errors["error"].to_pylist() == ["why"]
 
     for name in ("exact", "coded"):
         old, new = db[name].nearest(VECTORS[[3, 35]], 1)
@@ -117,7 +118,8 @@ def verify(db):
 
 def write_more(db):
     steps = db["steps"]
-    newest = max(db[name].ids().max(initial=0) for name in db)
+    handles = db.sql("SELECT collection FROM meta.collections WHERE kind != 'study'")["collection"].to_pylist()
+    newest = max(db[name].ids().max(initial=0) for name in handles)
     assert steps.refresh() == 1 and steps.to_dict()["x"].tolist() == [9, 2, 4, 7]  # by recency and keep_best
     assert steps.add({"x": 5.0, "new": "field"}) > newest
     assert db["search"].work(len) == 1 and db["search"].evaluate("nan", len) != 3
