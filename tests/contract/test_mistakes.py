@@ -73,3 +73,41 @@ def test_the_error_says_what_to_do(db, mistake, advice):
     db.buffer("b").add({"x": np.zeros(4)})
     with pytest.raises(replaydb.InvalidInput, match=advice):
         mistake(db)
+
+
+def test_a_fraction_given_as_text_is_not_rounded_beside_integers(db):
+    buffer = db.buffer("b")
+    buffer.extend({"n": [0, 1, 1], "version": ["0.50", "0.5", "x"]})
+    assert db.sql("SELECT count(*) AS c FROM b WHERE n > ?", ["0.5"])["c"].to_pylist() == [2]
+    assert len(buffer.ids("n * 0.1 < $Limit", {"limit": "1.4e-1"})) == 3
+    assert len(buffer.ids("n BETWEEN ? AND ? AND version = ?", ["-.5", "0.9", "0.50"])) == 1
+    assert db.sql("SELECT ? AS text, ?::INT AS n", ["0.50", "2.5"]).to_pylist() == [{"text": "0.50", "n": 3}]
+    assert buffer.delete(where="n <= ?", params=["0.5"]) == 1
+
+
+def test_a_condition_that_names_a_field_which_hides_a_column_of_the_history_is_warned_of(db):
+    search = db.search("s")
+    search.record("a", float("nan"))
+    search.record("b", 1.0, {"status": "converged"})
+    for call in (search.history, lambda where: search.invalidate(where=where)):
+        with pytest.warns(UserWarning, match="status_2"):
+            assert not call("Status = 'failed'")
+    assert search.invalidate(where="status_2 = 'failed'") == 1
+
+
+def test_errors_about_conditions_name_the_fix(db):
+    buffer, search = db.buffer("b"), db.search("s")
+    ids = buffer.extend({"x": [1.0, 2.0], "reward": [None, None]})
+    search.record({"depth": 1}, 1.0)
+    mistakes = [
+        (lambda: buffer.ids("reward IS NULL"), "fields="),
+        (lambda: search.history("depth = 1"), r"params\.NAME"),
+        (lambda: buffer.delete("x = 1"), "where="),
+        (lambda: search.invalidate("params.depth = 1"), "where="),
+        (lambda: buffer.update(ids, {"x": np.ones((2, 1))}), "last dimension"),
+        (lambda: db.sql("SELECT params.depth FROM s"), r"history\.NAME"),
+        (lambda: db.sql("FROM frame"), "tables="),
+    ]
+    for call, fix in mistakes:
+        with pytest.raises(replaydb.Error, match=fix):
+            call()

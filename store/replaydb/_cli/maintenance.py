@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import replaydb
-from replaydb._cli.app import FAILED, JsonOption, StoreArgument, app, err, open_existing, say, warn
+from replaydb._cli.app import FAILED, JsonOption, StoreArgument, app, err, is_missing, open_existing, say, warn
 from replaydb._cli.inspect import file_bytes
 from replaydb._cli.options import ParamOption, YesOption
 from replaydb._cli.tables import print_json
@@ -39,6 +39,8 @@ def restore(
     yes: YesOption = False,
 ) -> None:
     """Take a store, or some of its collections, back to a backup, even while a run is using it."""
+    if is_missing(store):
+        raise replaydb.FileMissing(f"{store} does not exist. If the store is lost, copy the backup to its path.")
     what = ", ".join(map(repr, names)) if names else "every collection and the state"
     with open_existing(store) as db:
         _confirm(f"Replace {what} of {store} with what {source} holds?", yes)

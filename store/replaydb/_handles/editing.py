@@ -15,7 +15,7 @@ from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import check_updatable
-from replaydb._errors import AccessDenied, InvalidInput
+from replaydb._errors import AccessDenied, InvalidInput, InvalidType
 from replaydb._handles.batch import Batch, with_gaps
 from replaydb._handles.collection import Collection
 from replaydb._handles.params import Params
@@ -89,6 +89,8 @@ class Editable(Collection):
         self._check_writable()
         if (ids is None) == (where is None) or (where is None and params is not None):
             raise InvalidInput("delete takes either ids or where= with its params. To remove every row, use clear().")
+        if isinstance(ids, str):
+            raise InvalidType(f"delete takes an array of ids, or a condition as where=; got {ids!r:.80}.")
         doomed = self.ids(where, params) if ids is None else _flat_ids(ids)[0]
         expected = self._count_doomed(doomed)  # in case the write's answer is lost
         removed = self._connection.apply(p.Delete(self.name, doomed.tobytes()))

@@ -77,7 +77,9 @@ def fit(spec: Spec, array: Array) -> Array:
 def check_shape(spec: Spec, shape: tuple[int, ...]) -> None:
     if shape != spec.shape and not (spec.ragged and shape and shape[1:] == spec.shape[1:]):
         advice = "For arrays whose length varies, create the collection with a field whose first dimension is None."
-        if shape and shape[1:] == spec.shape:
+        if shape == (*spec.shape, 1):
+            advice = "Remove the last dimension, as squeeze(-1) does."
+        elif shape and shape[1:] == spec.shape:
             advice = "Remove the leading dimension or, if these are several rows, use extend."
         raise InvalidInput(
             f"Field {spec.name!r} has shape {spec.shape}, but a value of shape {shape} arrived. {advice}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replaydb import _protocol as p
+from replaydb._core.arguments import brief
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.fields import Path
@@ -103,11 +104,12 @@ def _choose(leasable: Leasable, request: p.LeaseRows, allowed: Array | None) -> 
         )
     required = [_paths_of(collection, name) for name in request.require]
     if not all(required):
-        return p.Held(f"a first row with the field {request.require[required.index(())]!r}")
+        missing, known = request.require[required.index(())], [spec.name for spec in collection.entry.specs]
+        return p.Held(f"a first row with the field {missing!r}; its fields are {brief(known)}")
     if len(groups := leasable.oldest(request.count, required, allowed)) == request.count:
         return groups.reshape(-1)
     (complete, leased), unfinished = leasable.census(), leasable.members.unfinished_rows()
-    unit = "complete groups" if collection.settings.group_by else "rows"
+    unit = ("complete group" if collection.settings.group_by else "row") + "s" * (request.count != 1)
     return p.Held(
         f"{request.count:,} {unit} to take; of the {complete:,} that it holds, {leased:,} are leased and "
         f"{len(groups):,} qualify" + f", and {unfinished:,} more rows are in unfinished groups" * bool(unfinished)

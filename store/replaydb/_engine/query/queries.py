@@ -20,6 +20,7 @@ from replaydb._core.sql_text import fold, quote
 from replaydb._engine.commit.changes import AnyChange
 from replaydb._engine.commit.tables import write_changes
 from replaydb._engine.query import guard
+from replaydb._engine.query.fractions import unrounded
 from replaydb._engine.query.mentions import Mentions, mentions_of, remembering
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
@@ -50,6 +51,13 @@ class _Result:
     client: str
     file: IO[bytes]
     page_sizes: deque[int]
+
+
+_ADVICE = {
+    "Out of Memory": "Narrow the query, or raise memory_limit.",
+    'Referenced table "params"': "params is a column of history.NAME. A study has a column for each parameter.",
+    "Table with name": "meta.collections lists the views. To query a data frame, pass it as tables=.",
+}
 
 
 class Queries:
@@ -215,7 +223,7 @@ def _spilled_too_much(limit: int) -> Error:
 
 
 def _failed(error: Exception) -> Error:
-    advice = "\nNarrow the query, or raise memory_limit." * ("Out of Memory" in str(error))
+    advice = "".join(f"\n{text}" for symptom, text in _ADVICE.items() if symptom in str(error))
     return QueryFailed(str(error).partition("\n\nPossible solutions")[0] + advice)
 
 
@@ -238,7 +246,8 @@ def _table(name: str, data: bytes) -> Any:
 
 def _batches(cursor: Cursor, sql: str, params: Any, row_bytes: int = 1) -> Any:
     rows = min(8192, max(16, PAGE_BYTES // row_bytes))
-    return cursor.duck.sql(sql, params=sql_times.decode(params) or None).to_arrow_reader(rows)
+    values = unrounded(cursor, sql, sql_times.decode(params))
+    return cursor.duck.sql(sql, params=values or None).to_arrow_reader(rows)
 
 
 def _pages(batches: Any) -> Iterator[bytes]:

@@ -9,6 +9,11 @@ from replaydb._errors import QueryFailed
 
 T = TypeVar("T")
 
+_ADVICE = (
+    "A field can be named once a row has had a value for it, or if it is declared with fields=. "
+    "In a search, an action's parameter is params.NAME."
+)
+
 
 def awaits_first_row(collection: LiveBuffer) -> bool:
     return not collection.rows.next_seq and not collection.settings.declared
@@ -26,4 +31,9 @@ def run_or_too_early(
     with lock:
         if (answer := too_early()) is not None:
             return answer
-    return run()  # it is a mistake, unless the field has arrived since
+    try:
+        return run()  # it is a mistake, unless the field has arrived since
+    except QueryFailed as error:
+        if "Referenced column" in str(error):
+            raise QueryFailed(f"{error}\n{_ADVICE}") from None
+        raise

@@ -57,8 +57,12 @@ class Sampler:
                 raise Empty(
                     f"{request.name!r} holds no run of {request.steps} steps. Ask for shorter ones, or pad=True."
                 )
-            matching = "no row matches the filter" if request.filter else "it holds nothing that can be sampled"
-            raise Empty(f"Cannot sample {request.name!r}: {matching}. Add rows first, or set min_size to wait.")
+            if request.filter:
+                raise Empty(f"Cannot sample {request.name!r}: no row matches the filter. Widen it, or add rows first.")
+            raise Empty(
+                f"Cannot sample {request.name!r}: it holds nothing that can be sampled. "
+                "Add rows first, or set min_size to wait."
+            )
         if not population or not request.count:
             return Draw(NO_POSITIONS, population)
         if allowed is not None:

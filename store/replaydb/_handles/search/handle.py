@@ -11,8 +11,8 @@ from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import arguments
 from replaydb._core.actions import canonical, digest, spelled
-from replaydb._errors import ClaimLost, Error, InvalidInput
-from replaydb._handles.params import Params, filter_of
+from replaydb._errors import ClaimLost, Error, InvalidInput, InvalidType
+from replaydb._handles.params import Params
 from replaydb._handles.results import Fields, Result, Score, encoded_state, new_token
 from replaydb._handles.search.job import Job
 from replaydb._handles.search.reading import SearchReading
@@ -220,7 +220,9 @@ class Search(SearchReading):
             InvalidInput: Unless exactly one of `actions` and `where` is given, or if the history no longer has the
                 text of an action to requeue. Nothing is withdrawn.
         """
-        filter, requeue = filter_of(where, params), arguments.flag("requeue", requeue)
+        if isinstance(actions, str):
+            raise InvalidType(f"invalidate takes a list of actions, or a condition as where=; got {actions!r:.80}.")
+        filter, requeue = self._history_filter(where, params), arguments.flag("requeue", requeue)
         if (actions is None) == (filter is None):
             raise InvalidInput(
                 "invalidate needs either a list of actions or where=. To withdraw all, give where='true'."
@@ -302,8 +304,8 @@ class Search(SearchReading):
         finished = sum(iter(lambda: self._with_token(work_once), None))
         if (stats := self.stats()).queued > stats.running:
             logging.getLogger("replaydb").warning(
-                "%d queued actions of %r are unfinished. meta.attempts says why, and a higher max_attempts "
-                "tries again those that have used theirs.", stats.queued - stats.running, self.name,
+                "The queue of %r still has %d unfinished. meta.attempts says why, and a higher max_attempts "
+                "tries again those that have used theirs.", self.name, stats.queued - stats.running,
             )  # fmt: skip
         return finished
 

@@ -1,5 +1,6 @@
 """The calls that read a search: its results, their history, and what to replay."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,14 @@ from replaydb._core import arguments
 from replaydb._core.actions import DIGEST_BYTES, canonical, digest, ranks, split_digests
 from replaydb._core.arguments import Rng
 from replaydb._core.rows.layout import Rows
+from replaydb._core.search.columns import added_names
 from replaydb._core.settings import OWN_FIELDS
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._handles.batch import Batch
 from replaydb._handles.params import Params, filter_of
 from replaydb._handles.results import Result
 from replaydb._handles.search import batches
+from replaydb._handles.search.recorder import warn
 from replaydb._handles.table import Table
 
 _SOLVED_RANK = 0.99
@@ -63,16 +66,33 @@ class SearchReading(Table):
         Args:
             where, params: A SQL condition on the view `history.NAME`.
         """
-        listed = self._connection.call(p.ListResults(self.name, filter_of(where, params)))
+        listed = self._connection.call(p.ListResults(self.name, self._history_filter(where, params)))
         return batches.results(list(self._pieces(listed.digests)))
 
     def _best_results(self, k: int, where: str | None = None, params: Params = None) -> Batch:
         """Like `top_k`, among all the results that count."""
-        listed = self._connection.call(p.ListResults(self.name, filter_of(where, params), arguments.whole("k", k)))
+        listed = self._connection.call(
+            p.ListResults(self.name, self._history_filter(where, params), arguments.whole("k", k))
+        )
         return batches.samples(Rows.unpack(joined_results(list(self._pieces(listed.digests))).rows))
 
     def _count_results(self, where: str, params: Params) -> int:
-        return len(self._connection.call(p.ListResults(self.name, filter_of(where, params))).digests) // DIGEST_BYTES
+        return (
+            len(self._connection.call(p.ListResults(self.name, self._history_filter(where, params))).digests)
+            // DIGEST_BYTES
+        )
+
+    def _history_filter(self, where: str | None, params: Params) -> p.Filter | None:
+        if (filter := filter_of(where, params)) is None:
+            return None
+        words = set(re.findall(r"\w+", filter.where.lower()))
+        for column, name in added_names(self._encoder.current().packer.layout.specs).items():
+            if column != name and column in words:
+                warn(
+                    f"{self.name!r} has a field of its own called {column}, so that is what the condition tests. "
+                    f"The history's column is {name}."
+                )
+        return filter
 
     def _pieces(self, digests: bytes) -> Iterator[p.Results]:
         """At least one, so that no results still have their columns."""

@@ -31,7 +31,7 @@ class Recorder:
     def __init__(self, connection: Connection, encoder: Encoder, name: str) -> None:
         self.connection, self.encoder, self.name = connection, encoder, name
         self.program: str | None = None  # names the command that makes the results
-        self.tell: Callable[[str], None] = _warn
+        self.tell: Callable[[str], None] = warn
         self._has_told = False
 
     @property
@@ -117,7 +117,7 @@ class Recorder:
             self.tell(answer.items[0])
 
 
-def _warn(note: str) -> None:
+def warn(note: str) -> None:
     import inspect
 
     level, frame = 1, inspect.currentframe()
