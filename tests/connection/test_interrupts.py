@@ -20,11 +20,13 @@ def interrupted(call, at=None, number=signal.SIGINT, raises=KeyboardInterrupt):
     """Raise a signal at a place where Python looks for signals. Returns how many such places were passed."""
     passed = 0
 
-    def watch(frame, event, _):
+    def watch(frame, event, function):
         nonlocal passed
         code = frame.f_code  # Python itself drops exceptions in finalizers and in weak references' callbacks
         finalizing = code.co_flags & inspect.CO_GENERATOR or "weakref" in code.co_filename
-        if event in ("call", "c_return") and not finalizing:
+        # From Python 3.14 a profiler sees a lock's __enter__ return, though no signal may be handled there.
+        entering = event == "c_return" and function.__name__ == "__enter__"
+        if event in ("call", "c_return") and not (finalizing or entering):
             passed += 1
             if passed == at:
                 sys.setprofile(None)
