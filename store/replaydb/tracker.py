@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from replaydb._core import arguments
+from replaydb._core.locks import ClientLock
 from replaydb._core.sql_text import view_name
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.store import Store
@@ -93,7 +93,7 @@ class EpisodeTracker:
         self._run = self._runs.writer()
         self._active: dict[_Slot, _Active] = {}
         self._undelivered: list[Event] = []
-        self._lock = threading.Lock()
+        self._lock = ClientLock()
 
     @property
     def active(self) -> dict[tuple[str, str, int], EpisodeId]:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import replaydb
-from support import eventually
+from support import eventually, run_python
 
 TRIES = 8
 
@@ -154,3 +154,27 @@ def test_an_alarms_timeout_error_ends_a_wait(db):
             db.sql("SELECT count(*) FROM range(10000000000000)", timeout=30)
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_real_signal_is_not_swallowed_and_leaves_no_lock_held(path):
+    """Python 3.14 may handle one between taking a lock and entering its `with` block."""
+    code = """
+        import os, signal, threading
+        db = replaydb.open(sys.argv[1])
+        buffer = db.buffer("b", capacity=10)
+        buffer.add({"n": 0})
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for n in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    buffer.add({"n": n})
+            except KeyboardInterrupt:
+                pass
+        (other := threading.Thread(target=lambda: (buffer.add({"n": -1}), db.flush()))).start()
+        other.join(30)
+        print(other.is_alive())
+        sys.stdout.flush()
+        os._exit(0)
+    """
+    assert run_python(code, path) == "False\n"

@@ -1,11 +1,11 @@
 """A client's writes, kept from when they are made until they are committed."""
 
-import threading
 from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from replaydb._core.locks import ClientLock
 from replaydb._core.rows.layout import Packed
 from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply, Use
 
@@ -39,7 +39,7 @@ class Outbox:
         self.staged: list[Staged | AnyWrite] = []  # callers append to it
         self.staged_bytes = 0
         self.numbered = Numbered(0, 0, [])
-        self._swapping = threading.RLock()
+        self._swapping = ClientLock()
 
     @property
     def unsent(self) -> bool:

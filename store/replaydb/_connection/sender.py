@@ -1,14 +1,13 @@
 """A session's background thread. It sends what is waiting, keeps a lease alive, and closes a dropped session."""
 
-import threading
 import time
 import weakref
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from replaydb._connection.link import Link
 from replaydb._connection.outbox import Outbox
+from replaydb._connection.shield import start_thread
 
 SEND_DELAY = 0.05  # seconds that a write may wait for company
 
@@ -33,8 +32,7 @@ class Sender:
         self._calls: SimpleQueue[Served | None] = SimpleQueue()
 
     def start(self) -> None:
-        with suppress(RuntimeError):  # no thread can start while the interpreter exits
-            threading.Thread(target=self._run, name="replaydb-sender", daemon=True).start()
+        start_thread(self._run, "replaydb-sender")
 
     def wake(self) -> None:
         self.asleep = False

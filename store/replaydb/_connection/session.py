@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from replaydb._connection.interface import Address
 from replaydb._connection.link import Link, LinkDown
 from replaydb._connection.outbox import Outbox, Staged
 from replaydb._connection.sender import Sender
+from replaydb._core.locks import ClientLock
 from replaydb._errors import AccessDenied, Closed, ConnectionFailed, Displaced, Error, StorageFailed, Timeout
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Session:
         self.reopens = False  # a session that unpickled handles share carries on after close()
         self._link, self._patience = link, patience
         self.closed = False
-        self._sending, self._counting = threading.RLock(), threading.RLock()
+        self._sending, self._counting = ClientLock(), ClientLock()
         self._reset()
         process_hooks.track(self)
 
@@ -62,7 +62,7 @@ class Session:
 
     def after_fork(self) -> None:
         self._link.forget()
-        self._sending, self._counting = threading.RLock(), threading.RLock()  # their holders are not in this process
+        self._sending, self._counting = ClientLock(), ClientLock()  # their holders are not in this process
         self._reset()
 
     def _start(self) -> p.Hello:

@@ -5,6 +5,7 @@ changed, and one that uses the store would wait for a lock that its own thread h
 work to another thread and waits for it, and a handler interrupts only the wait.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -88,11 +89,19 @@ def _idle_worker() -> _Worker | None:
         return _idle.pop()
     except IndexError:
         worker: _Worker = SimpleQueue()
+    return worker if start_thread(lambda: _serve(worker), "replaydb-shield") else None
+
+
+def start_thread(work: Callable[[], None], name: str) -> bool:
+    """Returns False if no thread can start, as while the interpreter exits."""
+    earlier = sys.exception()
     try:
-        threading.Thread(target=_serve, args=(worker,), name="replaydb-shield", daemon=True).start()
-    except RuntimeError:  # no thread can start while the interpreter exits
-        return None
-    return worker
+        threading.Thread(target=work, name=name, daemon=True).start()
+    except RuntimeError as error:
+        if error.__context__ is not None and error.__context__ is not earlier:
+            raise error.__context__ from None  # an interrupt, which upset a lock inside `start`
+        return False
+    return True
 
 
 def _serve(worker: _Worker) -> None:

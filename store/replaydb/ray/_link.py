@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +13,13 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from replaydb import _protocol as p
 from replaydb._connection import process_hooks
 from replaydb._connection.link import LinkDown
+from replaydb._core.locks import ClientLock
 from replaydb._errors import BadFile, Closed, ConnectionFailed, FileMissing
 from replaydb.ray import _files, _keeper
 from replaydb.ray._actor import THREADS, Options, Shard
 
 _WELCOMES, _REPLIES = msgpack.Decoder(p.Welcome), msgpack.Decoder(p.Reply)
-_joining = threading.Lock()
+_joining = ClientLock()
 _joined_in: int | None = None  # the process that first used Ray
 
 
@@ -37,7 +37,7 @@ class Cluster:
     def __init__(self, address: str, options: Options, homes: _files.Homes | None) -> None:
         self.options = options
         self._address, self._homes = address, dict(enumerate(homes or ()))
-        self._surveying = threading.Lock()
+        self._surveying = ClientLock()
         self._store: dict[str, str] = {}
 
     def join(self) -> None:

@@ -1,12 +1,12 @@
 """A client's copy of a study's trials, brought up to date by differences."""
 
-import threading
 from collections.abc import Container
 
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
+from replaydb._core.locks import ClientLock
 from replaydb._handles.studies.codec import decode_trial
 
 _UNFINISHED = create_trial(state=TrialState.WAITING)  # stands for a trial that has not been fetched
@@ -20,7 +20,7 @@ class Mirror:
 
     def __init__(self, connection: Connection, study: int) -> None:
         self._connection, self._study = connection, study
-        self._lock = threading.Lock()
+        self._lock = ClientLock()
         self._epoch = 0
         self._finished_to = self._all_to = 0  # the versions up to which it has the finished trials, and all
         self._trials: list[FrozenTrial] = []
