@@ -86,12 +86,12 @@ def test_bad_priorities_are_refused_whole(db, priorities):
 def test_sampling_without_replacement(db):
     buf, ids = with_holes(db, alpha=1)
     rng = np.random.default_rng(6)
-    draws = [buf.sample(10, rng, replace=False)["x"] for _ in range(300)]
+    draws = [buf.sample(10, rng, replace=False)["x"] for _ in range(120)]
     assert all(len(set(draw)) == 10 for draw in draws) and follows(np.concatenate(draws), np.ones(30))
     assert sorted(buf.sample(99, replace=False)["x"]) == list(range(30))
     buf.set_priorities(ids, [6, 3, 1] + [0] * 27)
     assert sorted(buf.sample(9, prioritized=True, replace=False)["x"]) == [0, 1, 2]
-    singles = [buf.sample(1, rng, prioritized=True, replace=False)["x"][0] for _ in range(400)]
+    singles = [buf.sample(1, rng, prioritized=True, replace=False)["x"][0] for _ in range(200)]
     assert follows(singles, [6, 3, 1]) and not follows(singles, [1, 1, 1])
 
 

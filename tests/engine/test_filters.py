@@ -148,13 +148,14 @@ def test_kept_filters_follow_every_kind_of_change(db, statements, evict):
             buf.delete(buf.top_k(rng.choice([2, 200]), "x > 3").ids)
         buf.set_priorities(ids[::7], rng.random(len(ids[::7])))
         for where in conditions[: 3 if step % 5 == 0 else 2]:
-            rows = db.sql(f"SELECT _id, r, _priority ** 0.6 AS w FROM b WHERE {where} ORDER BY _seq").to_pandas()
-            assert buf.ids(where).tolist() == rows["_id"].tolist()
-            best = rows.sort_values("r", ascending=False, kind="stable")["_id"]
+            rows = db.sql(f"SELECT _id, r, _priority ** 0.6 AS w FROM b WHERE {where} ORDER BY _seq").to_pydict()
+            assert buf.ids(where).tolist() == rows["_id"]
+            best = np.take(rows["_id"], np.argsort(np.negative(rows["r"]), kind="stable"))
             assert buf.top_k(k := 1 + step % 9, where).ids.tolist() == best[:k].tolist()
             batch = buf.sample(20, prioritized=True, where=where)
-            chances = rows.set_index("_id")["w"] / rows["w"].sum()
-            assert np.allclose(batch.probabilities, chances[batch.ids]) and batch.population == len(rows)
+            chances = dict(zip(rows["_id"], np.divide(rows["w"], sum(rows["w"])), strict=True))
+            assert np.allclose(batch.probabilities, [chances[drawn] for drawn in batch.ids])
+            assert batch.population == len(chances)
     assert statements.count(0) < 10 and len(statements) < 35  # only the subquery goes over all the rows again
 
 

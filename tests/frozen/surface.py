@@ -50,7 +50,7 @@ def _signature(function):
 
 def _members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("replaydb")]
-    for name in sorted({name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ()))}):
+    for name in sorted({name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}):
         if name == "__init__" and cls.__name__ not in NOT_BUILT_BY_USERS:
             yield _signature(cls.__init__)
         elif not name.startswith("_") or name in _PUBLIC_DUNDERS:

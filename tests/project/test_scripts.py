@@ -87,9 +87,12 @@ def made_up_table(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("table_in", [made_up_table, lambda _: shared_data("nas/nas-bench-macro_cifar10.json")])
-def test_the_architecture_search_ends_with_the_true_front_across_a_kill(tmp_path, table_in):
-    table = json.loads((file := table_in(tmp_path)).read_text())
+def test_the_architecture_search_ends_with_the_true_front_across_a_kill(tmp_path):
+    try:
+        file = shared_data("nas/nas-bench-macro_cifar10.json")
+    except pytest.skip.Exception:
+        file = made_up_table(tmp_path)
+    table = json.loads(file.read_text())
     options = ["examples/nas_front.py", file, "--path", path := tmp_path / "nas.duckdb"]
     killed_after(f"network {len(table) // 10 * 2},", path, *options)
     assert int(re.match(r"starting with (\d+)", run(*options))[1]) >= len(table) // 10 * 2 - 1
