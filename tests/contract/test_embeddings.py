@@ -67,21 +67,24 @@ def test_lists_and_integer_vectors_are_embeddings_too(db, keep_exact):
     np.testing.assert_allclose(buffer.get([first, second])["e"], [[3, 0, 1], [0.5, 2.5, 0]], atol=0.05)
 
 
-@pytest.mark.parametrize(
-    "bad", [[np.nan, 0], [np.inf, 1], [0, 0], 1.0, [[1.0, 2.0]], [], "text", b"xy", {"inner": [1.0, 2.0]}], ids=repr
-)
-def test_a_bad_embedding_is_refused_by_name_and_nothing_is_stored(db, bad):
+BAD_EMBEDDINGS = [[np.nan, 0], [np.inf, 1], [0, 0], 1.0, [[1.0, 2.0]], [], "text", b"xy", {"inner": [1.0, 2.0]}]
+
+
+def test_a_bad_embedding_is_refused_by_name_and_nothing_is_stored(db, subtests):
     buffer, search = db.buffer("b", embedding="vec"), db.search("s", embedding="vec")
+    writes = (
+        lambda bad: buffer.add({"vec": bad}),
+        lambda bad: buffer.extend({"vec": [[1.0, 2.0], bad]}),
+        lambda bad: buffer.stage({"vec": [bad]}),
+        lambda bad: search.record("a", 1.0, {"vec": bad}),
+    )
     for held in (0, 1):
-        for write in (
-            lambda: buffer.add({"vec": bad}),
-            lambda: buffer.extend({"vec": [[1.0, 2.0], bad]}),
-            lambda: buffer.stage({"vec": [bad]}),
-            lambda: search.record("a", 1.0, {"vec": bad}),
-        ):
-            with pytest.raises(replaydb.InvalidInput, match="'vec"):
-                write()
-        assert (len(buffer), len(buffer.fields), search.lookup("a")) == (held, held, None)
+        for bad in BAD_EMBEDDINGS:
+            with subtests.test(f"{bad!r} beside {held} rows"):
+                for write in writes:
+                    with pytest.raises(replaydb.InvalidInput, match="'vec"):
+                        write(bad)
+                assert (len(buffer), len(buffer.fields), search.lookup("a")) == (held, held, None)
         buffer.add({"vec": [1.0, 2.0]})
         search.record("b", 1.0, {"vec": [1.0, 2.0]})
 
@@ -148,24 +151,24 @@ def test_nearest_gives_what_there_is(db):
     assert buffer.nearest(np.zeros((0, 2))) == []
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"vector": [1, 2, 3]}, "'e' has 2 numbers, but the query has 3"),
-        ({"vector": [np.nan, 1]}, "NaN"),
-        ({"vector": [0, 0]}, "all zeros"),
-        ({"vector": "text"}, "real numbers"),
-        ({"vector": [[1, 2], [3]]}, "rectangular"),
-        ({"vector": 1.0}, "shape"),
-        ({"k": -1}, "k must"),
-        ({"metric": "cos"}, "metric must"),
-    ],
-)
-def test_a_bad_query_is_refused(db, arguments, message):
+BAD_QUERIES = [
+    ({"vector": [1, 2, 3]}, "'e' has 2 numbers, but the query has 3"),
+    ({"vector": [np.nan, 1]}, "NaN"),
+    ({"vector": [0, 0]}, "all zeros"),
+    ({"vector": "text"}, "real numbers"),
+    ({"vector": [[1, 2], [3]]}, "rectangular"),
+    ({"vector": 1.0}, "shape"),
+    ({"k": -1}, "k must"),
+    ({"metric": "cos"}, "metric must"),
+]
+
+
+def test_a_bad_query_is_refused(db, subtests):
     buffer = db.buffer("b", embedding="e")
     buffer.add({"e": [1.0, 0.0]})
-    with pytest.raises(replaydb.InvalidInput, match=message):
-        buffer.nearest(**{"vector": [1, 0]} | arguments)
+    for arguments, message in BAD_QUERIES:
+        with subtests.test(message), pytest.raises(replaydb.InvalidInput, match=message):
+            buffer.nearest(**{"vector": [1, 0]} | arguments)
 
 
 def test_a_collection_without_an_embedding_says_so(db):

@@ -102,24 +102,25 @@ def test_absent_values_are_null_in_sql_and_flagged_in_numpy(db):
     assert copy.get(copy.extend(batch)).present("a").tolist() == [True, False, True, False]
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("u", 300), ("u", -1), ("u", 1.5), ("u", np.int8(-1)), ("u", float("nan")), ("u", "3"), ("f", 1e39),
-        ("f", 2**24 + 1), ("f", 1j), ("f", [1.0]), ("v", np.zeros(4)), ("v", [[1], [2, 3]]), ("v", 0.0),
-        ("t", 5), ("t", b"x"), ("t", "\ud800"), ("v", {"x": 1}), ("d", 2**53 + 1), ("d", 2**70), ("on", 2),
-        ("fresh", object()), ("fresh", ["a", object()]), ("fresh", np.datetime64("2020")), ("_id", 1),
-    ],
-)  # fmt: skip
-def test_a_value_that_does_not_fit_is_refused_by_name_and_writes_nothing(db, name, value):
+MISFITS = [
+    ("u", 300), ("u", -1), ("u", 1.5), ("u", np.int8(-1)), ("u", float("nan")), ("u", "3"), ("f", 1e39),
+    ("f", 2**24 + 1), ("f", 1j), ("f", [1.0]), ("v", np.zeros(4)), ("v", [[1], [2, 3]]), ("v", 0.0),
+    ("t", 5), ("t", b"x"), ("t", "\ud800"), ("v", {"x": 1}), ("d", 2**53 + 1), ("d", 2**70), ("on", 2),
+    ("fresh", object()), ("fresh", ["a", object()]), ("fresh", np.datetime64("2020")), ("_id", 1),
+]  # fmt: skip
+
+
+def test_a_value_that_does_not_fit_is_refused_by_name_and_writes_nothing(db, subtests):
     buf = db.buffer("b")
     good = {"u": np.uint8(1), "f": np.float32(1), "v": np.zeros(3), "t": "x", "d": 0.5, "on": True}
     buf.add(good)
-    with pytest.raises(replaydb.InvalidInput, match=f"'{name}"):
-        buf.add({**good, "other": 1, name: value})
-    with pytest.raises(replaydb.InvalidInput, match=f"'{name}"):
-        buf.extend({key: [item, item] for key, item in {**good, name: value}.items()})
-    assert len(buf) == 1 and list(buf.fields) == list(good)
+    for name, value in MISFITS:
+        with subtests.test(f"{name}={value!r}"):
+            with pytest.raises(replaydb.InvalidInput, match=f"'{name}"):
+                buf.add({**good, "other": 1, name: value})
+            with pytest.raises(replaydb.InvalidInput, match=f"'{name}"):
+                buf.extend({key: [item, item] for key, item in {**good, name: value}.items()})
+            assert len(buf) == 1 and list(buf.fields) == list(good)
 
 
 def test_floats_round_to_a_narrower_field(db):

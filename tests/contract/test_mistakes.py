@@ -56,23 +56,23 @@ def test_a_filter_on_the_clock_is_asked_afresh(db):
     assert len(buffer.ids(ages)) == 0
 
 
-@pytest.mark.parametrize(
-    ("mistake", "advice"),
-    [
-        (lambda db: db["b"].add({"x": np.zeros((3, 4))}), "use extend"),
-        (lambda db: db["b"].extend([{"x": np.zeros(4)}]), "add"),
-        (lambda db: db["b"].set_priorities(db["b"].ids(), -0.5), "got -0.5"),
-        (lambda db: db.search("s").record(1, (1.0, {"a": 1})), "Result"),
-        (lambda db: db.episodes("e").writer().reset((np.zeros(2), {})), "obs, info"),
-        (lambda db: replaydb.open("127.0.0.1:7683"), "replaydb://"),
-        (lambda db: replaydb.open("run.duckdb", token="x" * 16), "replaydb://"),
-        (lambda db: replaydb.Store("run.duckdb"), "replaydb.open"),
-    ],
-)
-def test_the_error_says_what_to_do(db, mistake, advice):
+MISTAKES = [
+    (lambda db: db["b"].add({"x": np.zeros((3, 4))}), "use extend"),
+    (lambda db: db["b"].extend([{"x": np.zeros(4)}]), "add"),
+    (lambda db: db["b"].set_priorities(db["b"].ids(), -0.5), "got -0.5"),
+    (lambda db: db.search("s").record(1, (1.0, {"a": 1})), "Result"),
+    (lambda db: db.episodes("e").writer().reset((np.zeros(2), {})), "obs, info"),
+    (lambda db: replaydb.open("127.0.0.1:7683"), "replaydb://"),
+    (lambda db: replaydb.open("run.duckdb", token="x" * 16), "replaydb://"),
+    (lambda db: replaydb.Store("run.duckdb"), "replaydb.open"),
+]
+
+
+def test_the_error_says_what_to_do(db, subtests):
     db.buffer("b").add({"x": np.zeros(4)})
-    with pytest.raises(replaydb.InvalidInput, match=advice):
-        mistake(db)
+    for mistake, advice in MISTAKES:
+        with subtests.test(advice), pytest.raises(replaydb.InvalidInput, match=advice):
+            mistake(db)
 
 
 def test_a_fraction_given_as_text_is_not_rounded_beside_integers(db):

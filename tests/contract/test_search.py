@@ -184,15 +184,16 @@ def test_searches_with_unlike_fields_do_not_disturb_each_other(site):
     assert db.search("s2").lookup("a") is None
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ({1: 2}, 1), ({"a"}, 1), (math.nan, 1), (b"x", 1), ("a", "1"), ("a", None), ("a", [1, 2]),
-        ("a", 1, {"score": 2}), ("a", 1, {"action": 2}), ("a", 1, [1]),
-    ],
-)  # fmt: skip
-def test_a_bad_record_writes_nothing(db, arguments):
+BAD_RECORDS = [
+    ({1: 2}, 1), ({"a"}, 1), (math.nan, 1), (b"x", 1), ("a", "1"), ("a", None), ("a", [1, 2]),
+    ("a", 1, {"score": 2}), ("a", 1, {"action": 2}), ("a", 1, [1]),
+]  # fmt: skip
+
+
+def test_a_bad_record_writes_nothing(db, subtests):
     search = db.search("s")
-    with pytest.raises(replaydb.InvalidInput):
-        search.record(*arguments)
-    assert search.stats().evaluated == 0
+    for arguments in BAD_RECORDS:
+        with subtests.test(repr(arguments)):
+            with pytest.raises(replaydb.InvalidInput):
+                search.record(*arguments)
+            assert search.stats().evaluated == 0

@@ -38,14 +38,16 @@ def test_a_large_result_is_read_in_batches_from_one_snapshot(db):
     assert len(batches) > 2 and (np.sort(np.concatenate(batches)) == np.arange(1500**2)).all()
 
 
-@pytest.mark.parametrize(
-    "query", ["DELETE FROM b", "DROP VIEW b", "SELECT 1; SELECT 2", "SELEC 1", "", "FROM nothing", "FROM read_csv('x')"]
-)
-def test_sql_is_one_valid_read(db, query):
+BAD_SQL = ["DELETE FROM b", "DROP VIEW b", "SELECT 1; SELECT 2", "SELEC 1", "", "FROM nothing", "FROM read_csv('x')"]
+
+
+def test_sql_is_one_valid_read(db, subtests):
     db.buffer("b").add({"x": 1})
-    with pytest.raises(replaydb.QueryFailed):
-        db.sql(query)
-    assert db.sql("FROM b").num_rows == 1
+    for query in BAD_SQL:
+        with subtests.test(query):
+            with pytest.raises(replaydb.QueryFailed):
+                db.sql(query)
+            assert db.sql("FROM b").num_rows == 1
 
 
 def test_sql_stops_at_its_time_limit(db):

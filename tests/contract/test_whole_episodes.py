@@ -66,25 +66,26 @@ def test_frame_stacks_are_taken_apart(db, axis):
     assert (batch["obs"] == stacks[:-1]).all() and (batch["next_obs"] == stacks[1:]).all()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"obs": np.zeros((2, 3))}, "3 entries; got 2. The last is the final observation"),
-        ({"obs": [np.zeros(3), None, np.zeros(3)]}, "Each entry of obs"),
-        ({"obs": [np.zeros(4), np.zeros(3), np.zeros(3)]}, "shape"),
-        ({"actions": [1, 2, 3]}, "actions must have 2 entries"),
-        ({"actions": 1}, "array or a list"),
-        ({"rewards": []}, "at least one step"),
-        ({"rewards": np.zeros((2, 2))}, "one number for each"),
-        ({"terminated": [True, False]}, "at step 0, before the last"),
-        ({"terminated": "yes"}, "True, False"),
-        ({"fields": {"step": [1, 2]}}, "'step'"),
-        ({"fields": {"discount": [1, 2]}}, "'discount'"),
-        ({"fields": {"logp": [1.0]}}, "fields must have 2 entries"),
-    ],
-)
-def test_a_bad_episode_leaves_nothing(db, change, message):
+BAD_EPISODES = [
+    ({"obs": np.zeros((2, 3))}, "3 entries; got 2. The last is the final observation"),
+    ({"obs": [np.zeros(3), None, np.zeros(3)]}, "Each entry of obs"),
+    ({"obs": [np.zeros(4), np.zeros(3), np.zeros(3)]}, "shape"),
+    ({"actions": [1, 2, 3]}, "actions must have 2 entries"),
+    ({"actions": 1}, "array or a list"),
+    ({"rewards": []}, "at least one step"),
+    ({"rewards": np.zeros((2, 2))}, "one number for each"),
+    ({"terminated": [True, False]}, "at step 0, before the last"),
+    ({"terminated": "yes"}, "True, False"),
+    ({"fields": {"step": [1, 2]}}, "'step'"),
+    ({"fields": {"discount": [1, 2]}}, "'discount'"),
+    ({"fields": {"logp": [1.0]}}, "fields must have 2 entries"),
+]
+
+
+def test_a_bad_episode_leaves_nothing(db, subtests):
     eps = db.episodes("e")
-    with pytest.raises(replaydb.InvalidInput, match=message):
-        eps.add_episode(**{"obs": np.zeros((3, 3)), "actions": [1, 2], "rewards": [0, 1]} | change)
-    assert (eps.stats().episodes, eps.stats().bytes, len(eps.fields)) == (0, 0, 4)
+    for change, message in BAD_EPISODES:
+        with subtests.test(message):
+            with pytest.raises(replaydb.InvalidInput, match=message):
+                eps.add_episode(**{"obs": np.zeros((3, 3)), "actions": [1, 2], "rewards": [0, 1]} | change)
+            assert (eps.stats().episodes, eps.stats().bytes, len(eps.fields)) == (0, 0, 4)
