@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -17,6 +19,10 @@ needs_rlimit = pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason=
 
 def size_on_disk(path):
     return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+
+
+def duckdb_share(db):
+    return db.sql("SELECT current_setting('memory_limit')")[0][0].as_py()
 
 
 def test_results_with_lists_stay_within_the_disk_bound(path):
@@ -51,6 +57,29 @@ def test_many_fields_take_memory_in_proportion(path):
         assert grown[1] - grown[0] < 1900 * 100_000  # an ALTER for each field took 500 kB a field
 
 
+@pytest.mark.parametrize("analysts", [0, 1])
+def test_a_write_that_needs_lent_memory_keeps_it_however_long_it_takes(path, monkeypatch, analysts):
+    def analyse():
+        while not stop.is_set():
+            with suppress(replaydb.QueryFailed, replaydb.Timeout):
+                db.sql("SELECT count(sleep_ms(10 + (range < 0)::INT)) FROM range(10000)", timeout=3)
+
+    monkeypatch.setattr("replaydb._engine.storage.database._BORROW_SECONDS", 0)  # so that any machine is too slow
+    with replaydb.open(path, memory_limit="64MB", in_process=True) as db, ThreadPoolExecutor() as pool:
+        stop, buffer, share = threading.Event(), db.buffer("b"), duckdb_share(db)
+        running = [pool.submit(analyse) for _ in range(analysts)]
+        try:
+            buffer.add({f"x{n}": float(n) for n in range(4096)})
+            db.flush()
+        finally:
+            stop.set()
+        for analyst in running:
+            analyst.result()
+        assert db.sql("SELECT x4095 FROM b")[0].to_pylist() == [4095]
+        db.drop("b")
+        eventually(lambda: time.sleep(0.3) or duckdb_share(db) == share)
+
+
 def test_many_new_fields_leave_the_rows_and_views_that_were_there(db):
     db.search("other").record("a", 1.0, {"n": 7})
     db.search("wide").record("b", 2.0, {f"x{n}": float(n) for n in range(300)})
@@ -59,14 +88,11 @@ def test_many_new_fields_leave_the_rows_and_views_that_were_there(db):
 
 @needs_rlimit
 def test_the_owner_recovers_when_the_system_had_no_memory_for_it(path):
-    def duckdb_share():
-        return db.sql("SELECT current_setting('memory_limit')")[0][0].as_py()
-
     with replaydb.open(path, memory_limit="256MB") as db:
         buffer, owner = db.buffer("b"), psutil.Process(owner_pid(path))
         rows = {"obs": np.random.default_rng(0).integers(256, size=(2000, 10_000), dtype=np.uint8)}
         buffer.extend({"obs": rows["obs"][:1]})
-        share, unlimited = duckdb_share(), owner.rlimit(psutil.RLIMIT_AS)
+        share, unlimited = duckdb_share(db), owner.rlimit(psutil.RLIMIT_AS)
         owner.rlimit(psutil.RLIMIT_AS, (owner.memory_info().vms + 40 * 10**6, unlimited[1]))
         (lift := threading.Timer(1.5, lambda: owner.is_running() and owner.rlimit(psutil.RLIMIT_AS, unlimited))).start()
         buffer.extend(rows)
@@ -75,7 +101,7 @@ def test_the_owner_recovers_when_the_system_had_no_memory_for_it(path):
         db.flush()
         db.compact()
         assert len(db.sql("SELECT _id FROM b")) == 2001
-        eventually(lambda: duckdb_share() == share)
+        eventually(lambda: duckdb_share(db) == share)
         assert db.check() == []
 
 

@@ -155,8 +155,20 @@ class Engine:
     def _handle(self, call: Call, request: Request[Any]) -> Any:
         if request.changes and call.client.readonly:
             raise _read_only()
+        try:
+            return self._attempt(call, request)
+        except RoomMade as error:
+            failure = str(error)
+        with call.store.database.retrying():
+            for _ in range(TRIES - 1):
+                try:
+                    return self._attempt(call, request)
+                except RoomMade as error:
+                    failure = str(error)
+        raise StorageFailed(failure)
+
+    def _attempt(self, call: Call, request: Request[Any]) -> Any:
         handler, locked = HANDLERS[type(request)]
-        tries = 0
         while True:
             try:
                 if not locked:
@@ -165,9 +177,6 @@ class Engine:
                     return handler(call, request)
             except Stale:
                 continue
-            except RoomMade as error:
-                if (tries := tries + 1) == TRIES:
-                    raise StorageFailed(str(error)) from error
 
     def close(self) -> None:
         with self._reopening:

@@ -450,5 +450,7 @@ class Committer:
                 self._checkpoints.run_if_due()
             self._wake.wait(TABLES_DELAY)
         elif not self._stopping:
-            self._database.return_memory()
+            if self._database.has_borrowed:
+                with self.writer.held():  # never from under a transaction
+                    self._database.return_memory()
             self._wake.wait(delay or (1.0 if self._asleep else TABLES_DELAY))

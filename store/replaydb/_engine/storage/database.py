@@ -69,6 +69,7 @@ class Database:
         self.broken = False  # DuckDB refuses all work until the file is opened again
         self.share = self.memory = memory  # DuckDB's part of the memory limit, and what it may use just now
         self._borrowed_at = 0.0
+        self._retried: set[object] = set()  # one member for each block of `retrying`
         self._readers: set[Reader] = set()
         self._idle: list[Cursor] = []
         self._changed = threading.Condition()
@@ -245,7 +246,7 @@ class Database:
         if not is_out_of_memory(error):
             return False
         cancelled = self.cancel(lambda reader: reader.yields, gave_way("memory", "raise memory_limit"))
-        if cancelled and attempt % 3 != 2:  # with a busy analyst there is always a query to blame
+        if cancelled and attempt % 3 != 2 and not self._retried:  # a busy analyst always has a query to blame
             return True
         most = self.share + _MOST_BORROWED
         if not _AT_OWN_LIMIT.search(str(error)) or self.memory == most:
@@ -254,9 +255,23 @@ class Database:
         self._allow(min(self.memory + max(self.memory // 4, 2**24), most))
         return True
 
+    @contextmanager
+    def retrying(self) -> Iterator[None]:
+        """Around further tries of a request that ran short, in any thread. What is lent stays until they end."""
+        self._retried.add(token := object())
+        try:
+            yield
+        finally:
+            self._retried.discard(token)
+
+    @property
+    def has_borrowed(self) -> bool:
+        return self.memory > self.share
+
     def return_memory(self) -> None:
-        """Bring DuckDB back to its share, once it has not run short for a while."""
-        if self.memory > self.share and time.monotonic() - self._borrowed_at > _BORROW_SECONDS and not self._readers:
+        """Bring DuckDB back to its share, once it has not run short for a while. It needs the writer lock."""
+        in_use = self._readers or self._retried
+        if not in_use and time.monotonic() - self._borrowed_at > _BORROW_SECONDS:
             self._allow(self.share)
             _platform.return_free_memory()
 
