@@ -249,3 +249,30 @@ def test_the_owner_does_without_pandas(db, path):
     assert len(db.sql("FROM b WHERE text = ?", ["a"])) == 1
     libraries = " ".join(mapped.path for mapped in psutil.Process(owner_pid(path)).memory_maps())
     assert "/pyarrow/" in libraries and "/pandas/" not in libraries
+
+
+def test_no_thread_of_an_owner_gets_half_a_pandas(path):
+    """DuckDB and pyarrow each try to import it, and pyarrow failed a commit with the empty module that it got."""
+    printed = run_python(
+        """
+        import os
+        from concurrent.futures import ThreadPoolExecutor
+        from pathlib import Path
+        from replaydb._connection.local import owner
+
+        def imports(_):
+            try:
+                import pandas
+            except ImportError:
+                return False
+            return True
+
+        owner.start(Path(sys.argv[1]), bool, memory_limit=2**28, readonly=False, create=False)
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(4) as pool:
+            print(sum(pool.map(imports, range(5000))), flush=True)
+        os._exit(0)
+        """,
+        path,
+    )
+    assert printed == "0\n"

@@ -16,6 +16,7 @@ from replaydb import _platform
 from replaydb._connection.election import Seat
 from replaydb._connection.hosting.server import Server
 from replaydb._connection.local.launch import READY, START_SECONDS, Launch
+from replaydb._connection.local.without_pandas import refuse_pandas
 from replaydb._engine.engine import Engine
 from replaydb._errors import Error
 from replaydb._protocol import Failure
@@ -29,7 +30,7 @@ def start(
     waiting: Callable[[], None] = lambda: None, **engine_options: Any,
 ) -> Server:  # fmt: skip
     """Make this process the file's owner. SIGTERM then commits and ends it."""
-    sys.path.insert(0, str(Path(__file__).with_name("shadow")))
+    refuse_pandas()
     sys.setswitchinterval(0.0005)  # a sampler waits this long for the thread that is preparing a commit
     _platform.allow_many_sockets()
     seat = Seat(path)
