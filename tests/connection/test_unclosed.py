@@ -13,15 +13,14 @@ pytestmark = pytest.mark.slow
 
 
 def test_dropped_handles_flush_and_free_their_threads_and_descriptors(db, path):
-    def in_use():
-        return threading.active_count() + psutil.Process().num_fds()
-
     db.buffer("b")
-    before = in_use()
+    threads, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
     for n in range(100):
         replaydb.open(path)["b"].add({"n": n})
     gc.collect()
-    eventually(lambda: in_use() <= before)
+    # Not a count: an earlier test's threads may end meanwhile, and hide one that is still flushing.
+    eventually(lambda: set(threading.enumerate()) <= threads)
+    eventually(lambda: psutil.Process().num_fds() <= descriptors)
     assert sorted(row["n"] for row in db["b"]) == list(range(100))
 
 
