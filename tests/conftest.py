@@ -1,7 +1,9 @@
+import gc
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,9 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import replaydb
+from forked_owners import forking_subprocess
+from replaydb._connection import process_hooks
+from replaydb._connection.local import launch
 from support import start_python
 
 TESTS = Path(__file__).parent
@@ -32,10 +37,36 @@ def pytest_collection_modifyitems(items):
     """Tests that share a server or a cluster run in one worker, so that it is started once."""
     for item in items:
         kind = getattr(getattr(item, "callspec", None), "params", {}).get("kind")
-        has_server = item.path.parent.name == "contract" and kind not in (None, "in_process")
-        item.add_marker(pytest.mark.xdist_group(kind if has_server else item.path.stem))
-        if has_server or not is_quick(item.path):
+        site = kind if item.path.parent.name == "contract" else None
+        item.add_marker(pytest.mark.xdist_group(site or item.path.stem))
+        if site not in (None, "in_process") or not is_quick(item.path):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that PyTorch and the rest have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_owners():
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            patch.setattr(launch, "subprocess", forking_subprocess)
+        yield
+
+
+@pytest.fixture
+def fresh_owners(monkeypatch):
+    """Owners start as they do for users. For tests of the start itself, and of an owner's memory."""
+    monkeypatch.setattr(launch, "subprocess", subprocess)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_idle_owners():
+    """Unpickled handles would keep their owners running until the last test."""
+    yield
+    for connection in process_hooks._shared.values():
+        connection.disconnect(revive=False)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback, and no search for an outward route
 os.environ["RAY_AUTH_MODE"] = "token"
 os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would keep one in the home folder
-os.environ.update(RAY_worker_register_timeout_seconds="240")
+os.environ.update(RAY_worker_register_timeout_seconds="240", RAY_worker_niceness="0")  # other tests keep the cores busy
 os.environ.pop("RAY_ADDRESS", None)
 
 _users = 0

@@ -16,6 +16,8 @@ from replaydb._connection import sockets
 from replaydb._connection.election import Seat
 from support import contents, eventually, freeze, has_ended, kill, owner_pid, run_python
 
+pytestmark = pytest.mark.usefixtures("fresh_owners")
+
 ADD_ONE = "with replaydb.open(sys.argv[1]) as db: db.buffer('b').add({'n': 1})"
 
 

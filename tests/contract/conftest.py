@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"{kind}: {reason}"))
 
 
-@pytest.fixture(scope="session", params=list(SITES))
+@pytest.fixture(scope="package", params=list(SITES))
 def kind(request):
     return request.param
 
@@ -37,7 +37,7 @@ class Site:
         return self.db
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_site(kind, tmp_path_factory):
     with SITES[kind](tmp_path_factory.mktemp(kind)) as opener:
         site = Site(opener)

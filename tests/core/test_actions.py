@@ -47,7 +47,7 @@ def test_the_text_decodes_to_an_equal_action_with_the_same_text(action):
 
 @pytest.mark.slow
 def test_huge_or_endless_actions_are_refused():
-    loop, wide = [], [0]
+    loop, wide = [], [None] * 2**21
     loop.append(loop)
     for _ in range(8):
         wide = [wide] * 1000

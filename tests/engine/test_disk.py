@@ -103,6 +103,7 @@ def test_a_writer_waits_for_an_owner_that_cannot_keep_up(db, path):
     assert len(buffer) == 3002
 
 
+@pytest.mark.usefixtures("fresh_owners")
 @pytest.mark.parametrize(("width", "evict"), [(10_000, "fifo"), (500_000, "lru")])
 def test_churn_levels_off_under_an_analyst_and_a_fast_writer(path, width, evict):
     limit, batch, peak, stop = 64 * 2**20, 2_000_000 // width, 0, threading.Event()

@@ -13,7 +13,7 @@ import pytest
 import replaydb
 from support import eventually, kill, owner_pid
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_owners")]
 needs_rlimit = pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
 
 

@@ -74,6 +74,7 @@ class BufferMachine(RuleBasedStateMachine):
         self.db = replaydb.open(shutil.copy(self.template, self.folder), in_process=True)
         self.buf = self.db.buffer("b", evict=self.evict, score="r", goal=goal, **limits)
         self.model = Model(self.evict, goal, limits)
+        self.checks_since_reopen = math.inf
 
     @rule(values=st.lists(ROWS, min_size=1, max_size=4))
     def add(self, values):
@@ -141,14 +142,17 @@ class BufferMachine(RuleBasedStateMachine):
     def sql(self):
         assert self.db.sql("SELECT _id FROM b ORDER BY _seq")["_id"].to_pylist() == [r.id for r in self.model.rows]
 
+    @precondition(lambda self: self.checks_since_reopen > 2)  # or runs of reopens would take most of the time
     @rule()
     def reopen(self):
+        self.checks_since_reopen = 0
         self.db.close()
         self.db = replaydb.open(self.folder / self.template.name, in_process=True)
         self.buf = self.db.buffer("b")
 
     @invariant()
     def agrees_and_is_within_the_budget(self):
+        self.checks_since_reopen += 1
         stats = self.buf.stats()
         assert self.buf.ids().tolist() == [row.id for row in self.model.rows]
         assert (stats.bytes, stats.evicted) == (self.model.nbytes(), self.model.evicted)

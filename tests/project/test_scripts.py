@@ -78,21 +78,21 @@ def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):
     assert "the learned policy" in printed
 
 
-def made_up_table(folder):
-    rng, networks = np.random.default_rng(0), ["".join(layers) for layers in itertools.product("012", repeat=6)]
-    sizes = {network: sum(map(int, network)) + rng.random() for network in networks}
-    table = {network: {"mean_acc": size + rng.normal(), "flops": size} for network, size in sizes.items()}
-    (path := folder / "table.json").write_text(json.dumps(table))
-    return path
+def networks_of_six_layers():
+    """The real table's networks that start with two given layers, or made-up ones without it."""
+    try:
+        real = json.loads(shared_data("nas/nas-bench-macro_cifar10.json").read_text())
+    except pytest.skip.Exception:
+        rng, networks = np.random.default_rng(0), ["".join(layers) for layers in itertools.product("012", repeat=6)]
+        sizes = {network: sum(map(int, network)) + rng.random() for network in networks}
+        return {network: {"mean_acc": size + rng.normal(), "flops": size} for network, size in sizes.items()}
+    return {network[2:]: row for network, row in real.items() if network.startswith("22")}
 
 
 @pytest.mark.slow
 def test_the_architecture_search_ends_with_the_true_front_across_a_kill(tmp_path):
-    try:
-        file = shared_data("nas/nas-bench-macro_cifar10.json")
-    except pytest.skip.Exception:
-        file = made_up_table(tmp_path)
-    table = json.loads(file.read_text())
+    table = networks_of_six_layers()
+    (file := tmp_path / "table.json").write_text(json.dumps(table))
     options = ["examples/nas_front.py", file, "--path", path := tmp_path / "nas.duckdb"]
     killed_after(f"network {len(table) // 10 * 2},", path, *options)
     assert int(re.match(r"starting with (\d+)", run(*options))[1]) >= len(table) // 10 * 2 - 1
