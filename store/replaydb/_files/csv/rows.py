@@ -53,8 +53,9 @@ def _split(lines: Iterator[str], separator: str, first_line: int, check_quotes: 
     # The module's own limit is global, so it is only ever raised. Ours is enforced below.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
     mark = re.escape(separator)
-    cell = rf'(?: *+"(?:[^"]++|"")*+"(?:(?!{mark})[ \t])*+| *+(?!")[^{mark}]*+)'
-    well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+[\r\n]*")
+    # Groups under `*+` are atomic, since before Python 3.11.5 a plain one that fails midway keeps what it has read.
+    cell = rf'(?: *+"(?>[^"]++|"")*+"(?>(?!{mark})[ \t])*+| *+(?!")[^{mark}]*+)'
+    well_quoted = re.compile(rf"{cell}(?>{mark}{cell})*+[\r\n]*")
     held: list[str] = []
     line, size = first_line, 0
 
