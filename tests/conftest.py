@@ -65,8 +65,9 @@ def fresh_owners(monkeypatch):
 def no_idle_owners():
     """Unpickled handles would keep their owners running until the last test."""
     yield
-    for connection in process_hooks._shared.values():
-        connection.disconnect(revive=False)
+    for address, connection in process_hooks._shared.items():
+        if isinstance(address, launch.LocalAddress):
+            connection.disconnect(revive=False)
 
 
 @pytest.fixture(autouse=True)
