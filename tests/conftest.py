@@ -57,7 +57,7 @@ def forked_owners():
 
 @pytest.fixture
 def fresh_owners(monkeypatch):
-    """Owners start as they do for users. For tests of the start itself, and of an owner's memory."""
+    """Owners start as they do for users. For tests of the start itself, and of memory limits."""
     monkeypatch.setattr(launch, "subprocess", subprocess)
 
 
