@@ -26,11 +26,7 @@ START_SECONDS = 900.0  # replaying a long log, or migrating a large file
 READY = b"ready\n"
 
 _FRUGAL = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
-# The imports make little garbage, and looking for it would take a sixth of their time.
-_MAIN = (
-    "import gc, sys; sys.path[:] = sys.argv[2:]; gc.disable(); from replaydb._connection.local.owner import main; "
-    "gc.freeze(); gc.enable(); main(sys.argv[1])"
-)
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from replaydb._connection.local.owner import main; main(sys.argv[1])"
 
 
 class Launch(msgspec.Struct):
