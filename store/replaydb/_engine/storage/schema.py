@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0003"
 CATALOG_SCHEMA = "_replaydb"
 ROWS_SCHEMA = "_replaydb_rows"  # tables of users' fields, which `fields` describes
 VIEWS_SCHEMA = "meta"
