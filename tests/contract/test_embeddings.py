@@ -108,8 +108,8 @@ def test_settings_that_cannot_give_a_vector_are_refused(db, settings):
 
 def test_the_size_that_must_fit_the_budget_is_the_stored_one(db):
     with pytest.raises(replaydb.InvalidInput, match=f"{ROW} bytes"):
-        db.buffer("b", ROW - 1, embedding="e").add({"e": vectors(1)[0], "n": 0})
-    coded = db.buffer("c", ROW - 1, embedding="e", keep_exact=False)
+        db.buffer("b", budget=ROW - 1, embedding="e").add({"e": vectors(1)[0], "n": 0})
+    coded = db.buffer("c", budget=ROW - 1, embedding="e", keep_exact=False)
     assert coded.get([coded.add({"e": vectors(1)[0], "n": 0})])["n"] == [0]
 
 
@@ -213,7 +213,7 @@ def test_near_duplicate_answers_before_an_evaluation_is_paid_for(db):
 
 @pytest.mark.parametrize("goal", ["max", "min"])
 def test_diverse_top_k_passes_over_copies_of_the_best(db, goal):
-    search, sign = db.search("s", goal, embedding="e"), 1 if goal == "max" else -1
+    search, sign = db.search("s", goal=goal, embedding="e"), 1 if goal == "max" else -1
     assert len(search.diverse_top_k(2)) == 0
     embeddings = [None, [1.0, 0.0], [1.0, 0.01], [0.0, 1.0], [-1.0, 0.0]]
     search.record_many(
@@ -231,7 +231,7 @@ def test_diverse_top_k_passes_over_copies_of_the_best(db, goal):
 
 def test_evicted_rows_are_found_but_never_sampled(site):
     budget, given = 40_000, vectors(500)
-    buffer = site.db.buffer("b", budget, evict="fifo", score="n", embedding="e")
+    buffer = site.db.buffer("b", budget=budget, evict="fifo", score="n", embedding="e")
     ids = fill(buffer, given)
     codes = budget // 4 // CODE_ROW
     rows = (budget - codes * CODE_ROW) // ROW
@@ -278,9 +278,9 @@ def test_a_row_with_no_embedding_is_simply_dropped(db):
 
 
 def test_new_limits_apply_to_codes_at_once(db):
-    buffer = db.buffer("b", 40_000, embedding="e")
+    buffer = db.buffer("b", budget=40_000, embedding="e")
     fill(buffer, vectors(400))
-    assert db.buffer("b", 20_000).stats().compressed == 5000 // CODE_ROW
+    assert db.buffer("b", budget=20_000, shrink=True).stats().compressed == 5000 // CODE_ROW
     assert db.buffer("b", max_codes=7).stats().compressed == 7
     stats = db.buffer("b", keep_codes=0).stats()
     assert (stats.compressed, stats.codes_dropped) == (0, stats.evicted)
@@ -293,13 +293,15 @@ def test_a_capacity_alone_bounds_the_codes(db):
 
 
 def test_codes_go_before_the_best_rows_do(db):
-    buffer = db.buffer("b", 3 * ROW + 2 * CODE_ROW, score="n", goal="min", keep_best=3, embedding="e", keep_codes=1)
+    buffer = db.buffer(
+        "b", budget=3 * ROW + 2 * CODE_ROW, score="n", goal="min", keep_best=3, embedding="e", keep_codes=1
+    )
     fill(buffer, vectors(20))
     assert (buffer.to_dict()["n"].tolist(), buffer.stats().compressed) == ([0, 1, 2], 2)
 
 
 def test_codes_make_way_for_a_large_row_and_for_staged_rows(db):
-    buffer = db.buffer("b", 10_000, embedding="e", fields={"e": ("float32", DIM), "n": int, "blob": bytes})
+    buffer = db.buffer("b", budget=10_000, embedding="e", fields={"e": ("float32", DIM), "n": int, "blob": bytes})
     fill(buffer, vectors(200))
     large = buffer.add({"blob": bytes(9000)})
     assert (buffer.ids().tolist(), buffer.stats().compressed) == ([large], (1000 - ROW) // CODE_ROW)

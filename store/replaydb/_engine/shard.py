@@ -59,7 +59,7 @@ class ShardEngine(Engine):
     def stamp(self) -> Stamp | None:
         return self._store.database.read(stamp_in)
 
-    def rehearse(self, request: p.Define) -> None:
+    def rehearse(self, request: p.Open | p.Define) -> None:
         """Raise if the change would be refused, and change nothing."""
         with suppress(_Rehearsed), self._store.exclusive() as cursor:
             self._store.registry.change(cursor, request)

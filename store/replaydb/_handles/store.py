@@ -46,7 +46,7 @@ class Store:
     Threads may share it, and it may be pickled or inherited by a fork.
 
     A collection's settings are stored with it. In `buffer`, `search` and `episodes`, a setting that is omitted
-    keeps its stored value, a new limit applies at once, and None removes a limit.
+    keeps its stored value, and None removes a limit. A limit below what is held is refused unless `shrink=True`.
 
     >>> steps = db.buffer("steps", capacity=1000)
     >>> list(db), db["steps"].stats().capacity
@@ -60,17 +60,17 @@ class Store:
         self.state = State(connection)
 
     def buffer(
-        self, name: str, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
+        self, name: str, *, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
         evict: Policy | Literal["none"] | Omitted = ..., score: str | Omitted | None = ...,
         goal: Goal | Omitted = ..., keep_best: int | Omitted = ...,
         fields: Mapping[str, Any] | Sequence[str] | None = None,
         alpha: float | Omitted = ..., embedding: str | Omitted | None = ..., bits: int | Omitted = ...,
-        keep_exact: bool | Omitted = ..., keep_codes: float | Omitted = ..., *,
+        keep_exact: bool | Omitted = ..., keep_codes: float | Omitted = ...,
         max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
         only: Sequence[str] | Omitted | None = ..., min_size: int | Omitted = ...,
         samples_per_insert: float | Omitted | None = ..., tolerance: float | Omitted = ...,
         pool_capacity: int | Omitted | None = ..., group_by: str | Omitted = ..., group_size: int | Omitted = ...,
-        niche: Niche | Omitted | None = ...,
+        niche: Niche | Omitted | None = ..., shrink: bool = False,
     ) -> Buffer:  # fmt: skip
         """Open or create the buffer `name`, which holds rows of named fields within its limits.
 
@@ -95,22 +95,24 @@ class Store:
             bits, quantize_prod: The code's bits for each dimension (4 at first) and its kind, as in `Quantizer`.
             keep_exact: Whether the exact vector is stored beside its code. It is at first.
             keep_codes, max_codes: The share of the budget (0.25 at first), and the number, of evicted rows' codes.
+            shrink: Whether to evict what no longer fits under a lower limit. It holds for this call alone.
 
         Raises:
-            InvalidInput: If the name belongs to another kind of collection, or a change of setting would change
-                the meaning of the stored rows.
+            InvalidInput: If the name belongs to another kind of collection, a change of setting would change the
+                meaning of the stored rows, or a limit is below what is held. Nothing is changed.
         """
         return Buffer(self._connection, name, self._open("buffer", locals()))
 
     def search(
-        self, name: str, goal: Goal | Mapping[str, Goal] | Omitted = ...,
+        self, name: str, *, goal: Goal | Mapping[str, Goal] | Omitted = ...,
         reference: float | Omitted | None = ...,
         budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ..., keep_best: int | Omitted = ...,
-        *, evict: Policy | Omitted = ..., fields: Mapping[str, Any] | Sequence[str] | None = None,
+        evict: Policy | Omitted = ..., fields: Mapping[str, Any] | Sequence[str] | None = None,
         alpha: float | Omitted = ..., window: int | Omitted = ..., max_attempts: int | Omitted = ...,
         embedding: str | Omitted | None = ..., bits: int | Omitted = ..., keep_exact: bool | Omitted = ...,
         keep_codes: float | Omitted = ..., max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
         history: Literal["brief", "standard", "full"] | Omitted = ..., niche: Niche | Omitted | None = ...,
+        shrink: bool = False,
     ) -> Search:  # fmt: skip
         """Open or create the search `name`, which holds scored actions and pays for each only once.
 
@@ -129,20 +131,20 @@ class Store:
             window: How many on-policy records are kept for `recent` and `baseline`. It is 200 at first.
             max_attempts: How many workers may die on one action before it is given up. In the queue, failures
                 count too. It is 5 at first.
-            budget, capacity, evict, fields, alpha: As in `buffer`, for the pool.
+            budget, capacity, evict, fields, alpha, shrink: As in `buffer`, for the pool.
             embedding, bits, keep_exact, keep_codes, max_codes, quantize_prod: As in `buffer`.
 
         Raises:
-            InvalidInput: If the name belongs to another kind of collection, or a change of setting would change
-                the meaning of the stored results.
+            InvalidInput: If the name belongs to another kind of collection, a change of setting would change the
+                meaning of the stored results, or a limit is below what is held. Nothing is changed.
         """
         return Search(self._connection, name, self._open("search", locals()))
 
     def episodes(
-        self, name: str, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ..., *,
+        self, name: str, *, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,
         alpha: float | Omitted = ..., frame_stack: int | Omitted = ..., stack_axis: Literal[0, -1] | Omitted = ...,
         min_size: int | Omitted = ..., samples_per_insert: float | Omitted | None = ...,
-        tolerance: float | Omitted = ...,
+        tolerance: float | Omitted = ..., shrink: bool = False,
     ) -> Episodes:  # fmt: skip
         """Open or create the episode set `name`, which holds trajectories and stores each observation once.
 
@@ -152,21 +154,23 @@ class Store:
             budget, capacity: The limits in bytes and in steps. The oldest steps are evicted first.
             frame_stack, stack_axis: How many frames each observation stacks, and along which axis. Each frame is
                 then stored once. They are 1 and 0 at first.
-            alpha, min_size, samples_per_insert, tolerance: As in `buffer`.
+            alpha, min_size, samples_per_insert, tolerance, shrink: As in `buffer`.
 
         Raises:
-            InvalidInput: If the name belongs to another kind of collection, or the stacking would change.
+            InvalidInput: If the name belongs to another kind of collection, the stacking would change, or a limit
+                is below what is held. Nothing is changed.
         """
         return Episodes(self._connection, name, self._open("episodes", locals()))
 
     def _open(self, kind: settings.Kind, given: dict[str, Any]) -> p.Description:
-        changes = {name: value for name, value in given.items() if name not in ("self", "name", "fields")}
+        changes = {name: value for name, value in given.items() if name not in ("self", "name", "fields", "shrink")}
         fields = given.get("fields")
         if fields is not None and not isinstance(fields, Mapping):
             changes["names"], fields = fields, None
         name = arguments.label("A collection's name", given["name"])
         declared = None if fields is None else declare(fields)
-        return self._connection.call(p.Open(name, kind, settings.checked(changes), declared))
+        shrink = arguments.flag("shrink", given["shrink"])
+        return self._connection.call(p.Open(name, kind, settings.checked(changes), declared, shrink))
 
     def __getitem__(self, name: str) -> Buffer | Search | Episodes:
         """The existing collection of that name. Raises NotFound if there is none, and InvalidInput for a study."""

@@ -68,6 +68,7 @@ class Open(Request[Description]):
     kind: Kind | None = None  # None opens whatever has the name, and creates nothing
     settings: dict[str, Any] = {}
     fields: tuple[Spec, ...] | None = None
+    shrink: bool = False  # a limit may be below what is held
 
 
 class Define(Change[Description]):

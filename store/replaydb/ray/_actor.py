@@ -70,7 +70,7 @@ class Shard:
     def rehearse(self, options: bytes, request: bytes) -> bytes:
         try:
             with self._opened(options, False) as engine:
-                engine.rehearse(msgpack.decode(request, type=p.Define))
+                engine.rehearse(msgpack.decode(request, type=p.Open | p.Define))
         except Error as error:
             return msgpack.encode(p.Failure.of(error))
         return b""

@@ -102,7 +102,7 @@ class ActorLink:
         self.lease, self._has_connected = welcome.lease, True
         return _REPLIES.decode(reply)
 
-    def rehearse(self, request: p.Define) -> None:
+    def rehearse(self, request: p.Open | p.Define) -> None:
         try:
             if refusal := self._call("rehearse", msgpack.encode(request)):
                 raise msgpack.decode(refusal, type=p.Failure).error()

@@ -17,10 +17,11 @@ from replaydb._errors import InvalidInput, NotFound
 
 _NOT_SUMMED = ("name", "kind", "best")
 
+Rehearse = Callable[[int, p.Open | p.Define], None]  # raises if that shard would refuse the change
+
 
 class Catalog:
-    def __init__(self, group: Group, rehearse: Callable[[int, p.Define], None]) -> None:
-        """`rehearse` raises if that shard would refuse the fields."""
+    def __init__(self, group: Group, rehearse: Rehearse) -> None:
         self._group, self._rehearse = group, rehearse
         self._known: dict[str, tuple[int, p.Description]] = {}
 
@@ -66,8 +67,18 @@ class Catalog:
         if stored and wanted == stored.settings and request.fields is None:
             return stored
         parts = [self.share(request, number) for number in range(group.count)]
+        if stored and wanted != stored.settings and not (request.shrink or group.first.address.readonly):
+            group.each(lambda number: self._check_share(number, parts[number]))
         group.first_last(lambda number: group.sessions[number].call(parts[number]))
         return self.describe(request.name)
+
+    def _check_share(self, number: int, part: p.Open) -> None:
+        """Any one shard may hold more than its share of a new limit, and then none may take it."""
+        self._group.sessions[number].push()
+        try:
+            self._rehearse(number, part)
+        except InvalidInput as error:
+            raise type(error)(f"On shard {number}, which has its share of each limit: {error}") from None
 
     def _exists(self, name: str) -> bool:
         with suppress(NotFound):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from replaydb import _protocol as p
 from replaydb._connection.session import Session
 from replaydb._connection.shards.ahead import SamplesAhead
-from replaydb._connection.shards.catalog import Catalog
+from replaydb._connection.shards.catalog import Catalog, Rehearse
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.history import ShardHistory
 from replaydb._connection.shards.placing import Placer, priorities_of
@@ -30,7 +30,7 @@ _CALLS: dict[type, str] = {p.LeaseRows: "take()", p.SampleGroups: "sample(groups
 class Router:
     """The first shard also gives out ids, lists the collections and holds `db.state`."""
 
-    def __init__(self, sessions: Sequence[Session], rehearse: Callable[[int, p.Define], None], memory: int) -> None:
+    def __init__(self, sessions: Sequence[Session], rehearse: Rehearse, memory: int) -> None:
         self.address = sessions[0].address
         self._group = group = Group(sessions)
         self._catalog = catalog = Catalog(group, rehearse)

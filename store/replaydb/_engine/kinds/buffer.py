@@ -187,10 +187,36 @@ class LiveBuffer:
                 "Raise the limit, or take or delete some rows first."
             )
 
+    def apply_limits(self, shrink: bool) -> None:
+        """After a change of settings. Only with `shrink` may that cost anything that is held."""
+        if shrink:
+            self.pools.trim()
+            self._evict_excess()
+            self.enforce_limits()
+        elif excess := self._excess():
+            raise InvalidInput(
+                f"{self.entry.name!r} holds {excess}, so nothing was changed. Give a higher limit or, to evict what "
+                "does not fit, shrink=True (--shrink on the command line)."
+            )
+
+    def _excess(self) -> str | None:
+        """In words, what is held beyond a limit."""
+        if limit := self.limit_passed(0, 0):
+            return f"{len(self):,} rows in {self.nbytes:,} bytes, which is more than {limit} allows"
+        if self.pools.largest > (self.settings.pool_capacity or np.inf):
+            return (
+                f"a pool of {self.pools.largest:,} staged rows, more than pool_capacity={self.settings.pool_capacity}"
+            )
+        if self.embeddings and len((codes := self.embeddings.compressed).rows) > codes.limit:
+            return f"{len(codes.rows):,} codes of evicted rows, and these limits leave room for {codes.limit:,}"
+        return None
+
     def enforce_limits(self) -> None:
+        if self.settings.evict != "none":
+            self._evict_excess()
+
+    def _evict_excess(self) -> None:
         """The one eviction path. It frees exactly as much as the limits require."""
-        if self.settings.evict == "none":
-            return
         budget, capacity, rows = self.settings.budget, self.settings.capacity, self.rows
         if self.embeddings:
             self.embeddings.compressed.trim()

@@ -157,7 +157,9 @@ class Registry:
         self._unload(request.name)
         if old:
             self.settings_version += old.settings != settings
-            if settings.budget or old.settings != settings:
+            if isinstance(request, Open) and old.settings != settings:
+                self.get(request.name).apply_limits(request.shrink)
+            elif settings.budget:
                 self.get(request.name).check_room()
                 self.get(request.name).enforce_limits()
 

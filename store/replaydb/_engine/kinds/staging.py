@@ -45,6 +45,10 @@ class Staging:
         return sum(rowset.nbytes for rowset, _ in self._pools.values()) if self._pools else 0
 
     @property
+    def largest(self) -> int:
+        return max((len(rowset) for rowset, _ in self._pools.values()), default=0)
+
+    @property
     def dropped(self) -> int:
         return sum(log.total for _, log in self._pools.values())
 
@@ -55,7 +59,7 @@ class Staging:
         return self._pools[part]
 
     def stage(self, pool: str, rows: Rows) -> None:
-        rowset, log = self._pool(_PREFIX + label("pool", pool))
+        rowset, _ = self._pool(_PREFIX + label("pool", pool))
         budget, capacity = self._entry.settings.budget, self._entry.settings.pool_capacity
         excess = 0 if capacity is None else max(0, len(rowset) + len(rows) - capacity)
         oldest = rowset.sizes(rowset.index.nth(np.arange(min(excess, len(rowset)))))
@@ -67,8 +71,14 @@ class Staging:
             )
         if len(rows):
             rowset.append(rows)
-        if excess:
-            log.evict(rowset.index.nth(np.arange(excess)))
+        self.trim()
+
+    def trim(self) -> None:
+        """Hold each pool to `pool_capacity`."""
+        capacity = self._entry.settings.pool_capacity
+        for rowset, log in self._pools.values():
+            if capacity is not None and len(rowset) > capacity:
+                log.evict(rowset.index.nth(np.arange(len(rowset) - capacity)))
 
     def drop_oldest(self, nbytes: int) -> None:
         """Only a budget that shrinks below the staged rows comes to this."""

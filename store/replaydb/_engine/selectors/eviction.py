@@ -31,6 +31,6 @@ class EvictionPolicy(Protocol):
 POLICIES: dict[str, Callable[[RowSet, SqlOrder, Kept | None], EvictionPolicy]] = {
     "lru": partial(EvictionOrder, Order(lambda index: index.tick)),
     "fifo": partial(EvictionOrder, Order(lambda index: index.seq)),
-    "none": partial(EvictionOrder, Order(lambda index: index.seq)),  # never asked, since writers wait for room
+    "none": partial(EvictionOrder, Order(lambda index: index.seq)),  # writers wait for room, so only `shrink` asks
     "worst": partial(EvictionOrder, Order(lambda index: index[MERIT], reversed=True)),
 }
