@@ -100,6 +100,19 @@ class ListResults(Request[Listed]):
     best: Count | None = None  # only so many of those that count, best first
 
 
+class BestResults(Request[Drawn]):
+    """The best of the results that count, evicted or not. The filter and `by` are on the history's view."""
+
+    slow = True
+    name: str
+    count: Count
+    filter: Filter | None = None
+    by: str | None = None
+    to_replay: bool = False  # leave out those that were recorded with replay=False
+    min_rank: float | None = None
+    use: bool = True
+
+
 class GetResults(Request[Results]):
     """A row for each of these distinct actions, all of which have had a result."""
 
@@ -187,7 +200,7 @@ class Withdraw(Change[int]):
 
 SearchWrite = EndClaim | Revisit
 SearchRequest = (
-    Lookup | Contains | Recent | ListResults | GetResults | Pareto | Ancestry | Claim | Take | Enqueue | Dequeue
-    | Record | Withdraw
+    Lookup | Contains | Recent | ListResults | BestResults | GetResults | Pareto | Ancestry | Claim | Take | Enqueue
+    | Dequeue | Record | Withdraw
 )  # fmt: skip
 SearchResult = Known | Granted | Listed | Results | Ancestors

@@ -1,6 +1,8 @@
-"""The names of the columns that a search's history has beside those of its pool."""
+"""The columns of a search: those that its history adds to the pool's, and lists whose length comes to vary."""
 
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from replaydb._core.rows.fields import Spec
 from replaydb._core.sql_text import distinct_name
@@ -14,3 +16,17 @@ def added_names(specs: Iterable[Spec]) -> dict[str, str]:
     for name in dict.fromkeys(spec.path[0] for spec in specs):
         distinct_name(name, taken)
     return {name: distinct_name(name, taken) for name in ADDED}
+
+
+def stretched(specs: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
+    """The fields, of which an array comes to vary in length if one of another length is offered."""
+    held = {spec.path: spec for spec in specs}
+    for spec in offered:
+        old = held.get(spec.path)
+        if old and _may_stretch(old) and spec.shape and spec.shape != old.shape and spec.shape[1:] == old.shape[1:]:
+            held[spec.path] = replace(old, shape=(None, *old.shape[1:]))
+    return tuple(held.values())
+
+
+def _may_stretch(spec: Spec) -> bool:
+    return bool(spec.shape) and not spec.compress and 0 not in spec.shape[1:]

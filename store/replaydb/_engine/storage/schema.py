@@ -21,6 +21,10 @@ LAST_RESTORE = "last_restore"  # the token of the last restore, so that a repeat
 ID_FLOOR = "id_floor"  # restored rows may have any id below it
 LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hold
 LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
+UNFINISHED_UPGRADE = "unfinished_upgrade"  # the revisions have run, and `upgrade.finish` has not
+STORE_ID = "store_id"  # random, and the same in copies
+IS_BACKUP = "is_backup"  # the file was written by `backup`
+IS_MERGED = "is_merged"  # it, or the store that it is a copy of, was written by `merge`
 DROPPED_STUDY = "dropped_study"  # the highest id of a study that was dropped; no study gets it again
 
 metadata = sa.MetaData(schema=CATALOG_SCHEMA)

@@ -65,6 +65,15 @@ def migrate_open(duck: duckdb.DuckDBPyConnection, path: Path) -> None:
         raise _failed(path, error) from error
 
 
+def finish(cursor: Cursor) -> None:
+    """The steps that rewrite data, which must follow the recovery of an old commit log. It needs a transaction."""
+    cursor.execute(f"DELETE FROM {name_of(schema.counters)} WHERE name = '{schema.UNFINISHED_UPGRADE}'")
+
+
+def is_unfinished(cursor: Cursor) -> bool:
+    return bool(cursor.all(f"FROM {name_of(schema.counters)} WHERE name = '{schema.UNFINISHED_UPGRADE}'"))
+
+
 def _failed(path: Path, error: Exception) -> StorageFailed:
     return StorageFailed(f"Could not bring {path} to the current format: {error}")
 
