@@ -1,6 +1,7 @@
-"""Which importer a call of `Store.import_file` goes to, and the paths that imports and exports take."""
+"""Where a call of `Store.import_file` or `Store.export` goes, and the paths that they take."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,12 @@ from replaydb._core.extras import needs_extra
 from replaydb._errors import FileMissing, InvalidInput, InvalidType
 from replaydb._files import open_source
 from replaydb._files.trials.study_files import study_format
+from replaydb._handles.collection import Collection
 from replaydb._handles.imported import Imported, Progress
+from replaydb._handles.params import Params
+from replaydb._handles.studies.exporting import export_study
+from replaydb._handles.studies.stored import StoredStudy
+from replaydb._handles.transfer import exporting
 from replaydb._handles.transfer.import_episodes import importer_for
 
 _SETTINGS = ("goal", "budget", "capacity", "evict")
@@ -55,6 +61,22 @@ def _import_rows(
         importer = importer_for(connection, source, name, options["episodes"])
         job = importer(connection, source, name, options["score"], options["action"], changes)
         return job.run(bool(options["again"]), progress, arguments.flag("repeats", options["repeats"]))
+
+
+def export(
+    connection: Connection, collection_of: Callable[[str], Collection], name: str, path: str | os.PathLike[str],
+    where: str | None, params: Params, format: str | None, progress: Progress | None, history: bool,
+) -> int:  # fmt: skip
+    format = None if format is None else arguments.text("format", format)
+    if arguments.flag("history", history):
+        return exporting.export_history(collection_of(name), file_path(path), where, params, format, progress)
+    if format and format.lower() == "minari":
+        from replaydb._handles.transfer.export_minari import MinariExport
+
+        return MinariExport(collection_of(name), dataset_name(path)).run(where, params, progress)
+    if study := StoredStudy.find(connection, name):
+        return export_study(study, file_path(path), where, params, format, progress)
+    return exporting.export(collection_of(name), file_path(path), where, params, format, progress)
 
 
 def file_path(path: str | os.PathLike[str]) -> str:
