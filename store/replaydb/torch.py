@@ -3,7 +3,8 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.extras import needs_extra
+from replaydb._core.rows.fields import flatten, nest
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
@@ -43,12 +45,14 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         one_pass: Whether an epoch gives each row once. Otherwise it draws without end, or up to `limit`.
         limit: The number of items in an epoch of draws, over all workers.
         length: For an episode set, the steps in each sequence. Without it, transitions are drawn.
+        filled: By field, the value to put in its gaps, as `Batch.filled` does. Integers and bools with gaps need one.
         options: Others of the source's `sample`, `sequences` or `batches`.
     """
 
     def __init__(
         self, source: Buffer | Search | Episodes, n: int | None = None, rng: Rng = None, *, one_pass: bool = False,
-        limit: int | None = None, length: int | None = None, **options: Any,
+        limit: int | None = None, length: int | None = None, filled: Mapping[Any, Any] | None = None,
+        **options: Any,
     ) -> None:  # fmt: skip
         if not isinstance(source, Buffer | Search | Episodes):
             raise InvalidType(f"source must be a Buffer, Search or Episodes; got {arguments.brief(source)}.")
@@ -58,7 +62,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
             if not isinstance(source, Episodes):
                 raise InvalidInput("length draws sequences, which only an episode set has.")
             options["length"] = arguments.whole("length", length, 1)
-        self.source = source
+        if filled is not None and not isinstance(filled, Mapping):
+            raise InvalidType(f"filled must be a dict from fields to values; got {arguments.brief(filled)}.")
+        self.source, self._filled = source, dict(filled or {})
         self._n = None if n is None else arguments.whole("n", n, 1)
         self._limit = None if limit is None else arguments.whole("limit", limit)
         self._method = "batches" if one_pass else "sample" if length is None else "sequences"
@@ -109,11 +115,22 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         for batch in batches:
             if "_weight" in batch:
                 raise InvalidInput(f"{self.source.name!r} has a field '_weight', the name of the importance weights.")
-            columns = {**batch, "_id": batch.ids, "_weight": batch.weights.astype(np.float32)}
+            columns = {**self._columns(batch), "_id": batch.ids, "_weight": batch.weights.astype(np.float32)}
             if self._n is None:
                 yield from (_tensors(columns, row) for row in range(len(batch)))
             else:
                 yield _tensors(columns, slice(None))
+
+    def _columns(self, batch: Batch) -> dict[str, Any]:
+        columns = batch._as_dict()
+        for name, value in self._filled.items():
+            *outer, last = name if isinstance(name, tuple) else (name,)
+            filled = batch.filled(name, value)
+            reduce(getitem, outer, columns)[last] = filled
+        try:
+            return nest(flatten(columns))
+        except InvalidInput as error:
+            raise InvalidInput(f"{error} A ReplayDataset takes those values as filled={{name: value}}.") from None
 
 
 class _Row(dict[str, Any]):

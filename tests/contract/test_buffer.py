@@ -98,7 +98,7 @@ def test_settings_are_stored_and_a_new_limit_applies_at_once(site):
     site.db.buffer("b", budget="1.5MB", capacity=30, evict="fifo").extend({"x": np.arange(24)})
     buf = site.reopen().buffer("b")
     assert (buf.stats().budget, buf.stats().capacity) == (1_500_000, 30)
-    site.db.buffer("b", capacity=6, budget=None)
+    site.db.buffer("b", capacity=6, budget=None, shrink=True)
     assert buf.to_dict()["x"].tolist() == list(range(18, 24))
     assert (buf.stats().budget, buf.stats().evicted) == (None, 18)
 

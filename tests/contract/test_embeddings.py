@@ -281,8 +281,8 @@ def test_new_limits_apply_to_codes_at_once(db):
     buffer = db.buffer("b", budget=40_000, embedding="e")
     fill(buffer, vectors(400))
     assert db.buffer("b", budget=20_000, shrink=True).stats().compressed == 5000 // CODE_ROW
-    assert db.buffer("b", max_codes=7).stats().compressed == 7
-    stats = db.buffer("b", keep_codes=0).stats()
+    assert db.buffer("b", max_codes=7, shrink=True).stats().compressed == 7
+    stats = db.buffer("b", keep_codes=0, shrink=True).stats()
     assert (stats.compressed, stats.codes_dropped) == (0, stats.evicted)
 
 
@@ -324,7 +324,7 @@ def test_the_outcome_does_not_depend_on_how_adds_travel(db, settings, sized):
     ]
     outcomes = []
     for name in ("apart", "together"):
-        buffer = db.buffer(name, 6000, score="n", embedding="e", **settings)
+        buffer = db.buffer(name, budget=6000, score="n", embedding="e", **settings)
         for row in rows:
             buffer.add(row)
             assert name == "together" or buffer.stats().bytes <= 6000

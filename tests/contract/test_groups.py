@@ -117,7 +117,7 @@ def test_leased_groups_are_evicted_last_and_the_limit_still_wins(db):
     add(queue, 6)
     assert keys_of(queue.to_dict()) == [1, 5, 6]
     rest = queue.take(2)
-    db.buffer("q", capacity=9)
+    db.buffer("q", capacity=9, shrink=True)
     assert keys_of(queue.to_dict()) == [5, 6]
     first.done(state={"trained": True})
     rest.done()
@@ -148,7 +148,7 @@ def test_a_full_buffer_that_never_evicts_holds_its_writers(db):
         queue.extend({"g": [3] * 4}, timeout=0.01)
     with pytest.raises(replaydb.InvalidInput, match="even an empty"):
         queue.extend({"g": [3] * 11})
-    with pytest.raises(replaydb.InvalidInput, match="never evicts"):
+    with pytest.raises(replaydb.InvalidInput, match="shrink=True"):
         db.buffer("q", capacity=7)
     writers = [threading.Thread(target=add, args=(queue, key)) for key in (3, 4, 5)]
     for writer in writers:

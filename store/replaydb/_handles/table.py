@@ -100,14 +100,14 @@ class Table(Collection):
         return batch
 
     def to_dict(self) -> dict[str, Any]:
-        """All rows as a dict of columns, in order of arrival. It does not count as use.
+        """All rows as a dict of columns, in order of arrival, with gaps as in a `Batch`. It does not count as use.
 
         >>> steps = db.buffer("steps")
         >>> ids = steps.extend({"x": [1, 2]})
         >>> steps.to_dict()
         {'x': array([1, 2])}
         """
-        return dict(self._batch(self._connection.call(p.Get(self.name, self.ids().tobytes(), True, False))).items())
+        return self._batch(self._connection.call(p.Get(self.name, self.ids().tobytes(), True, False)))._as_dict()
 
     # These need the setting `embedding`.
 

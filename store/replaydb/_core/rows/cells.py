@@ -22,6 +22,8 @@ class Outgrown(Exception):
 
 
 def as_numbers(name: str, value: Any) -> Array:
+    if getattr(value, "_mask", None) is not None and np.ma.is_masked(value):  # np.asarray would show what it hides
+        raise InvalidInput(f"Field {name!r} has masked entries, and its value is whole or absent. Fill them first.")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -136,7 +138,7 @@ def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
 
 
 def decode(spec: Spec, data: bytes) -> Any:
-    """A variable field's value. Absent values are held as no bytes, and come back empty, zero or None."""
+    """A variable field's value. An absent one is held as no bytes, and comes back empty, zero or None."""
     if spec.compress and data:
         data = _zstd().decompress(data[_SIZE_PREFIX:], _plain_size(data), asbytes=True)
     if spec.dtype == "json":

@@ -148,6 +148,15 @@ class Rows:
     def any_absent(self, path: Path) -> bool:
         return any(self.records[:, self.layout.flags_at + self.layout.number[path]].tobytes())
 
+    def lacks(self, path: Path) -> Array:
+        """Where the value is absent, or is or holds a NaN."""
+        spec, lacks = self.layout.specs[self.layout.number[path]], self.absent(path)
+        if spec.dtype.startswith("float") and spec.variable:
+            lacks |= np.array([np.isnan(cells.decode(spec, data)).any() for data in self.stored(path)], bool)
+        elif spec.dtype.startswith("float"):
+            lacks |= np.isnan(self.stored(path)).any(axis=tuple(range(1, 1 + len(spec.shape))))
+        return lacks
+
     def assign(self, path: Path, values: object, absent: Array | bool = False) -> None:
         self.stored(path)[...] = values
         self.records[:, self.layout.flags_at + self.layout.number[path]] = absent

@@ -16,6 +16,8 @@ from replaydb._errors import InvalidInput, InvalidType
 
 Values = dict[Path, Any]
 
+_GAP_TYPES = frozenset(["NAType", "NaTType", "MaskedConstant"])  # by name, so that pandas need not be imported
+
 
 def values_of(argument: str, given: Any, json_paths: Container[Path] = (), *, keep_absent: bool = False) -> Values:
     """A row or a set of columns by field path, as a rule without the absent ones. A JSON field's dict is one value."""
@@ -23,8 +25,15 @@ def values_of(argument: str, given: Any, json_paths: Container[Path] = (), *, ke
         if not (hasattr(given, "items") and hasattr(given, "__array__")):  # a pandas DataFrame or Series
             advice = " For a list of rows, call add() on each." * (argument == "columns" and isinstance(given, list))
             raise InvalidType(f"{argument} must be a dict from field names to values; got {brief(given)}.{advice}")
-        given = dict(given.items())
-    return {path: value for path, value in flatten(given, (), json_paths) if value is not None or keep_absent}
+        gaps = given.isna().tolist() if hasattr(given, "isna") and given.ndim == 1 else []
+        given = {name: None if gaps and gaps[n] else value for n, (name, value) in enumerate(given.items())}
+    values = ((path, or_none(value)) for path, value in flatten(given, (), json_paths))
+    return {path: value for path, value in values if value is not None or keep_absent}
+
+
+def or_none(value: Any) -> Any:
+    """None for what numpy and pandas put in place of a value."""
+    return None if type(value).__name__ in _GAP_TYPES else value
 
 
 def columns_of(given: Values) -> tuple[Values, int]:
@@ -39,18 +48,26 @@ def columns_of(given: Values) -> tuple[Values, int]:
 
 def _column(path: Path, values: Any) -> Any:
     if isinstance(values, list | tuple | range):
-        return values
+        has_stand_ins = any(kind.__name__ in _GAP_TYPES for kind in set(map(type, values)))
+        return list(map(or_none, values)) if has_stand_ins else values
     name = ".".join(checked_path(path))
     if not hasattr(values, "__array__") or (array := as_array(path, values)).ndim == 0:
         raise InvalidType(f"Column {name!r} must be an array or a list with one value a row; got {brief(values)}.")
     if array.dtype.kind in "OUST":
-        return array.tolist()
+        return _column(path, array.tolist())
     cells.as_numbers(name, array)
     return array
 
 
 def as_array(path: Path, values: Any) -> Array:
-    """An array of any dtype, which keeps its mask."""
+    """An array of any dtype, which keeps its mask. The gaps of a pandas, Arrow or Polars column become one."""
+    test = getattr(values, "isna", None) or getattr(values, "is_null", None)
+    if test and (gaps := np.asarray(test())).ndim == 1 and gaps.any():
+        # Converted with its gaps, a column of integers would become floats.
+        held = np.asarray(values[~gaps] if hasattr(values, "isna") else values.filter(~gaps))
+        spread = np.ma.array(np.zeros(len(gaps), held.dtype if len(held) else object), mask=True)
+        spread[~gaps] = held
+        return spread
     try:
         array: Array = np.asanyarray(values)
     except (TypeError, ValueError, RuntimeError):

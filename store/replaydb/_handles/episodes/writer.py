@@ -184,7 +184,7 @@ class EpisodeWriter:
 def _observation(argument: str, value: Any, field: str = "obs") -> Values:
     if type(value) is np.ndarray:
         return {(field,): value}
-    values = {path: inner for path, inner in flatten({field: value}) if inner is not None}
+    values = {path: inner for path, inner in flatten({field: value}) if packing.or_none(inner) is not None}
     if not values:
         raise InvalidInput(f"{argument} must be an array, a number, text, bytes or a dict of these; got {value!r}.")
     return values
