@@ -84,31 +84,20 @@ def test_rows_tables_and_copies_keep_the_gaps(db, gappy):
     assert list(copy)[1] == {"n": 0}
 
 
-def test_a_return_over_a_missing_reward_is_a_gap_and_padding_stays(db):
+def test_a_gap_in_a_run_of_steps_shows_and_padding_stays(db):
     walks = db.episodes("walks")
-    walks.add_episode([0, 1, 2, 3], [5, 6, 7], [1.0, 1.0, 1.0], fields={"lives": [2, None, 1]})
-    walks.update(walks.ids()[1], {"reward": None})
-    batch = walks.sample(3, n_step=2, gamma=0.5, replace=False)
-    order = np.argsort(batch["step"])
-    assert np.array_equal(batch["reward"][order], [np.nan, np.nan, 1], equal_nan=True)
-    assert batch["discount"][order].tolist() == [0.25, 0.25, 0.5]
+    walks.add_episode([0, 1, 2, 3], [5, 6, 7], [1.0] * 3, fields={"lives": [2, None, 1], "value": [0.5, None, 1.5]})
     runs = walks.sequences(1, 4, pad=True, where="step = 0", every_step=False)
-    assert np.array_equal(runs["reward"], [[1, np.nan, 1, 0]], equal_nan=True)
+    assert np.array_equal(runs["value"], [[0.5, np.nan, 1.5, 0]], equal_nan=True)
+    assert np.isnan(walks.sample(1, where="step = 1")["value"]).all()
     assert runs["action"].tolist() == [[5, 6, 7, 0]] and runs.filled("lives", -1).tolist() == [[2, -1, 1, -1]]
     for reading in (lambda: runs["lives"], lambda: next(runs.rows())):
         with unreadable():
             reading()
 
 
-def test_hindsight_gives_missing_rewards_anew_and_refuses_missing_goals(db):
-    walks, hindsight = (
-        db.episodes("walks"),
-        replaydb.Hindsight(lambda achieved, desired: achieved == desired, share=0.5),
-    )
-    walks.add_episode({"achieved_goal": [0, 1], "desired_goal": [9, 9]}, [1], [0.0])
-    walks.update(walks.ids(), {"reward": None})
-    assert np.array_equal(walks.sample(2, hindsight=hindsight)["reward"], [np.nan, 1], equal_nan=True)
-    walks.clear()
+def test_hindsight_refuses_missing_goals(db):
+    walks, hindsight = db.episodes("walks"), replaydb.Hindsight(lambda achieved, desired: achieved == desired)
     walks.add_episode({"achieved_goal": [0, None], "desired_goal": [9, 9]}, [1], [0.0])
     with pytest.raises(replaydb.InvalidInput, match="achieved_goal"):
         walks.sample(2, hindsight=hindsight)

@@ -43,7 +43,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reference: float | None = None
     window: int = 200
     max_attempts: int = 5
-    history: str = "brief"  # which is what a search of format 0001 has
+    history: str = "standard"
     objectives: tuple[tuple[str, str], ...] | None = None  # each one's name and goal; `goal` is the first one's
     niche: tuple[str, ...] | None = None
     frame_stack: int = 1
@@ -52,7 +52,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 DEFAULTS: dict[Kind, Settings] = {
     "buffer": Settings(),
-    "search": Settings(score="score", keep_best=10, history="standard"),
+    "search": Settings(score="score", keep_best=10),
     "episodes": Settings(evict="fifo"),
     "study": Settings(evict="none"),
 }

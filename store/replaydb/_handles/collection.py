@@ -205,8 +205,9 @@ class Collection:
         self, n: int, rng: Rng, prioritized: bool, beta: float, replace: bool, where: str | None, params: Params
     ) -> p.Sample:
         count, filter = arguments.whole("n", n, 0, p.MAX_DRAWS), filter_of(where, params)
+        prioritized, replace = arguments.flag("prioritized", prioritized), arguments.flag("replace", replace)
         beta = arguments.number("beta", beta, 0, 1) if prioritized else 0.0
-        return p.Sample(self.name, count, arguments.seed_from(rng), bool(prioritized), beta, bool(replace), filter)
+        return p.Sample(self.name, count, arguments.seed_from(rng), prioritized, beta, replace, filter)
 
     def _admit(self, count: int, timeout: float | None) -> None:
         """Under a rate limit, wait for the samplers to catch up."""

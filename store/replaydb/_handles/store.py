@@ -256,33 +256,39 @@ class Store:
 
     def import_file(
         self, path: str | os.PathLike[str], into: str | None = None, *, score: str | None = None,
-        action: str | None = None, goal: Goal | Omitted = ..., budget: Size | Omitted | None = ...,
-        capacity: int | Omitted | None = ..., evict: Policy | Omitted = ..., again: bool = False,
+        action: str | None = None, goal: Goal | Mapping[str, Goal] | Omitted = ..., budget: Size | Omitted | None = ...,
+        capacity: int | Omitted | None = ..., evict: Policy | Omitted = ..., shrink: bool = False, again: bool = False,
         format: str | None = None, separator: str | None = None, decimal: str | None = None,
         encoding: str | None = None, header_line: int | None = None, keep_totals: bool = False,
-        episodes: bool | None = None, progress: Progress | None = None, study: str | None = None,
-        repeats: bool = False,
+        dates: str | None = None, text: str | None = None, skip: str | None = None, sheet: str | None = None,
+        episodes: bool | None = None, ends: str | None = None, progress: Progress | None = None,
+        study: str | None = None, repeats: bool = False, conflicts: str | None = None,
     ) -> Imported:  # fmt: skip
         """Load a file into a collection, all of it or nothing, and return an `Imported` that says what was done.
 
-        It reads CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, Minari's datasets, and Optuna's own files.
+        It reads CSV, TSV, xlsx, JSON, JSON Lines, Parquet, npz, HDF5, Minari's datasets, and Optuna's own files.
+        Where the file can be read in two ways, the error names the option that settles it.
 
         >>> np.savetxt("trials.csv", [[2, 0.7], [4, 0.9]], "%g", ",", header="depth,acc", comments="")
-        >>> db.import_file("trials.csv", "tuning", action="depth", score="acc").kept
+        >>> db.import_file("trials.csv", "tuning", action="depth", score="acc", goal="max").kept
         2
 
         Args:
             path: The file, or a Minari dataset's folder or id.
             into: The collection to fill, which is created if need be. Only a study may omit it, to keep its name.
             score: The column that ranks the rows.
+            goal: Which scores are best. It is needed with `score`, unless the file or the collection says.
             action: The columns that make up an action, such as "lr,depth" or "p_*". With it, a search is filled.
-            repeats: Whether rows with the same action are draws to average. Otherwise the best of them is kept.
+            repeats: Whether rows with the same action are draws to average, also with a stored result.
+            conflicts: "keep" or "replace" a stored result that the file scores differently.
             episodes: Whether the rows are transitions for an episode set, as by default in D4RL and Minari.
+            ends: "terminated" or "truncated": how episodes ended, where the file does not say.
             study: The study to copy from an Optuna SQLite or journal file that has several.
-            goal, budget, capacity, evict: The collection's settings, as in `buffer`.
-            again: Whether to load a file whose rows the collection already holds. Otherwise it is skipped.
-            format, separator, decimal, encoding, header_line: How to read it. Each is worked out unless given.
-            keep_totals: Whether to keep a last row that looks like the totals of the others.
+            budget, capacity, evict, shrink: The collection's limits, as in `buffer`.
+            again: Whether to load a file that the collection has had before. Otherwise it is skipped.
+            format, separator, decimal, encoding, header_line, dates, sheet: How to read it, if the file does not tell.
+            text, skip: Columns to keep as they are written, and columns or arrays to leave out, such as "a,b_*".
+            keep_totals: Whether a last row that looks like the totals of the others is data.
             progress: A function that is called with the rows done and their total.
 
         Raises:
@@ -295,6 +301,7 @@ class Store:
             self._connection, path, into, study, progress, score=score, action=action, goal=goal, budget=budget,
             capacity=capacity, evict=evict, again=again, format=format, separator=separator, decimal=decimal,
             encoding=encoding, header_line=header_line, keep_totals=keep_totals, episodes=episodes, repeats=repeats,
+            shrink=shrink, dates=dates, text=text, skip=skip, sheet=sheet, ends=ends, conflicts=conflicts,
         )  # fmt: skip
 
     def export(
@@ -304,6 +311,7 @@ class Store:
         """Write the rows of the collection `name` to a file, in order of arrival, and return how many.
 
         It runs in bounded memory and does not count as use. The file appears, or is replaced, only once it is whole.
+        A search gives all its results, evicted and failed ones included.
 
         >>> ids = db.buffer("steps").extend({"reward": [1.0, 2.0, 3.0]})
         >>> db.export("steps", "good.parquet", "reward > ?", [1])
@@ -314,26 +322,15 @@ class Store:
             where, params: A SQL condition that the rows must meet.
             format: "parquet", "csv", "jsonl", "npz" or, for an episode set, "minari". By default, the path says.
             progress: A function that is called with the rows done and their total.
-            history: Whether to write every result of a search, as `Search.history` gives them, and not its pool.
+            history: Whether a search's file also gets the columns `digest` and `params` of its history's view.
 
         Raises:
             NotFound: If there is no such collection.
             FileMissing: If the file's folder does not exist.
         """
-        from replaydb._handles.studies.exporting import export_study
-        from replaydb._handles.transfer.exporting import export, export_history
-        from replaydb._handles.transfer.routes import dataset_name, file_path
+        from replaydb._handles.transfer.routes import export
 
-        format = None if format is None else arguments.text("format", format)
-        if arguments.flag("history", history):
-            return export_history(self[name], file_path(path), where, params, format, progress)
-        if format and format.lower() == "minari":
-            from replaydb._handles.transfer.export_minari import MinariExport
-
-            return MinariExport(self[name], dataset_name(path)).run(where, params, progress)
-        if study := StoredStudy.find(self._connection, name):
-            return export_study(study, file_path(path), where, params, format, progress)
-        return export(self[name], file_path(path), where, params, format, progress)
+        return export(self._connection, self.__getitem__, name, path, where, params, format, progress, history)
 
     def check(self) -> list[str]:
         """Recount every total from the file, and list what disagrees. The list is empty when the store is sound.

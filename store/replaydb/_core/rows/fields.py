@@ -180,6 +180,7 @@ def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
     merged = {spec.path: spec for spec in held}
     for spec in offered:
         old = merged.setdefault(spec.path, spec)
-        if old.widens and spec.dtype.startswith("float") and old.shape == spec.shape:
+        alike = (len(old.shape), old.shape[1:]) == (len(spec.shape), spec.shape[1:])
+        if old.widens and spec.dtype.startswith("float") and alike:
             merged[spec.path] = Spec(old.path, "float64", old.shape)
     return tuple(merged.values())

@@ -189,6 +189,12 @@ class Rows:
             if spec.path not in layout.number:
                 continue
             target, values = layout.specs[layout.number[spec.path]], self.stored(spec.path)
+            if target.ragged and spec.shape and spec.shape[1:] == target.shape[1:] and target != spec:
+                encode, absent = cells.encoder(msgspec.structs.replace(target, widens=False)), self.absent(spec.path)
+                arrays = _decoded(spec, values) if spec.variable else values
+                encoded = [b"" if gap else encode(array) for array, gap in zip(arrays, absent, strict=True)]
+                rows.assign(spec.path, objects(encoded), absent)
+                continue
             same_form = (target.shape, target.compress) == (spec.shape, spec.compress)
             if not same_form or (target.dtype != spec.dtype and (spec.variable or target.variable)):
                 raise InvalidInput(f"Field {spec.name!r} is {target.describe()}, not {spec.describe()}.")

@@ -55,7 +55,7 @@ def _column(path: Path, values: Any) -> Any:
         raise InvalidType(f"Column {name!r} must be an array or a list with one value a row; got {brief(values)}.")
     if array.dtype.kind in "OUST":
         return _column(path, array.tolist())
-    cells.as_numbers(name, array)
+    cells.as_numbers(name, np.asarray(array))
     return array
 
 

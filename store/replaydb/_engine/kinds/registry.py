@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import label
 from replaydb._core.rows.fields import Spec, check_specs, merge
+from replaydb._core.search.columns import stretched
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings, objective_fields, shown_fields
 from replaydb._engine.commit.changes import Mark
 from replaydb._engine.kinds.buffer import LiveBuffer
@@ -223,6 +224,8 @@ def _other_kind(entry: Entry, wanted: str) -> InvalidInput:
 def _with_learned(entry: Entry, offered: tuple[Spec, ...]) -> tuple[Spec, ...]:
     check_specs(offered)
     specs = merge(entry.specs, offered)
+    if entry.kind == "search" and not entry.settings.declared:
+        specs = stretched(specs, [spec for spec in offered if spec.ragged])
     if entry.settings.declared and (new := shown_fields(entry.kind, specs[len(entry.specs) :])):
         raise InvalidInput(
             f"Field {new[0].name!r} is not one of the fields declared for {entry.name!r}: "

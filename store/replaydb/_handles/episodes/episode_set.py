@@ -1,16 +1,14 @@
 """Episodes: trajectories from many streams, sampled as transitions or sequences."""
 
-import functools
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.packing import Values
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._errors import InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.editing import Editable
 from replaydb._handles.episodes.frames import Stacking
@@ -23,25 +21,6 @@ from replaydb._handles.params import Params
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 
 _LONGEST = 2**20
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _warns_of_positional_n_step(sample: F) -> F:
-    """A buffer's `sample` takes its seed second, so `sample(32, 42)` is easily meant as one."""
-
-    @functools.wraps(sample)
-    def checked(self: "Episodes", *args: Any, **named: Any) -> Any:
-        if len(args) > 1 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The second argument of an episode set's sample is n_step, so {arguments.brief(args[1])} is the "
-                "number of steps in each return. Pass it by name, as n_step=, or a seed as rng=.",
-                stacklevel=2,
-            )
-        return sample(self, *args, **named)
-
-    return cast(F, checked)
 
 
 class Episodes(Editable):
@@ -57,8 +36,6 @@ class Episodes(Editable):
     (2, [0.5, 0.5])
     """
 
-    _warned = False
-
     def writer(self, stream: str = "default") -> EpisodeWriter:
         """Make an `EpisodeWriter`, which adds one environment's steps one by one. `stream` names it in SQL.
 
@@ -67,19 +44,19 @@ class Episodes(Editable):
         return EpisodeWriter(self, arguments.label("stream", stream))
 
     def add_episode(
-        self, obs: Any, actions: Any, rewards: Any, *, terminated: Any = True, truncated: Any = None,
+        self, obs: Any, actions: Any, rewards: Any, *, terminated: Any = None, truncated: Any = None,
         fields: Mapping[str, Any] | None = None, stream: str = "default", timeout: float | None = DEFAULT_TIMEOUT,
     ) -> int:  # fmt: skip
         """Add a whole episode of T steps, all of it or nothing, and return its id.
 
         >>> walks = db.episodes("walks")
-        >>> episode = walks.add_episode(np.zeros((101, 4)), np.zeros(100, int), np.ones(100), terminated=False)
+        >>> episode = walks.add_episode(np.zeros((101, 4)), np.zeros(100, int), np.ones(100), truncated=True)
 
         Args:
             obs: T + 1 observations, ending with the final one: an array, a list, a dict of these or a list of dicts.
             actions, rewards: The T values of each, in the same forms.
-            terminated: Whether the episode reached a terminal state.
-            truncated: Whether it was cut short, by default the opposite of `terminated`. With neither, it is
+            terminated, truncated: Whether it reached a terminal state, and whether it was cut short. One that is
+                omitted is the opposite of the other, and with both omitted it terminated. With both false, it is
                 interrupted.
             fields: A dict of further columns, with T values each.
             stream: The name of the environment that it came from.
@@ -101,11 +78,10 @@ class Episodes(Editable):
             connection.push()
         return episode
 
-    @_warns_of_positional_n_step
     def sample(
-        self, n: int, n_step: int = 1, gamma: float = 0.99, rng: Rng = None, prioritized: bool = False,
-        beta: float = 0.4, *, replace: bool = True, where: str | None = None, params: Params = None,
-        every_step: bool = False, hindsight: Hindsight | None = None, timeout: float | None = DEFAULT_TIMEOUT,
+        self, n: int, *, n_step: int = 1, gamma: float = 0.99, rng: Rng = None, prioritized: bool = False,
+        beta: float = 0.4, replace: bool = True, where: str | None = None, params: Params = None,
+        every_step: bool = True, hindsight: Hindsight | None = None, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Batch:  # fmt: skip
         """Draw `n` transitions, each over the k <= `n_step` steps that its episode has from there.
 
@@ -114,13 +90,13 @@ class Episodes(Editable):
 
         >>> walks = db.episodes("walks")
         >>> episode = walks.add_episode(obs=[0, 1, 2, 3], actions=[1, 1, 1], rewards=[1.0, 1.0, 1.0])
-        >>> batch = walks.sample(1, n_step=3, gamma=0.5, where="step = 0")
+        >>> batch = walks.sample(1, n_step=3, gamma=0.5, where="step = 0", every_step=False)
         >>> batch["reward"], batch["next_obs"]
         (array([1.75]), array([3]))
 
         Args:
-            where, params: A SQL condition that the first step must meet.
-            every_step: Whether all k steps must meet it.
+            where, params: A SQL condition that all k steps must meet.
+            every_step: If false, only the first step must meet it.
             hindsight: A `Hindsight`, which replaces some of the goals. Only episodes that have ended are then drawn.
             rng, prioritized, beta, replace, timeout: As in `Buffer.sample`.
 
@@ -130,7 +106,8 @@ class Episodes(Editable):
         """
         steps, gamma = arguments.whole("n_step", n_step, 1, _LONGEST), arguments.number("gamma", gamma, 0, 1)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
-        request.steps, request.every_step = steps, _every_step(every_step, where)
+        request.steps = steps
+        request.every_step = _every_step(every_step, request)
         if hindsight is None:
             return self._windows(self._draw(request, timeout), steps).transitions(gamma)
         if not isinstance(hindsight, Hindsight):
@@ -146,7 +123,7 @@ class Episodes(Editable):
     def sequences(
         self, n: int, length: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *,
         pad: bool = False, across: bool = False, replace: bool = True, where: str | None = None,
-        params: Params = None, every_step: bool = False, timeout: float | None = DEFAULT_TIMEOUT,
+        params: Params = None, every_step: bool = True, timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Batch:  # fmt: skip
         """Draw `n` runs of `length` consecutive steps, as columns shaped (n, length, ...).
 
@@ -160,8 +137,8 @@ class Episodes(Editable):
         Args:
             pad: Whether a run may start at any step. What it lacks is zeros, and false in `batch.present("reward")`.
             across: Whether a run goes on into the next episode of its stream. `is_first` marks each episode's step 0.
-            where, params: A SQL condition that the first step must meet.
-            every_step: Whether all the steps must meet it.
+            where, params: A SQL condition that all the steps must meet.
+            every_step: If false, only the first step must meet it.
             rng, prioritized, beta, replace, timeout: As in `Buffer.sample`.
 
         Raises:
@@ -171,7 +148,7 @@ class Episodes(Editable):
         length = arguments.whole("length", length, 1, _LONGEST)
         request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
         request.steps, request.whole = length, not arguments.flag("pad", pad)
-        request.across, request.every_step = arguments.flag("across", across), _every_step(every_step, where)
+        request.across, request.every_step = arguments.flag("across", across), _every_step(every_step, request)
         return self._windows(self._draw(request, timeout), length).sequences(request.across)
 
     def _learn_columns(self, columns: Values) -> Iterable[Spec]:
@@ -185,7 +162,5 @@ class Episodes(Editable):
         return Windows(drawn, Stacking(settings.frame_stack, settings.stack_axis), steps)
 
 
-def _every_step(every_step: bool, where: str | None) -> bool:
-    if every_step is not False and arguments.flag("every_step", every_step) and where is None:
-        raise InvalidInput("every_step=True requires a condition of every step. Give the condition as where=.")
-    return bool(every_step)
+def _every_step(every_step: bool, request: p.Sample) -> bool:
+    return arguments.flag("every_step", every_step) and request.filter is not None and request.steps > 1

@@ -26,8 +26,9 @@ def pack_episode(
     """Its rows, with ids that count from 0 and no episode id yet, and how many of them are steps."""
     rewards = _rewards(rewards)
     steps, depth = len(rewards), encoder.settings.frame_stack
-    is_terminal = _end_flag("terminated", terminated, steps)
-    is_cut = not is_terminal if truncated is None else _end_flag("truncated", truncated, steps)
+    is_cut = truncated is not None and _end_flag("truncated", truncated, steps)
+    is_terminal = not is_cut if terminated is None else _end_flag("terminated", terminated, steps)
+    is_cut = not is_terminal if truncated is None else is_cut
     columns = _columns("obs", "obs", obs, steps, steps + 1)
     if depth > 1:
         stacking = Stacking(depth, encoder.settings.stack_axis)

@@ -39,39 +39,28 @@ class Windows:
         """One from each window's first step to its last. It has a discount if `gamma` is given."""
         steps, lengths = self._steps, self._lengths
         columns, sources = self._select(0, 0 if steps == 1 else lengths - 1)
-        relabelled = 0
         if gamma is not None and (rewards := self._columns.get(_REWARD)) is not None:
             rewards = rewards[:, self._stacking.depth : self._stacking.depth + steps]
-            if hindsight is not None and (relabelled := hindsight._count(len(lengths))):
-                self._relabel(columns, rewards, hindsight, relabelled)
+            if hindsight is not None:
+                self._relabel(columns, rewards, hindsight)
                 columns[_REWARD] = rewards[:, 0].copy()
             if steps > 1:
                 counted = np.where(np.arange(steps) < lengths[:, None], rewards, 0)
                 columns[_REWARD] = (counted @ gamma ** np.arange(steps)).astype(rewards.dtype)
-            columns[_DISCOUNT], sources[_DISCOUNT] = (gamma**lengths).astype(rewards.dtype), sources[_STEP]
-
-        def absent(path: Path) -> Array:
-            return self._lacks_return(relabelled) if path == _REWARD else self._absent(*sources[path])
-
-        return Batch(columns, self._ids(), absent, self._drawn)
-
-    def _lacks_return(self, relabelled: int) -> Array:
-        """A return is absent if any of its rewards is, unless hindsight gave them anew."""
-        depth, steps = self._stacking.depth, self._steps
-        gaps = self._rows.absent(_REWARD).reshape(self._shape)[:, depth : depth + steps]
-        lacks: Array = gaps[:, 0] if steps == 1 else (gaps & (np.arange(steps) < self._lengths[:, None])).any(axis=1)
-        lacks[len(lacks) - relabelled :] = False
-        return lacks
+            columns[_DISCOUNT], sources[_DISCOUNT] = (gamma**lengths).astype(rewards.dtype), sources[_REWARD]
+        return Batch(columns, self._ids(), lambda path: self._absent(*sources[path]), self._drawn)
 
     def achieved_goals(self) -> dict[Path, Array]:
         """The goal that came with each window, by its path within `achieved_goal`."""
-        start = self._steps + self._stacking.depth
         if any(self._rows.any_absent(("obs", ACHIEVED, *path)) for path in self._under(ACHIEVED)):
             raise InvalidInput(f"Hindsight needs the {ACHIEVED!r} of every observation, and some of these lack it.")
+        start = self._steps + self._stacking.depth
         return {path: self._observations(frames, start) for path, frames in self._under(ACHIEVED).items()}
 
-    def _relabel(self, columns: dict[Path, Array], rewards: Array, hindsight: Hindsight, count: int) -> None:
-        """Give the last `count` transitions their windows' goals, and each of their steps its reward for that goal."""
+    def _relabel(self, columns: dict[Path, Array], rewards: Array, hindsight: Hindsight) -> None:
+        """Give the last of the transitions their windows' goals, and each of their steps its reward for that goal."""
+        if not (count := hindsight._count(len(self._lengths))):
+            return
         goals = self.achieved_goals()
         for path, values in goals.items():
             for name in ("obs", "next_obs"):

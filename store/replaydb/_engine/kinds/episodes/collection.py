@@ -183,6 +183,11 @@ class LiveEpisodes(LiveBuffer, Watcher):
                     f"Cannot sample {request.name!r} with hindsight: none of its episodes has ended yet. "
                     "Collect a whole episode first."
                 ) from None
+            if request.every_step and allowed is not None and len(allowed):
+                raise Empty(
+                    f"Cannot sample {request.name!r}: steps meet the condition, but no run of {request.steps} does "
+                    "throughout. To test only each run's first step, pass every_step=False."
+                ) from None
             raise
         draw.population = min(draw.population, len(self))
         return draw
