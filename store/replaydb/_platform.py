@@ -9,6 +9,7 @@ import stat
 import struct
 import subprocess
 import sys
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ HAS_UNIX_SOCKETS = sys.platform != "win32"
 # Readers of a shared map rely on seeing another process's stores in order, which x86 promises and Arm does not.
 CAN_SHARE_MAPS = sys.platform == "linux" and os.uname().machine == "x86_64"
 BINARY: int = getattr(os, "O_BINARY", 0)
+ALLOW_NETWORK = "REPLAYDB_ALLOW_NETWORK_FS"
+SCRATCH_LOCK = "seat.lock"
 
 _NETWORK_FILE_SYSTEMS = frozenset(
     "nfs nfs4 cifs smb smb2 smb3 smbfs afs afpfs lustre gpfs beegfs ceph glusterfs panfs wekafs webdav 9p "
@@ -45,6 +48,43 @@ def runtime_folder() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise AccessDenied(f"{folder} must be a folder that only you can enter. Remove it and try again.")
     return folder
+
+
+def scratch_of(path: Path) -> Path:
+    """The private folder beside an open store."""
+    return path.with_name(f".{path.name}.scratch")
+
+
+def one_spelling(path: Path) -> str:
+    """The same text for all the spellings of a resolved path that its file system takes for one."""
+    if sys.platform == "darwin":
+        case_sensitive = 11  # _PC_CASE_SENSITIVE, for which Python has no name
+        text = unicodedata.normalize("NFC", str(path))
+        with suppress(OSError):
+            return text if os.pathconf(path.parent, case_sensitive) else text.casefold()
+        return text
+    return os.path.normcase(_without_device_prefix(str(path)))
+
+
+def _without_device_prefix(path: str) -> str:
+    """Windows lets a long path start with \\\\?\\, which is followed by a drive or by UNC and a server."""
+    if not path.startswith(("\\\\?\\", "\\\\.\\")):
+        return path
+    return "\\" + path[7:] if path[4:8].upper() == "UNC\\" else path[4:]
+
+
+def share_like(model: Path, file: Path) -> None:
+    """Give a file the readers and writers of another, and no more. It does nothing if either is missing."""
+    with suppress(OSError):
+        wanted, found = model.stat(), file.stat()
+        mode = wanted.st_mode & 0o666
+        if sys.platform != "win32" and found.st_gid != wanted.st_gid:
+            try:
+                os.chown(file, -1, wanted.st_gid)
+            except PermissionError:
+                mode &= ~0o060
+        if stat.S_IMODE(found.st_mode) != mode | 0o600:
+            file.chmod(mode | 0o600)
 
 
 def listen_privately(address: Path) -> tuple[socket.socket, bytes]:
@@ -154,13 +194,19 @@ def network_file_system(path: Path) -> str | None:
     """The type of the file system that holds the path, if it is reached over a network."""
     import psutil
 
-    if str(path).startswith("\\\\"):
+    if (local := _without_device_prefix(str(path))).startswith("\\\\"):
         return "smb"
+    path = Path(local)
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if mount and (mount.fstype in _NETWORK_FILE_SYSTEMS or "remote" in mount.opts.split(",")):
         return str(mount.fstype)
     return None
+
+
+def untrusted_file_system(path: Path) -> str | None:
+    """The same, unless the user has said that only this host opens stores there."""
+    return None if os.environ.get(ALLOW_NETWORK) else network_file_system(path)
 
 
 def sync(path: Path) -> None:

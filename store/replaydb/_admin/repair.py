@@ -18,7 +18,7 @@ class Repair:
     Attributes:
         copy: The folder that holds the files as they were, or None if nothing was damaged.
         kept_bytes: The size of the logged commits before the damage.
-        dropped_bytes: The size of the damaged commit and all later ones, which are lost.
+        dropped_bytes: The size of the damaged commit and all later ones, which are lost. A missing log is not counted.
     """
 
     copy: Path | None
@@ -27,7 +27,7 @@ class Repair:
 
 
 def repair(path: str | os.PathLike[str]) -> Repair:
-    """Make the store at `path` open again after damage to one of its logs, by dropping the log from there on.
+    """Make the store at `path` open again when a log is damaged or missing, by doing without what is lost.
 
     The file and its logs are first copied to a folder beside them. A sound store is left as it is.
 

@@ -1,5 +1,6 @@
 """One client of one engine: it stages writes, sends them in the background, and rides out the engine's death."""
 
+import itertools
 import logging
 import os
 import socket
@@ -59,6 +60,7 @@ class Session:
         self._fault: str | None = None
         self._refused: list[p.Failure] = []
         self._engine_version = 0
+        self._tickets, self._lanes, self._free_lanes = itertools.count(1), itertools.count(), list[int]()
 
     def after_fork(self) -> None:
         self._link.forget()
@@ -102,10 +104,24 @@ class Session:
         return result
 
     def _exchange(self, request: Any, patience: float = p.STALL_SECONDS, *, seal: bool) -> Any:
+        if request is None or not request.once:
+            return self._insist(request, patience, seal, None)
+        free = self._free_lanes
+        try:
+            lane = free.pop()
+        except IndexError:
+            lane = next(self._lanes)
+        try:
+            return self._insist(request, patience, seal, (lane, next(self._tickets)))
+        finally:
+            free.append(lane)  # also after an interrupt: the lane's next request then cancels this one, if it is late
+
+    def _insist(self, request: Any, patience: float, seal: bool, ticket: p.Ticket | None) -> Any:
         hello, outbox = self._hello or self._start(), self._outbox
         deaths, deadline = 0, None
         while True:
             envelope = outbox.envelope(request, deaths > 0 or deadline is not None, seal=seal)
+            envelope.ticket = ticket
             try:
                 reply = self._link.exchange(hello, envelope, patience)
             except LinkDown as error:

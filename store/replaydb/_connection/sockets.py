@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from replaydb._connection.election import owner_is_stopped
 from replaydb._connection.link import TICK_SECONDS, LinkDown
 from replaydb._connection.wire import GREETING_BYTES, Broken, Channel
 from replaydb._errors import ConnectionFailed, Timeout
@@ -75,23 +76,16 @@ class SocketLink:
             return
         if silent >= patience:
             self._timed_out = True
-            raise self._timeout(pid)
+            raise owner_is_stopped(pid, self._location)
         if silent == STALL_SECONDS:
-            logging.getLogger("replaydb").warning("Still waiting. %s", self._timeout(pid))
-
-    def _timeout(self, pid: str) -> Timeout:
-        return Timeout(
-            f"Process {pid}, which holds {self._location}, has been stopped and does not answer. Continue it with "
-            f"`kill -CONT {pid}`, or kill it, which loses nothing that was acknowledged. "
-            "A change that was under way may still be made."
-        )
+            logging.getLogger("replaydb").warning("Still waiting. %s", owner_is_stopped(pid, self._location))
 
     def _await_owner(self, patience: float, on_silence: OnSilence) -> None:
         """After a timeout, nothing more is sent until the owner runs and has dealt with what it was sent before."""
         deadline = time.monotonic() + patience
         while pid := self._stopped_owner():
             if time.monotonic() >= deadline:
-                raise self._timeout(pid)
+                raise owner_is_stopped(pid, self._location)
             time.sleep(TICK_SECONDS)
         for channel in list(self._unanswered):
             channel.on_silence = on_silence

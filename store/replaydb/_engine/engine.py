@@ -82,7 +82,7 @@ class Engine:
             client.skip_to(envelope.committed)
         if envelope.first > (applied := client.applied) + 1:
             return None, Reply(applied, client.committed)
-        call, reply = Call(store, client, envelope.again, may_wait), Reply(0, 0)
+        call, reply = Call(store, client, envelope.again, may_wait, ticket=envelope.ticket), Reply(0, 0)
         try:
             if self._closed:
                 raise Closed("The store is closed.")
@@ -95,6 +95,8 @@ class Engine:
             if self._has_replaced(store):
                 return self.begin(client, envelope, may_wait=may_wait)
             reply.failure = _failure(error)
+        if envelope.request is not None or (envelope.writes and not envelope.unanswered):
+            call.shown = store.committer.shown
         return call, reply
 
     def conclude(self, call: Call | None, reply: Reply) -> Reply:
@@ -107,6 +109,7 @@ class Engine:
                 store.committer.commit(call.awaited_commit, sync=call.needs_sync)
             except Exception as error:
                 reply.result, reply.failure = None, _failure(error)
+        store.committer.await_written(call.shown)
         store.context.promises.wait_out()
         reply.id_floor = store.ids.floor
         reply.applied, reply.committed = client.applied, client.committed
@@ -139,10 +142,7 @@ class Engine:
         with store.lock:
             if store.filters.retesting:
                 store.filters.await_retests({write.name for write in envelope.writes if type(write) is Update})
-            while (offset := client.applied + 1 - envelope.first) < len(envelope.writes):
-                write = envelope.writes[offset]
-                if store.resends.expected and store.resends.waited_for(write):
-                    continue
+            for write in envelope.writes[client.applied + 1 - envelope.first :]:
                 client.applied += 1
                 store.committer.expect(client)
                 try:
@@ -150,7 +150,8 @@ class Engine:
                 except Exception as error:
                     reply.result = None
                     reply.refused.append(_failure(error))
-            store.context.files.publish()
+            if store.committer.write_ahead():  # those who read the cache by themselves wait for no reply
+                store.context.files.publish()
 
     def _handle(self, call: Call, request: Request[Any]) -> Any:
         if request.changes and call.client.readonly:

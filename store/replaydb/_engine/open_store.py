@@ -16,20 +16,19 @@ from replaydb._engine.commit.clients import Clients, Holder, Ids
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.episode_log import holder_of
 from replaydb._engine.kinds.registry import Registry
-from replaydb._engine.kinds.resends import Resends
 from replaydb._engine.maintenance import restore
 from replaydb._engine.query.filters.selection import Filters
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.query.queries import Queries
 from replaydb._engine.rows.cache import CacheFiles, Memory
 from replaydb._engine.rows.context import Context
-from replaydb._engine.storage import store_file, views
+from replaydb._engine.storage import views
 from replaydb._engine.storage.checkpoints import Checkpoints
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import TRIES, Database
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_groups import RowGroups
-from replaydb._errors import Error
+from replaydb._errors import Error, StorageFailed
 
 _MiB = 2**20
 _WATCH_SECONDS = 0.05
@@ -39,17 +38,17 @@ _WATCHES_PER_ROLL_CALL = 5
 class OpenStore:
     def __init__(self, path: Path, memory_limit: int, lease: float, *, readonly: bool, create: bool) -> None:
         # Half of the limit goes to indexes and caches, most of the rest to DuckDB, and a little to the backlog.
-        self.database = Database(path, max(3 * memory_limit // 8, 48 * _MiB), readonly=readonly, create=create)
+        share = max(3 * memory_limit // 8, 48 * _MiB)
+        self.database = Database(path, share, readonly=readonly, create=create, inspect=recovery.whole_log)
         with ExitStack() as on_failure:
             on_failure.callback(self.database.close)
-            was_killed = store_file.has_logs(path)
             recovery.recover(self.database)
             if self.database.keeps_changes:
                 restore.discard_waiting(self.database)
             entries: dict[str, Entry] = {}
             self.row_groups = RowGroups(self.database, entries)
             self._checkpoints = Checkpoints(self.database, self.row_groups)
-            backlog_limit = min(max(memory_limit // 32, 4 * _MiB), 32 * _MiB)
+            backlog_limit = min(max(memory_limit // 32, 4 * _MiB), 20 * _MiB)  # the log has room for two
             self.committer = Committer(self.database, self._checkpoints, backlog_limit)
             on_failure.callback(self.committer.stop)
             self.lock = self.committer.lock
@@ -62,7 +61,6 @@ class OpenStore:
             self.spools = BulkTransactions(self.database.scratch)
             self.filters = Filters(self.context, self.registry, self.database, self.queries, self.write_back)
             self.state_set_in = 0  # the last commit that changed the state
-            self.resends = Resends(self.context, self.registry, was_killed=was_killed)
             self.roll_call()
             on_failure.pop_all()
         self._closing = threading.Event()
@@ -70,7 +68,11 @@ class OpenStore:
 
     def exclusive(self) -> AbstractContextManager[Cursor]:
         """Change the tables and the live state in one transaction. If it fails, both are as they were."""
-        return self.committer.exclusive(self.registry.reset)
+        return self.committer.exclusive(self._read_again)
+
+    def _read_again(self) -> None:
+        self.registry.reset()
+        self.committer.read(self.clients.read_answers)
 
     def widest_row(self) -> int:
         """As far as is known without reading the file."""
@@ -130,8 +132,8 @@ class OpenStore:
     def select(self, client: str, sql: str, params: Any) -> Any:
         """Run a query that holds a user's condition or expression on every write so far. Gives an Arrow table."""
         self.write_back(self.queries.mentions(sql))
-        self.committer.update_tables()
-        return self.queries.table(client, sql, params)
+        with self.committer.acknowledged(self.committer.latest, live=True) as missing:
+            return self.queries.table(client, sql, params, missing)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""
@@ -151,8 +153,9 @@ class OpenStore:
     def _write_back(self, name: str, mark: Mark) -> None:
         first_seq: int | None = 0
         while first_seq is not None:
-            if first_seq:
-                self.committer.update_tables()
+            if first_seq and not self.committer.fault:
+                with suppress(StorageFailed):  # the query then lays the changes over the tables
+                    self.committer.update_tables()
             with self.lock:
                 if (collection := self.registry.loaded.get(name)) is None:
                     return

@@ -385,7 +385,7 @@ class Store:
         seat = Seat(source)
         seat.take("restoring from it", _HANDOVER_SECONDS)
         try:
-            self._connection.call(p.Restore(str(source), chosen, int.from_bytes(os.urandom(7))))
+            self._connection.call(p.Restore(str(source), chosen))
         finally:
             seat.leave()
 

@@ -21,6 +21,7 @@ Seed = Annotated[int, Meta(ge=0)] | None
 Seconds = Annotated[float, Meta(ge=0)]
 Digest = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Token = Annotated[str, Meta(min_length=1, max_length=64)]
+Ticket = tuple[Annotated[int, Meta(ge=0, lt=2**16)], Count]  # a lane, which has one request at a time, and a number
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -44,6 +45,7 @@ class Filter(Struct, array_like=True):
 
 class Request(Message, Generic[T]):
     changes: ClassVar[bool] = False  # refused on a read-only connection
+    once: ClassVar[bool] = False  # a repeat would undo what others have done since, so it travels with a ticket
     slow: ClassVar[bool] = False  # may wait, so it never holds up the client's stream of writes
     holds: ClassVar[bool] = False  # it may leave its client holding something, such as a claim
     sees_writes: ClassVar[bool] = True  # its answer may depend on them, so those that are waiting go first

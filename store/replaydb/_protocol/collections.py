@@ -63,6 +63,7 @@ class Summary(Message):
 
 
 class Open(Request[Description]):
+    once = True
     slow = True
     name: str
     kind: Kind | None = None  # None opens whatever has the name, and creates nothing
@@ -78,10 +79,12 @@ class Define(Change[Description]):
 
 
 class Drop(Change[None]):
+    once = True
     name: str
 
 
 class Clear(Change[None]):
+    once = True
     name: str
 
 

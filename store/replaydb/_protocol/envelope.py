@@ -9,6 +9,7 @@ from replaydb._protocol.base import (
     Count,
     Held,
     Texts,
+    Ticket,
     Token,
 )
 from replaydb._protocol.collections import CollectionRequest, CollectionResult
@@ -64,6 +65,7 @@ class Envelope(Struct, array_like=True):
     request: AnyRequest | None
     again: bool = False  # an earlier owner may have carried out the request
     unanswered: bool = False  # it holds only writes, and its sender will not read a reply
+    ticket: Ticket | None = None  # the same in every try of a request that is carried out `once`
 
 
 class Reply(Struct, array_like=True):

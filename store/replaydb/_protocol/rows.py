@@ -54,6 +54,7 @@ class SetPriorities(Write):
 
 
 class Refresh(Change[int]):
+    once = True
     name: str
 
 

@@ -154,6 +154,7 @@ class Take(Change[Granted | Held | None]):
 
 
 class Enqueue(Change[int]):
+    once = True
     name: str
     actions: list[bytes]
     forms: list[str] = []
@@ -161,6 +162,7 @@ class Enqueue(Change[int]):
 
 
 class Dequeue(Change[int]):
+    once = True
     name: str
     digests: list[Digest]
 
@@ -190,6 +192,7 @@ class Record(Change[Texts | None]):
 class Withdraw(Change[int]):
     """Withdraw the results of these actions, or those that a filter on the history's view selects."""
 
+    once = True
     name: str
     token: Token
     actions: list[bytes]

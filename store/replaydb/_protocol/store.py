@@ -45,9 +45,9 @@ class Backup(Request[None]):
 
 
 class Restore(Change[None]):
+    once = True
     source: str
     names: list[str] | None
-    token: Count
 
 
 class Compact(Change[None]):
@@ -66,6 +66,7 @@ class ListState(Request[Texts]):
 
 
 class SetState(Change[None]):
+    once = True
     scope: str
     values: dict[str, bytes | None]  # None deletes
 
@@ -112,6 +113,7 @@ class Spool(Change[None]):
 
 
 class ApplySpool(Change[None]):
+    once = True
     token: Token
     count: Count
 

@@ -91,10 +91,12 @@ class CreateStudy(Change[int | None]):
 
 
 class DeleteStudy(Change[None]):
+    once = True
     study: Count
 
 
 class SetStudyAttr(Change[None]):
+    once = True
     study: Count
     scope: AttrScope
     key: str

@@ -44,6 +44,7 @@ class Server:
         _platform.runtime_folder()
         self._listener, self._secret = _platform.listen_privately(self._seat.socket)
         self._listener.settimeout(_POLL_SECONDS)
+        self._seat.announce()
 
     def run(self) -> None:
         """Accept local clients until the server stops."""
@@ -148,7 +149,6 @@ class Server:
 
     def _shut(self) -> None:
         self._stopped = True
-        self._seat.socket.unlink(missing_ok=True)
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is accepting
         self._listener.close()
@@ -157,4 +157,6 @@ class Server:
         except Error as error:
             self.failure = error
             _log.error("The last commit failed: %s", error)
+        with suppress(OSError):  # on Windows, a client may be reading it
+            self._seat.socket.unlink()
         self._seat.leave()

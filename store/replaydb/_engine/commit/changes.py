@@ -289,6 +289,7 @@ class ReceiptSet(Insert):
     client: str
     last_write: int
     time: int
+    answer: int | None = None
 
 
 class ReceiptDropped(Delete):

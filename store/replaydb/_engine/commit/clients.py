@@ -1,6 +1,7 @@
 """Who is using the store, whether they are alive, and how far their writes have come."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,11 +14,12 @@ from replaydb._engine.commit.pending import Pending
 from replaydb._engine.commit.tables import counter
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._protocol import Hello
+from replaydb._protocol import Hello, Ticket
 
 DEFAULT_LEASE = 60.0
 _RECEIPT_MICROSECONDS = 30 * 86400 * 10**6  # how long a vanished client's receipt is kept
 _ID_RESERVE = 2**22
+_LANE = "/"  # between a client and a lane, in the key of a request's receipt
 
 
 class Holder(NamedTuple):
@@ -70,7 +72,28 @@ class Clients:
         self._committer = committer
         self._started = time.monotonic()
         self._absent: dict[str, Client] = {}  # remote clients whose lease ran out, and who may yet return
-        self._receipts = {name: (last, when) for name, last, when in cursor.all(sa.select(schema.receipts))}
+        stored = [ReceiptSet(*row) for row in cursor.all(sa.select(schema.receipts))]
+        self._receipts = {receipt.client: (receipt.last_write, receipt.time) for receipt in stored}
+        self.read_answers(cursor)
+
+    def read_answers(self, cursor: Cursor) -> None:
+        """Also after an exclusive section has failed, and taken its answer with it."""
+        self._answers: dict[str, dict[int, ReceiptSet]] = defaultdict(dict)  # by client and lane
+        for row in cursor.all(sa.select(schema.receipts)):
+            client, _, lane = row[0].rpartition(_LANE)
+            if client and lane.isdigit():
+                self._answers[client][int(lane)] = ReceiptSet(*row)
+
+    def answer_to(self, client: Client, ticket: Ticket) -> ReceiptSet | None:
+        """The receipt of this request, or of a later one that has taken its lane."""
+        receipt = self._answers.get(client.holder.client, {}).get(ticket[0])
+        return receipt if receipt and receipt.last_write >= ticket[1] else None
+
+    def note_answer(self, client: Client, ticket: Ticket, answer: int | None) -> None:
+        """Under the same hold of the lock as the request's changes, so that they commit together."""
+        receipt = ReceiptSet(f"{client.holder.client}{_LANE}{ticket[0]}", ticket[1], now(), answer)
+        self._answers[client.holder.client][ticket[0]] = receipt
+        self._committer.record(receipt)
 
     def join(self, hello: Hello) -> Client:
         if hello.client not in self.present:
@@ -90,6 +113,8 @@ class Clients:
     def leave(self, client: Client) -> None:
         """For good: it will never send a write again."""
         self.present.pop(client.holder.client, None)
+        for receipt in self._answers.pop(client.holder.client, {}).values():
+            self._committer.record(ReceiptDropped(receipt.client))
         if client.applied:
             self._committer.pending.deferred.pop(client, None)
             self._committer.record(ReceiptDropped(client.holder.client))

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import duckdb
@@ -25,8 +25,8 @@ from replaydb._errors import AccessDenied, Displaced, Error, StorageFailed
 T = TypeVar("T")
 
 TABLES_DELAY = 0.2  # seconds from a change to the start of the transaction that writes it to the tables
-_LOGGED_FACTOR = 2.5  # while the log is in use it is longer, since each transaction slows the commits beside it
-_LARGEST_LOGGED_BYTES = 2**18  # a larger commit goes straight to the tables, so that bulk data is written once
+_SYNCED_FACTOR = 2.5  # while the log is being synced it is longer, since each transaction slows the commits beside it
+_LARGEST_LOGGED_BYTES = 2**24  # a larger commit goes straight to the tables, and readers wait for it
 
 
 class RoomMade(StorageFailed):
@@ -38,7 +38,8 @@ class Committer:
 
     `lock` is the engine's lock, and guards all live state. `writer` gives DuckDB's writing connection, and is taken
     before `lock` by whoever needs both. A commit enters the log only if all before it are in the log or the tables,
-    so what is durable is always a prefix of the history.
+    so what is durable is always a prefix of the history. Nobody is shown a change before it is in one of the two,
+    so a new owner carries on the very history that was seen.
     """
 
     def __init__(self, database: Database, checkpoints: Checkpoints, backlog_limit: int) -> None:
@@ -47,15 +48,17 @@ class Committer:
         self.fault: str | None = None  # why commits are failing
         self.version = 0  # grows with every change that is recorded
         self._database, self._checkpoints, self._backlog_limit = database, checkpoints, backlog_limit
-        self._log = Log(store_file.commit_log_of(database.path))
+        self._log = Log(database.path)
         self._log_is_named = False  # the store holds the log's id
         self._syncing = threading.Lock()
         # Commit numbers. Each says how far something has come.
         self._in_tables = tables.last_commit(database.writer)
         self._written = self._in_tables  # to the log or the tables
         self._synced = 0
+        self.shown = 0  # it holds the last change that a reader could tell
         self._pending = Pending(self._in_tables + 1)
         self._sealed: list[Commit] = []  # not yet in the tables
+        self._backlog = 0  # the bytes of those that no transaction is writing
         self._in_doubt = False  # a transaction failed in a way that may have left it committed
         self._exclusive = False
         self._fetches: set[threading.Event] = set()
@@ -89,11 +92,20 @@ class Committer:
         pending = self.pending
         pending.add(change, nbytes)
         self.version += 1
-        if pending.nbytes > self._backlog_limit // 4:
-            self._wake.set()
+        self.shown = pending.number
 
-    def expect(self, holder: Deferred) -> None:
-        self.pending.deferred[holder] = None
+    def expect(self, holder: Deferred, *, shows: bool = True) -> None:
+        """It has changes for the next commit. Unless they `show`, no reply waits for them."""
+        pending = self.pending
+        pending.deferred[holder] = None
+        if shows:
+            self.shown = pending.number
+
+    def write_ahead(self) -> bool:
+        """Log what a reader could tell, if that needs no wait. Returns whether all of it now outlives a kill."""
+        if self.shown > self._written and self._log_is_next():
+            self._seal()
+        return self.shown <= self._written
 
     def next_number(self) -> int:
         """For a new entry of one of the numbered tables."""
@@ -144,7 +156,7 @@ class Committer:
         return max(self._synced, self._in_tables)
 
     def _up_to(self, number: int | None) -> int:
-        """The changes of an exclusive section use up no number, so the one that they were promised may be empty."""
+        """A failed exclusive section uses up no number, so the one that it promised may be empty."""
         return self.latest if number is None else min(number, self.latest)
 
     def commit(self, number: int | None = None, *, sync: bool = True) -> None:
@@ -161,6 +173,16 @@ class Committer:
                 if mine:
                     self._write_to_tables()
 
+    def await_written(self, number: int) -> None:
+        """Before a reply that could show the commits up to this one. Reads go on while nothing can be written."""
+        if self._written >= number:
+            return
+        with self.lock:
+            self.write_ahead()
+        if self._written < number and not self.fault:
+            with suppress(StorageFailed):  # the reply carries the fault
+                self.commit(number, sync=False)
+
     def update_tables(self, number: int | None = None) -> None:
         """Return once the tables hold the commits up to this one, or all."""
         self._check_readable()
@@ -171,8 +193,10 @@ class Committer:
                     self._write_to_tables()
 
     @contextmanager
-    def acknowledged(self, number: int | None = None) -> Iterator[list[AnyChange]]:
+    def acknowledged(self, number: int | None = None, *, live: bool = False) -> Iterator[list[AnyChange]]:
         """For a read that must see every durable commit, and if possible all up to `number`.
+
+        One whose answer is matched with the `live` state must see those that are not durable too.
 
         It gives the changes that the tables lack, which is none unless they cannot be written, as on a full disk.
         The reader then applies those in a transaction that it rolls back, and meanwhile nothing else writes.
@@ -182,13 +206,18 @@ class Committer:
                 self.update_tables(self.durable if number is None else number)
         except StorageFailed:
             pass
-        if not self.fault or self._synced <= self._in_tables:
+        if not self.fault or (self._synced <= self._in_tables and not live):
             yield []
             return
+        self._check_readable()
         with self.writer.held():
             self._database.recover()
-            first = tables.last_commit(self._database.writer) + 1
-            yield [change for c in list(self._sealed) if first <= c.number <= self._synced for change in c.changes]
+            with self.lock:
+                if live and self._pending.used:
+                    self._seal()
+                commits = [commit for commit in self._sealed if live or commit.number <= self._synced]
+            held = tables.last_commit(self._database.writer)
+            yield [change for commit in commits if commit.number > held for change in commit.changes]
 
     def read_acknowledged(self, work: Callable[[Cursor], T], number: int | None = None) -> T:
         def with_missing(cursor: Cursor) -> T:
@@ -207,7 +236,7 @@ class Committer:
         try:
             self._database.placement.verify()
             if self._log.displaced:
-                self._log.give_up()
+                self._log.ready = False
                 raise self._database.placement.lost(self._log.path)
         except Displaced as error:
             self.fault = str(error)
@@ -216,7 +245,7 @@ class Committer:
 
     def admit_writer(self) -> None:
         """Slow a writer down to the speed of the disk."""
-        if self._pending.nbytes > self._backlog_limit or self._restore:
+        if self._backlog + self._pending.nbytes > self._backlog_limit or self._restore:
             self.update_tables()
 
     @contextmanager
@@ -227,9 +256,7 @@ class Committer:
             self.verify_place()
             for fetch in self._fetches:
                 fetch.wait()
-            if commits := self._seal_all():
-                self._transact(commits)
-                self._finish(commits)
+            self._write_all()
             yield
 
     @contextmanager
@@ -243,15 +270,18 @@ class Committer:
         with self.quiet():
             self._exclusive = True
             try:
+                self._name_log()
                 with self._database.transaction() as cursor:
                     yield cursor
+                    self.record(CounterSet(schema.LAST_COMMIT, self._pending.number))
                     self.spill(always=True)
+                self._go_on_from(self._pending.number)
             except BaseException as error:
                 self._exclusive = False
                 in_doubt = self._database.broken
                 made_room = self._database.relieve(error) and not in_doubt
                 self._read_again(restore)
-                if isinstance(error, duckdb.Error):
+                if isinstance(error, duckdb.Error | OSError) and not isinstance(error, Error):
                     outcome = "The change is whole or absent" if in_doubt else "Nothing was changed"
                     raise (RoomMade if made_room else StorageFailed)(f"{outcome}: {self._cause(error)}") from error
                 raise
@@ -261,9 +291,16 @@ class Committer:
         self._wake.set()  # a checkpoint may be due
 
     def drop_log(self) -> None:
-        """Inside `quiet`, before the file is replaced. The next commit makes a new log."""
+        """Leave the file whole without a log. It needs the writer and the lock. The next commit makes a new one."""
+        self._log.ready = False
+        self._write_all()
+        if self._log_is_named:
+            self._log_is_named = self._log.ready = False  # if this fails, the next commit names it again
+            try:
+                self._write_counter(CounterDropped(schema.LOG_ID))
+            except duckdb.Error as error:
+                raise self._failed(error) from error
         self._log.close(remove=True)
-        self._log_is_named = False
 
     def close(self) -> None:
         """Write everything to the tables and remove the log. If that fails, it raises and the log stays."""
@@ -273,18 +310,13 @@ class Committer:
                 if not self._database.placement.file_is_displaced():
                     self._mend_files()
                 with self.lock:
-                    if self._log_is_named:
-                        self.record(CounterDropped(schema.LOG_ID))
-                    self._log.give_up()
-                    if commits := self._seal_all():
-                        self._transact(commits)
-                        self._finish(commits)
+                    self.drop_log()
         except BaseException:
             if self._database.placement.file_is_displaced() and not self._log.displaced:
-                self._database.placement.set_aside(self._log.path)
+                with suppress(OSError):
+                    store_file.set_aside(self._log.path)
             self._log.close(remove=False)
             raise
-        self._log.close(remove=True)
 
     def stop(self) -> None:
         self._stopping = True
@@ -293,9 +325,31 @@ class Committer:
 
     # The log
 
-    def _log_is_open(self) -> bool:
+    def _name_log(self) -> None:
+        """Before the first change, have the file itself say that it has a log, so that it is never opened without.
+
+        It needs the writer.
+        """
+        database = self._database
+        if self._log_is_named or self._stopping or not database.keeps_changes:
+            return
+        self._log.prepare(self._in_tables)
+        self._log.ready = False
+        self._write_counter(CounterSet(schema.LOG_ID, self._log.id))
+        database.checkpoint()
+        self._log_is_named = self._log.ready = True
+
+    def _write_counter(self, change: CounterSet | CounterDropped) -> None:
+        with self._database.transaction() as cursor:
+            tables.write_changes(cursor, [change])
+
+    def _log_is_next(self) -> bool:
         """Whether the pending commit may enter the log."""
-        return self._log.ready and not self.fault and self._written == self._pending.number - 1
+        return self._log.ready and self._written == self._pending.number - 1
+
+    def _log_is_open(self) -> bool:
+        """Whether it can be acknowledged from there, too."""
+        return self._log_is_next() and not self.fault
 
     def _write_to_log(self, target: int) -> bool:
         with self.lock:
@@ -305,12 +359,15 @@ class Committer:
 
     def _seal(self) -> None:
         """End the pending commit, and write it to the log if that will take it. It needs the lock."""
-        may_log = self._log_is_open()
+        may_log = self._log_is_next()
         commit = self._pending.seal()
         self._sealed.append(commit)
         self._pending = Pending(commit.number + 1)
         if may_log and commit.nbytes <= _LARGEST_LOGGED_BYTES and self._log.append(commit, self.durable):
             self._written = commit.number
+        self._backlog += commit.nbytes
+        if self._backlog > self._backlog_limit // 4:
+            self._wake.set()
 
     def _sync_log(self, target: int) -> bool:
         """One sync serves all who have written by the time it starts."""
@@ -326,8 +383,14 @@ class Committer:
         """It needs the lock too."""
         if self._pending.used:
             self._seal()
-        self._behind_since = None
+        self._behind_since, self._backlog = None, 0
         return list(self._sealed)
+
+    def _write_all(self) -> None:
+        """It needs the lock too."""
+        if commits := self._seal_all():
+            self._transact(commits)
+            self._finish(commits)
 
     def _write_to_tables(self) -> None:
         with self.lock:
@@ -339,8 +402,9 @@ class Committer:
             self._transact(commits)
             with self.lock:
                 self._finish(commits)
-        if self._log_is_named and not self._log.ready and self._log.last_number <= self._in_tables:
-            self._log.prepare()
+        if self._log_is_named and not self._log.ready and self._written == self._in_tables:
+            with suppress(OSError):  # commits go to the tables meanwhile, and a full disk is reported from there
+                self._log.prepare(self._in_tables)
         self.writer.announce()
         self._checkpoints.run_if_due()
 
@@ -348,18 +412,15 @@ class Committer:
         database = self._database
         if not database.writable:  # the changes are notes on dead workers, and can wait
             return
-        names_log = database.keeps_changes and not self._log_is_named and not self._stopping
         for attempt in range(TRIES):
             try:
                 self.verify_place()
+                self._name_log()
                 with database.transaction() as cursor:
                     held = tables.last_commit(cursor) if self._in_doubt else 0
                     if lacking := [commit for commit in commits if commit.number > held]:
                         tables.write_commits(cursor, lacking)
-                    if names_log:
-                        tables.write_changes(cursor, [CounterSet(schema.LOG_ID, self._log.id)])
                 self._in_doubt = False
-                self._log_is_named |= names_log
                 return
             except Exception as error:
                 self._in_doubt |= database.broken or isinstance(error, Displaced)
@@ -372,7 +433,14 @@ class Committer:
         del self._sealed[: len(commits)]
         self._in_tables = commits[-1].number
         self._written = max(self._written, self._in_tables)
+        self._log.release(self._in_tables)
         self.fault = None
+
+    def _go_on_from(self, number: int) -> None:
+        """After an exclusive section, which leaves the tables with every commit, this being the last."""
+        self._pending = Pending(number + 1)
+        self._in_tables = self._written = self.shown = number
+        self._log.release(number)
 
     # Faults
 
@@ -381,7 +449,7 @@ class Committer:
             f"A commit failed: {self._cause(error)} Earlier commits are whole. Accepted writes are "
             "held in memory, and commit by themselves once the cause is gone."
         )  # fmt: skip
-        self.fault = str(failure)
+        self.fault, self._backlog = str(failure), sum(commit.nbytes for commit in list(self._sealed))
         self._wake.set()
         return failure
 
@@ -398,7 +466,7 @@ class Committer:
         """Bring the live state back to the tables'. If they cannot be read, all work is refused until they can."""
         self._pending = Pending(self._pending.number)
         self._restore = fault = None
-        for step in (self._database.recover, restore):
+        for step in (self._database.recover, lambda: self._go_on_from(self.read(tables.last_commit)), restore):
             try:
                 step()
             except Error as error:
@@ -429,7 +497,7 @@ class Committer:
         self._wake.clear()
         self._asleep = time.monotonic() - self._last_change > 1
         since = self._behind_since
-        period = TABLES_DELAY * (_LOGGED_FACTOR if self._synced > self._in_tables else 1)
+        period = TABLES_DELAY * (_SYNCED_FACTOR if self._synced > self._in_tables else 1)
         delay = None if since is None else since + period - time.monotonic()
         if self._restore:
             with self.writer.held(), self.lock:
@@ -441,7 +509,7 @@ class Committer:
                 with self.lock:
                     self.pending  # noqa: B018  (even an empty commit shows whether the fault has passed)
                 self._write_to_tables()
-        elif delay is not None and (delay <= 0 or self._pending.nbytes > self._backlog_limit // 4):
+        elif delay is not None and (delay <= 0 or self._backlog > self._backlog_limit // 4):
             with self.writer.held():
                 self._write_to_tables()
         elif self._database.broken or self._checkpoints.due():
@@ -450,6 +518,8 @@ class Committer:
                 self._checkpoints.run_if_due()
             self._wake.wait(TABLES_DELAY)
         elif not self._stopping:
+            if self._asleep:
+                self._log.shrink()
             if self._database.has_borrowed:
                 with self.writer.held():  # never from under a transaction
                     self._database.return_memory()

@@ -1,13 +1,14 @@
-"""The commit log: a small file in front of DuckDB, in which a commit is durable after one write and one sync.
+"""The commit log: a file in front of DuckDB, in which a commit outlives a kill after one write.
 
-docs/format.md gives the bytes of a record. The file is filled with zeros first and then reused from its start,
-because a sync that changes no file size is the cheap one.
+docs/format.md gives the bytes of a record. The file is filled with zeros first, and the room of the commits that have
+reached the tables is used again, because a sync that changes no file size is the cheap one.
 """
 
 import os
 import struct
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,111 +18,149 @@ import msgspec
 
 from replaydb import _platform
 from replaydb._engine.commit.changes import AnyChange, Commit
+from replaydb._engine.storage import store_file
 from replaydb._engine.storage.placement import identity_of
 
-LOG_BYTES = 2 * 2**20
+LOG_BYTES = 2 * 2**20  # at rest
+_MOST_LOG_BYTES = 48 * 2**20  # while bulk data waits for the tables
 
 _PREFIX = struct.Struct("<qI")  # the log's id, and the CRC-32 of the rest of the record
 _HEADER = struct.Struct("<Iqq")  # the changes' size, the commit's number, and the last commit known to be durable
 _OVERHEAD = _PREFIX.size + _HEADER.size
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(list[AnyChange]).decode
 
 
 class Log:
     """The writing side. Any thread may call any method.
 
-    It takes no commit until `prepare`, nor after it is full or has failed. Those commits go straight to the tables.
+    It takes no commit until `prepare`, nor after a sync has failed. Those that it refuses go straight to the tables.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, store: Path) -> None:
+        self.path = store_file.commit_log_of(store)
         self.id = int.from_bytes(os.urandom(8), "little", signed=True)  # the store holds it too, and so owns the log
         self.ready = False
-        self.last_number = 0
+        self._store = store
         self._lock = threading.Lock()  # held for writes
         self._syncing = threading.Lock()  # keeps the descriptor open during a sync
         self._descriptor: int | None = None
         self._identity: tuple[int, int] | None = None
-        self._end = 0
-        self._failed = False
+        self._needed: deque[tuple[int, int, int]] = deque()  # the number, start and end of what the tables lack
+        self._size = 0
+        self._end = self._free_to = _OVERHEAD  # where the next record goes, and how far it may reach
 
     @property
     def displaced(self) -> bool:
         """Whether the file that is being written is no longer at the path."""
         return self._identity is not None and identity_of(self.path) != self._identity
 
-    def prepare(self) -> None:
-        """Start from the beginning, making the file if need be. The tables must hold every commit that it has."""
+    def prepare(self, in_tables: int) -> None:
+        """Get ready for the commit after this one, making the file if need be. It raises OSError if it cannot."""
         with self._syncing, self._lock:
-            if self._descriptor is None or self._failed:
-                self._discard()
+            self._needed.clear()
+            self._size, self._end, self._free_to = max(self._size, LOG_BYTES), _OVERHEAD, LOG_BYTES
+            if self._descriptor is None:
                 try:
-                    self._create()
-                except OSError:  # commits go to the tables meanwhile, and a full disk is reported from there
+                    self._create(in_tables)
+                except OSError:
                     self._discard()
-                    return
-            self._end, self._failed, self.ready = 0, False, True
+                    raise
+            self.ready = True
 
-    def _create(self) -> None:
-        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _platform.BINARY, 0o600)
+    def _create(self, in_tables: int) -> None:
+        self._descriptor = store_file.create_beside(self._store, self.path)
         self._identity = identity_of(self.path)
-        self.path.chmod(self.path.with_suffix("").stat().st_mode & 0o666)  # whoever may read the store needs it too
-        self._write(bytes(LOG_BYTES), 0)
+        self._write(self._empty_record(in_tables), 0)
+        with suppress(OSError):  # the last of a disk's room is better left to the tables
+            self._write(bytes(LOG_BYTES - _OVERHEAD), _OVERHEAD)
         _platform.sync_data(self._descriptor)
         _platform.sync(self.path.parent)
 
     def append(self, commit: Commit, durable: int) -> bool:
         """Write the commit, unsynced, and say whether it was taken. It now outlives a kill, if not a power cut."""
-        record = self._record(commit.number, durable, _encode(commit.changes))
+        record = bytearray(_OVERHEAD)
+        _encode_into(commit.changes, record, _OVERHEAD)
+        self._complete(record, commit.number, durable)
         with self._lock:
-            self.ready = self.ready and self._end + len(record) + _OVERHEAD <= LOG_BYTES
-            if self.ready and self._try_write(record):
-                self._end += len(record)
-                self.last_number = commit.number
-            return self.ready
+            if not (self.ready and self._find_room(len(record) + _OVERHEAD)):  # an empty record may follow it
+                return False
+            try:
+                self._write(record, self._end)
+            except OSError:
+                return False
+            self._needed.append((commit.number, self._end, self._end + len(record)))
+            self._end += len(record)
+            return True
+
+    def _find_room(self, nbytes: int) -> bool:
+        """Go on after the last record, or else in the first gap that is large enough, or else in a larger file."""
+        if self._end + nbytes <= self._free_to:
+            return True
+        free = _OVERHEAD
+        for start, end in sorted(record[1:] for record in self._needed):
+            if free + nbytes <= start:
+                self._end, self._free_to = free, start
+                return True
+            free = end
+        if free + nbytes > _MOST_LOG_BYTES:
+            return False
+        if free + nbytes > self._size:
+            self._size = min(free + nbytes + LOG_BYTES, _MOST_LOG_BYTES)
+        self._end, self._free_to = free, self._size
+        return True
 
     def sync(self, number: int) -> bool:
         """Make the commits up to this one durable, and say whether that worked."""
         with self._syncing:
-            if self._descriptor is None or self._failed:
+            if self._descriptor is None or not self.ready:
                 return False
             try:
                 _platform.sync_data(self._descriptor)
             except OSError:
-                self.give_up()
+                self.ready = False
                 return False
-        with self._lock:  # an empty record, so that damage to the last real one is not taken for a crash
-            self._try_write(self._record(0, number, b""))
+        with self._lock, suppress(OSError):  # so that damage to the last real record is not taken for a crash
+            self._write(self._empty_record(number), self._end)
         return True
 
-    def give_up(self) -> None:
-        """Take nothing more until `prepare` has made a new file."""
-        self.ready, self._failed = False, True
+    def release(self, in_tables: int) -> None:
+        """The tables hold the commits up to this one. The log says so, to tell if DuckDB's own log goes missing."""
+        with self._lock, suppress(OSError):
+            while self._needed and self._needed[0][0] <= in_tables:
+                self._needed.popleft()
+            self._write(self._empty_record(in_tables), 0)
+
+    def shrink(self) -> None:
+        """Give back the room that bulk data took, unless some is still needed."""
+        with self._lock, suppress(OSError):
+            if self._size > LOG_BYTES and self._descriptor is not None and not self._needed:
+                self._size, self._end, self._free_to = LOG_BYTES, _OVERHEAD, LOG_BYTES
+                os.ftruncate(self._descriptor, LOG_BYTES)
 
     def close(self, *, remove: bool) -> None:
         with self._syncing, self._lock:
             self._discard(remove=remove)
 
-    def _record(self, number: int, durable: int, changes: bytes) -> bytes:
-        checked = _HEADER.pack(len(changes), number, durable) + changes
-        return _PREFIX.pack(self.id, zlib.crc32(checked)) + checked
+    def _empty_record(self, durable: int) -> bytearray:
+        return self._complete(bytearray(_OVERHEAD), 0, durable)
 
-    def _try_write(self, record: bytes) -> bool:
-        try:
-            self._write(record, self._end)
-        except OSError:
-            self.give_up()
-            return False
-        return True
+    def _complete(self, record: bytearray, number: int, durable: int) -> bytearray:
+        _HEADER.pack_into(record, _PREFIX.size, len(record) - _OVERHEAD, number, durable)
+        _PREFIX.pack_into(record, 0, self.id, zlib.crc32(memoryview(record)[_PREFIX.size :]))
+        return record
 
-    def _write(self, data: bytes, offset: int) -> None:
-        if self._descriptor is None or _platform.write_at(self._descriptor, data, offset) != len(data):
-            raise OSError("the log did not take a whole record")
+    def _write(self, data: bytes | bytearray, offset: int) -> None:
+        if self._descriptor is None:
+            raise OSError("the log is closed")
+        rest = memoryview(data)
+        while rest:  # a short write is followed by the error that explains it
+            rest = rest[_platform.write_at(self._descriptor, rest, offset + len(data) - len(rest)) :]
 
     def _discard(self, *, remove: bool = True) -> None:
         is_ours = self._identity is not None and not self.displaced
         descriptor, self._descriptor, self._identity, self.ready = self._descriptor, None, None, False
+        self._size = 0
         with suppress(OSError):
             if descriptor is not None:
                 os.close(descriptor)
@@ -158,6 +197,10 @@ def read(data: bytes, log_id: int, last_commit: int) -> Contents:
     commits = [Commit(record.number, _decode(data[record.start + _OVERHEAD : record.end])) for record in kept]
     damaged = any(record.durable > last_commit + len(kept) for record in records)
     return Contents(commits, kept, list(by_number.values()), damaged)
+
+
+def is_anothers(data: bytes, log_id: int) -> bool:
+    return struct.pack("<q", log_id) not in data and any(data)
 
 
 def _records(data: bytes, log_id: int) -> Iterator[Record]:

@@ -7,27 +7,46 @@ import duckdb
 
 from replaydb._engine.commit import log, tables
 from replaydb._engine.commit.changes import CounterDropped
-from replaydb._engine.storage import schema, store_file
+from replaydb._engine.storage import schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import TRIES, Database
 from replaydb._errors import AccessDenied, BadFile, StorageFailed
 
 
-def read_log(path: Path, cursor: Cursor) -> log.Contents:
-    """A log counts only if the store names it, so one that lies beside a restored backup has nothing in it."""
+def read_log(path: Path, cursor: Cursor) -> log.Contents | None:
+    """None if the store names a log that is not there. One that it does not name, as beside a backup, is empty."""
     log_id, file = tables.counter(cursor, schema.LOG_ID), store_file.commit_log_of(path)
     try:
-        data = file.read_bytes() if log_id is not None and file.exists() else b""
+        data = b"" if log_id is None else file.read_bytes()
+    except FileNotFoundError:
+        return None
     except OSError as error:
         raise AccessDenied(f"{file} holds commits, and cannot be read: {error.strerror}.") from None
-    return log.read(data, log_id or 0, tables.last_commit(cursor))
+    return None if log.is_anothers(data, log_id or 0) else log.read(data, log_id or 0, tables.last_commit(cursor))
 
 
-def damage(path: Path) -> BadFile:
-    return BadFile(
-        f"The commit log of {path} is damaged: a commit that was acknowledged is missing from it. "
-        f"Run `replaydb repair {path}`, which keeps a copy and recovers the commits before the damage."
+def whole_log(path: Path, cursor: Cursor) -> log.Contents:
+    """It raises unless the file and the logs beside it have every commit between them."""
+    if (contents := read_log(path, cursor)) and not contents.damaged:
+        return contents
+    wal, commits = store_file.wal_of(path), store_file.commit_log_of(path)
+    missing = [file.name for file, is_there in ((wal, wal.exists()), (commits, contents)) if not is_there]
+    if not missing:
+        raise BadFile(
+            f"The logs of {path} are damaged: a commit that was acknowledged is missing from them. "
+            f"Run `replaydb repair {path}`, which keeps a copy and recovers the commits before the damage."
+        )
+    raise BadFile(
+        f"{path} was not closed, so its latest commits are in its logs, and it lacks {' and '.join(missing)}. "
+        "If it was copied, moved or linked, bring the files of those endings from beside the original, or open that. "
+        f"To do without what they hold, run `replaydb repair {path}`."
     )
+
+
+def needs_copy(path: Path) -> bool:
+    """Whether a store that is only to be read must be recovered or upgraded first. It refuses a bad one by name."""
+    store_file.check_before_opening(path, readonly=True, create=False)
+    return upgrade.needs_upgrade(path, whole_log) or store_file.commit_log_of(path).exists()
 
 
 def recover(database: Database) -> None:
@@ -35,9 +54,7 @@ def recover(database: Database) -> None:
     file = store_file.commit_log_of(database.path)
     if not file.exists():
         return
-    contents = read_log(database.path, database.writer)
-    if contents.damaged:
-        raise damage(database.path)
+    contents = whole_log(database.path, database.writer)
     for attempt in range(TRIES):
         try:
             with database.transaction() as cursor:
@@ -60,10 +77,8 @@ def _replay(cursor: Cursor, contents: log.Contents) -> None:
 
 
 def current_copy(path: Path, folder: Path, memory: int) -> Path:
-    """A copy in the folder, upgraded and recovered, of a store that may only be read."""
+    """A copy in the folder, upgraded and recovered, of a store that `needs_copy` has looked at."""
     copy = store_file.copy_with_logs(path, folder)
     with closing(Database(copy, memory, readonly=False, create=False)) as database:
-        if read_log(copy, database.writer).damaged:
-            raise damage(path)
         recover(database)
     return copy

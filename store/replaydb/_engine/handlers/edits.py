@@ -28,6 +28,8 @@ def _editor(call: Call, name: str) -> Editor[Any]:
 @handles(p.Update)
 def update(call: Call, write: p.Update) -> int:
     count = _editor(call, write.name).update(Rows.unpack(write.rows, trusted=False))
+    if not call.client.holder.process:  # it would outlive a power cut, and send this again after others' later ones
+        call.awaited_commit = call.store.committer.latest
     call.store.context.promises.edited(write.name)
     return count
 

@@ -10,7 +10,6 @@ from replaydb._core.search.columns import added_names
 from replaydb._core.sql_text import quote
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.searches import check_actions
-from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.search.collection import LiveSearch
 from replaydb._engine.kinds.search.results import STANDS
 from replaydb._engine.query.unknown_fields import run_or_too_early
@@ -95,10 +94,6 @@ def ancestry(call: Call, request: p.Ancestry) -> p.Ancestors:
 def withdraw(call: Call, request: p.Withdraw) -> int:
     store = call.store
     check_actions(request.actions, request.forms)
-    if call.again:  # a repeat must not withdraw what has been evaluated again since
-        store.committer.commit()
-        if count := store.committer.read_acknowledged(lambda cursor: ledger.withdrawn_by(cursor, request.token)):
-            return count
     forms = request.forms or [""] * len(request.actions)
     given = {actions.digest(action): (action, form) for action, form in zip(request.actions, forms, strict=True)}
     digests, numbers, _ = _selected(call, request.name, request.filter) if request.filter else (list(given), None, None)
@@ -109,6 +104,7 @@ def withdraw(call: Call, request: p.Withdraw) -> int:
             digests = [
                 d for d, number in zip(digests, numbers.tolist(), strict=True) if search.results.is_latest(d, number)
             ]
-        count = search.withdraw(digests, request.token, request.requeue, {} if request.filter else given)
+        spelled = {} if request.filter else given
+        count = call.once(lambda: search.withdraw(digests, request.token, request.requeue, spelled))
     store.committer.commit()
     return count

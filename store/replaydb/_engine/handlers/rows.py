@@ -91,14 +91,17 @@ def use(call: Call, write: p.Use) -> None:
 
 @handles(p.Refresh, locked=False)
 def refresh(call: Call, request: p.Refresh) -> int:
-    with call.store.lock:
-        call.store.registry.entry(request.name)
-    with call.store.exclusive():
+    def publish() -> int:
         collection = call.store.registry.get(request.name)
         count = collection.pools.publish(collection.append)
         collection.check_room()
         collection.rate_limit.inserted(count)
         return count
+
+    with call.store.lock:
+        call.store.registry.entry(request.name)
+    with call.store.exclusive():
+        return call.once(publish)
 
 
 @handles(p.GetStats)

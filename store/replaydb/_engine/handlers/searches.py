@@ -90,7 +90,8 @@ def enqueue(call: Call, request: p.Enqueue) -> int:
     check_actions(request.actions, request.forms)
     call.store.committer.admit_writer()
     with call.store.lock:
-        added = call.store.registry.search(request.name).jobs.enqueue(request.actions, request.forms, request.priority)
+        jobs = call.store.registry.search(request.name).jobs
+        added = call.once(lambda: jobs.enqueue(request.actions, request.forms, request.priority))
     call.store.committer.commit()
     return added
 
@@ -98,7 +99,7 @@ def enqueue(call: Call, request: p.Enqueue) -> int:
 @handles(p.Dequeue, locked=False)
 def dequeue(call: Call, request: p.Dequeue) -> int:
     with call.store.lock:
-        removed = call.store.registry.search(request.name).jobs.cancel(request.digests)
+        removed = call.once(lambda: call.store.registry.search(request.name).jobs.cancel(request.digests))
     call.store.committer.commit()
     return removed
 

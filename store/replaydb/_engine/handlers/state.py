@@ -31,7 +31,7 @@ def write_state(call: Call, request: p.SetState) -> None:
 def set_state(call: Call, request: p.SetState) -> None:
     call.store.committer.admit_writer()
     with call.store.lock:
-        write_state(call, request)
+        call.once(lambda: write_state(call, request))
     call.store.committer.commit()
 
 

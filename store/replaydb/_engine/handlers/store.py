@@ -1,14 +1,13 @@
 """Requests about the store as a whole: its collections, SQL, checks and care of the file."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 import duckdb
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
-from replaydb._engine.commit import tables
-from replaydb._engine.commit.changes import CounterSet
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import append
 from replaydb._engine.handlers.searches import apply_record
@@ -30,12 +29,12 @@ def open_collection(call: Call, request: p.Open | p.Define) -> p.Description:
     with store.lock:
         if call.client.readonly:
             registry.entry(request.name)
-        if registry.plan(request) is None:
+        if call.is_repeat or registry.plan(request) is None:
             return registry.describe(request.name)
     if call.client.readonly:
         raise AccessDenied(f"A read-only store cannot change the settings of {request.name!r}. Omit them.")
     with store.exclusive() as cursor:
-        registry.change(cursor, request)
+        call.once(lambda: registry.change(cursor, request))
         return registry.describe(request.name)
 
 
@@ -43,11 +42,11 @@ def open_collection(call: Call, request: p.Open | p.Define) -> p.Description:
 def delete(call: Call, request: p.Drop | p.Clear) -> None:
     store, registry = call.store, call.store.registry
     with store.lock:
-        if call.again and request.name not in registry.entries:
+        if call.is_repeat:
             return
         registry.entry(request.name)
     with store.exclusive() as cursor:
-        (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name)
+        call.once(lambda: (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name))
 
 
 @handles(p.ListNames)
@@ -87,9 +86,7 @@ def goodbye(call: Call, request: p.Goodbye) -> None:
 @handles(p.Query, locked=False)
 def query(call: Call, request: p.Query) -> p.Page:
     store = call.store
-    if not store.committer.fault:  # on a full disk, what was acknowledged can still be read
-        with suppress(StorageFailed):
-            store.write_back(store.queries.mentions(request.sql))
+    store.write_back(store.queries.mentions(request.sql))
     with store.committer.acknowledged(store.committer.latest) as missing:
         return store.queries.run(call.client.holder.client, request, store.widest_row(), missing)
 
@@ -116,7 +113,8 @@ def spool(call: Call, request: p.Spool) -> None:
 @handles(p.ApplySpool, locked=False)
 def apply_spool(call: Call, request: p.ApplySpool) -> None:
     store = call.store
-    with store.spools.taken(request.token, request.count) as parts, store.exclusive() as cursor:
+
+    def apply(parts: Iterable[p.Spool], cursor: Cursor) -> None:
         for part in parts:
             match change := part.change:
                 case p.Open() | p.Define():
@@ -131,6 +129,12 @@ def apply_spool(call: Call, request: p.ApplySpool) -> None:
                 case p.CreateStudy() | p.AddTrials():
                     apply_spooled(call, cursor, change)
             store.committer.spill()
+
+    with store.lock:
+        if call.is_repeat:
+            return
+    with store.spools.taken(request.token, request.count) as parts, store.exclusive() as cursor:
+        call.once(lambda: apply(parts, cursor))
 
 
 @handles(p.Summarize, locked=False)
@@ -189,16 +193,16 @@ def restore_backup(call: Call, request: p.Restore) -> None:
     store = call.store
     if not call.client.holder.process:
         raise AccessDenied("A backup is read from the server's disk, so run `replaydb restore` on that host.")
-    if call.again and store.database.read(lambda cursor: tables.counter(cursor, schema.LAST_RESTORE)) == request.token:
-        return  # doing it again would undo what others have written since
+    with store.lock:
+        if call.is_repeat:
+            return
     with restore.opened(Path(request.source), store.database) as source:
         source.chosen(request.names)
         with store.lock:
             _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
         store.committer.commit(stored_in)
         with restore.tables_copied(source, request.names, store.database, store.committer), store.exclusive() as cursor:
-            restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names)
-            store.committer.record(CounterSet(schema.LAST_RESTORE, request.token))
+            call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names))
             store.ids.raise_floor(source.next_id)
 
 

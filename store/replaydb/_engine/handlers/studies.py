@@ -52,18 +52,19 @@ def apply_spooled(call: Call, cursor: Cursor, change: p.CreateStudy | p.AddTrial
 def delete_study(call: Call, request: p.DeleteStudy) -> None:
     store, registry = call.store, call.store.registry
     with store.lock:
-        if call.again and request.study not in registry.studies.ids().values():
+        if call.is_repeat:
             return
         registry.studies.get(request.study)
     with store.exclusive() as cursor:
-        registry.drop(cursor, registry.studies.get(request.study).entry.name)
+        call.once(lambda: registry.drop(cursor, registry.studies.get(request.study).entry.name))
 
 
 @handles(p.SetStudyAttr, locked=False)
 def set_study_attr(call: Call, request: p.SetStudyAttr) -> None:
     call.store.committer.admit_writer()
     with call.store.lock:
-        call.store.registry.studies.get(request.study).set_attr(request.scope, request.key, request.value)
+        study = call.store.registry.studies.get(request.study)
+        call.once(lambda: study.set_attr(request.scope, request.key, request.value))
     call.store.committer.commit()
 
 

@@ -33,7 +33,9 @@ def write_backup(database: Database, committer: Committer, row_groups: RowGroups
     draft = _copy(database, row_groups, committer.writer.held, disown=True)
     partial = destination.with_name(f".{destination.name}.partial")
     try:
-        shutil.copymode(database.path, draft)
+        _remove(partial)
+        os.close(store_file.create_beside(database.path, partial))  # on another disk, the move copies into it
+        _platform.share_like(database.path, draft)
         shutil.move(draft, partial)
         _platform.sync(partial)
         store_file.replace(partial, destination)
@@ -48,11 +50,11 @@ def compact_file(database: Database, committer: Committer, row_groups: RowGroups
     with committer.quiet():
         reason = QueryFailed("The query was cancelled because the file is being compacted. Run it again.")
         database.cancel(lambda reader: reader.yields, reason)
+        committer.drop_log()
         draft = _copy(database, row_groups, nullcontext)
         try:
-            database.checkpoint()  # the old file must not depend on its log once that is removed
+            database.checkpoint()
             if draft.stat().st_size < database.path.stat().st_size:  # a copy of a tiny store is larger
-                committer.drop_log()
                 with database.closed(reason):
                     store_file.replace(draft, database.path)
         except Error:  # some of ours are OSErrors too

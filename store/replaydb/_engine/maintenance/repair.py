@@ -1,8 +1,9 @@
-"""Making a store with a damaged log open again."""
+"""Making a store with a damaged or missing log open again."""
 
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from replaydb import _platform
@@ -19,15 +20,21 @@ def repair(path: Path) -> tuple[Path | None, int, int]:
     """
     store_file.check_before_opening(path, readonly=False, create=False)
     damage = _damage(path)
-    if damage is None and not _commit_log(path).damaged:
+    if damage is None and (contents := _commit_log(path)) and not contents.damaged:
         return None, 0, 0
     if damage is not None and not store_file.wal_of(path).exists():
         raise damage
     copy = next(folder for n in range(1, 10**6) if not (folder := path.with_name(f"{path.name}.damaged-{n}")).exists())
     store_file.copy_with_logs(path, copy)
+    if path.stat().st_nlink > 1:  # under its other name it may have its logs, which fit only the file as it is
+        _replace(path, path, lambda draft: shutil.copyfile(path, draft))
     kept, dropped = _cut_wal(path, damage, copy) if damage else (0, 0)
     contents = _commit_log(path)  # it may still hold commits that were cut from DuckDB's log
-    if contents.damaged:
+    if contents is None:
+        if (foreign := store_file.commit_log_of(path)).exists():
+            store_file.set_aside(foreign)
+        _replace(path, foreign, Path.touch)
+    elif contents.damaged:
         _cut_commit_log(path, contents)
         kept += sum(record.end - record.start for record in contents.kept)
         dropped += max(1, sum(record.end - record.start for record in contents.lost))
@@ -51,16 +58,22 @@ def _cut_wal(path: Path, damage: BadFile | None, copy: Path) -> tuple[int, int]:
 
 def _cut_commit_log(path: Path, contents: log.Contents) -> None:
     file = store_file.commit_log_of(path)
-    data, draft = file.read_bytes(), file.with_name(f".{file.name}.repaired")
-    draft.write_bytes(b"".join(data[record.start : record.end] for record in contents.kept))
+    data = file.read_bytes()
+    _replace(path, file, lambda draft: draft.write_bytes(b"".join(data[r.start : r.end] for r in contents.kept)))
+
+
+def _replace(path: Path, file: Path, fill: Callable[[Path], object]) -> None:
+    """One of the store's files gets new contents, whole or not at all."""
+    (draft := file.with_name(f".{file.name}.repaired")).unlink(missing_ok=True)
+    os.close(store_file.create_beside(path, draft))
+    fill(draft)
     _platform.sync(draft)
     draft.replace(file)
     _platform.sync(path.parent)
 
 
-def _commit_log(path: Path) -> log.Contents:
-    if upgrade.needs_upgrade(path):
-        return log.Contents([], [], [], damaged=False)
+def _commit_log(path: Path) -> log.Contents | None:
+    upgrade.needs_upgrade(path)  # which refuses what is not a store
     with store_file.attached(path, "read") as duck:
         return recovery.read_log(path, Cursor(duck))
 

@@ -18,7 +18,7 @@ from replaydb._core.sql_text import distinct_name, fold, quote
 from replaydb._engine.commit import recovery, tables
 from replaydb._engine.commit.committer import Committer, RoomMade
 from replaydb._engine.kinds.registry import Registry
-from replaydb._engine.storage import catalog, row_groups, schema, store_file, upgrade
+from replaydb._engine.storage import catalog, row_groups, schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
 from replaydb._engine.storage.entry import Entry
@@ -56,8 +56,7 @@ def opened(path: Path, database: Database) -> Iterator[Backup]:
     """A copy is used, since the store's DuckDB can reach only its own scratch folder, and the backup may be old."""
     if path.exists() and path.samefile(database.path):  # reading it would drop DuckDB's lock
         raise InvalidInput(f"{path} is the store itself. Give the path of a backup.")
-    store_file.check_before_opening(path, readonly=True, create=False)
-    upgrade.needs_upgrade(path)  # which refuses, by the backup's own name, what is not a store or is in use
+    recovery.needs_copy(path)  # which refuses, by the backup's own name, what is not a store or is in use
     alias = f"{_PREFIX}{os.urandom(6).hex()}"
     try:
         copy = recovery.current_copy(path, database.scratch / alias, database.share)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from replaydb._engine.commit import recovery
 from replaydb._engine.shard import Stamp, stamp_in
-from replaydb._engine.storage import catalog, schema, store_file, upgrade
+from replaydb._engine.storage import catalog, schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._errors import FileMissing, InvalidInput
@@ -31,10 +31,7 @@ class InputStore:
 
 def readable(path: Path, folder: Path, memory: int) -> Path:
     """The store's own file or, if it was killed or is of an older format, an up-to-date copy in the folder."""
-    store_file.check_before_opening(path, readonly=True, create=False)
-    if upgrade.needs_upgrade(path) or store_file.commit_log_of(path).exists():
-        return recovery.current_copy(path, folder, memory)
-    return path
+    return recovery.current_copy(path, folder, memory) if recovery.needs_copy(path) else path
 
 
 def attach(cursor: Cursor, files: dict[Path, Path], partial: bool) -> tuple[list[InputStore], int]:

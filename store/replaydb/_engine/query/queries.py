@@ -121,12 +121,12 @@ class Queries:
             self._database.spools.discard(result.file)
             result.file.close()
 
-    def matching(self, client: str, view: str, filter: Filter, first_seq: int = 0) -> Array:
+    def matching(self, client: str, view: str, filter: Filter, first_seq: int, missing: Sequence[AnyChange]) -> Array:
         """The sorted arrival numbers, from one on, of the rows that a filter selects. Its token is the client's."""
         sql = filter_query(view, filter)
         if first_seq:
             sql = f"FROM ({sql}) WHERE _seq >= {first_seq}"
-        with self._guarded(client, Query(client, sql, filter.params, {}, FILTER_SECONDS)) as running:
+        with self._guarded(client, Query(client, sql, filter.params, {}, FILTER_SECONDS), missing) as running:
             found = [batch.column(0) for batch in _batches(running.reader.cursor, sql, filter.params)]
         if any(column.type != pa.int64() or column.null_count for column in found):
             raise QueryFailed("where= must be one condition, such as 'reward > ?'.")
@@ -136,9 +136,9 @@ class Queries:
         seqs.sort()
         return seqs.compress(np.diff(seqs, prepend=seqs[0] - 1) != 0)
 
-    def table(self, client: str, sql: str, params: Any) -> Any:
+    def table(self, client: str, sql: str, params: Any, missing: Sequence[AnyChange]) -> Any:
         """A whole result in memory, under the limits and the token of a filter."""
-        with self._guarded(client, Query(client, sql, params, {}, FILTER_SECONDS)) as running:
+        with self._guarded(client, Query(client, sql, params, {}, FILTER_SECONDS), missing) as running:
             return _batches(running.reader.cursor, sql, params).read_all()
 
     def cancel(self, token: str) -> None:
@@ -176,7 +176,7 @@ class Queries:
         return _SPILL_BYTES
 
     @contextmanager
-    def _guarded(self, client: str, query: Query, missing: Sequence[AnyChange] = ()) -> Iterator[_Running]:
+    def _guarded(self, client: str, query: Query, missing: Sequence[AnyChange]) -> Iterator[_Running]:
         sql, tables = query.sql, query.tables
         spill_limit = self._default_spill_limit() if query.spill_limit is None else query.spill_limit
         with ExitStack() as stack:

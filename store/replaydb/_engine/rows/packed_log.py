@@ -49,7 +49,7 @@ class PackedLog:
             self._marks.append(marks)
             if isinstance(marks, int):
                 self._repeats.append(len(positions))
-        self._committer.expect(self)
+        self._committer.expect(self, shows=self._mark != "tick")  # recency shows only in SQL, which reads the tables
 
     def note_turns(self, positions: Array, ticks: Array, repeats: Array) -> None:
         """Each tick is for so many of the rows."""

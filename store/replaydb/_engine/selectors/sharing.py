@@ -43,7 +43,7 @@ class Sharing:
     def locate(self, request: Sample, positions: Array) -> tuple[Packed, Places] | None:
         """The ids of these rows and where the client finds them, or None if they must be sent."""
         rowset, cache, index, mapping = self._rowset, self._rowset.cache, self._rowset.index, request.mapping
-        if mapping is None or mapping.repeats:
+        if mapping is None or mapping.repeats or not self._context.committer.write_ahead():
             return None
         self._samples += 1
         worth_moving = self._samples > _SAMPLES_FIRST and (

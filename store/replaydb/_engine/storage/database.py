@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -53,11 +52,13 @@ class Database:
     upgraded in memory, and its files stay as they are.
     """
 
-    def __init__(self, path: Path, memory: int, *, readonly: bool, create: bool) -> None:
+    def __init__(
+        self, path: Path, memory: int, *, readonly: bool, create: bool, inspect: upgrade.Inspection | None = None
+    ) -> None:
         exists = store_file.check_before_opening(path, readonly=readonly, create=create)
         self.path = path
         self.write_refusal = store_file.write_refusal(path)
-        self._outdated = exists and upgrade.needs_upgrade(path)
+        self._outdated = exists and upgrade.needs_upgrade(path, inspect)
         self._mode: store_file.Mode = "read" if self.write_refusal else "write"
         if readonly and (self._outdated or store_file.has_logs(path)):
             self._mode = "preview"
@@ -87,7 +88,7 @@ class Database:
             self._identity = identity_of(path)
             self._open()
         except BaseException:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            store_file.remove_scratch(self.scratch)
             raise
 
     def _open(self) -> None:
@@ -159,13 +160,18 @@ class Database:
         self._release(Closed("The store was closed during the query."))
         if displaced:
             self.placement.set_wal_aside()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        elif self.keeps_changes and not self.placement.wal_bytes():  # it was made for a transaction that failed
+            with suppress(OSError):
+                store_file.wal_of(self.path).unlink()
+        store_file.remove_scratch(self.scratch)
 
     @contextmanager
     def transaction(self) -> Iterator[Cursor]:
         """The one place where a write transaction ends."""
         self.recover()
         with self.placement.writing(checkpoint=False):
+            if self.keeps_changes:
+                store_file.make_wal(self.path)
             try:
                 self.writer.mark("BEGIN")
                 yield self.writer

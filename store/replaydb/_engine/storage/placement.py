@@ -118,10 +118,5 @@ class Placement:
 
     def set_wal_aside(self) -> None:
         if self._wal_identity is not None and identity_of(self._wal_path) == self._wal_identity:
-            self.set_aside(self._wal_path)
-
-    @staticmethod
-    def set_aside(log: Path) -> None:
-        """Its store has left the path. It must not be taken for the log of what is there now, but may be wanted."""
-        with suppress(OSError):
-            log.replace(log.with_name(f"{log.name}.orphaned"))
+            with suppress(OSError):
+                store_file.set_aside(self._wal_path)

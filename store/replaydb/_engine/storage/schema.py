@@ -17,7 +17,6 @@ HISTORY_SCHEMA = "history"  # a view of each search's results
 # Names in `counters`.
 NEXT_ID = "next_id"  # no row id from here on has been given out
 SHARD_NUMBER = "shard_number"  # only a shard has it
-LAST_RESTORE = "last_restore"  # the token of the last restore, so that a repeated request is recognised
 ID_FLOOR = "id_floor"  # restored rows may have any id below it
 LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hold
 LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
@@ -42,7 +41,7 @@ fields = _table(
     column_name=_TEXT,
 )  # fmt: skip
 counters = _table("counters", name=_TEXT, value=_INT)
-receipts = _table("receipts", client=_TEXT, last_write=_INT, time=_INT)
+receipts = _table("receipts", client=_TEXT, last_write=_INT, time=_INT, answer=_INT)
 state = _table("state", key=_TEXT, value=_BLOB, readable=_TEXT)
 usage = _table(
     "usage", number=_INT, collection=_INT, part=_TEXT, kind=_TEXT, seqs=_BLOB, marks=_BLOB, repeats=_BLOB, peak=_REAL

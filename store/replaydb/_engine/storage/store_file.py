@@ -1,11 +1,12 @@
 """Attaching the file: telling what it is, and saying clearly why it cannot be opened."""
 
+import itertools
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +17,6 @@ from replaydb._core.sql_text import literal
 from replaydb._errors import AccessDenied, BadFile, Busy, Error, FileMissing, StorageFailed
 
 ALIAS = "store"
-ALLOW_NETWORK = "REPLAYDB_ALLOW_NETWORK_FS"
 
 _CONFIG = {
     "autoinstall_known_extensions": False,
@@ -64,12 +64,35 @@ def has_logs(path: Path) -> bool:
     return any(log.exists() for log in logs_of(path))
 
 
+def create_beside(path: Path, file: Path) -> int:
+    """The descriptor of a new file that holds some of the store's data, and is as private as the store."""
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_EXCL | _platform.BINARY, 0o600)
+    _platform.share_like(path, file)
+    return descriptor
+
+
+def make_wal(path: Path) -> None:
+    """Before a transaction. DuckDB would make its log with the umask's mode, and would not sync the folder."""
+    with suppress(OSError):  # it is there already, or DuckDB will meet the same trouble
+        os.close(create_beside(path, wal_of(path)))
+        _platform.sync(path.parent)
+    for log in (wal_of(path), commit_log_of(path)):  # the store's own mode may have been changed
+        _platform.share_like(path, log)
+
+
+def set_aside(log: Path) -> None:
+    """Its store has left the path. It must not be taken for the log of what is there now, but may be wanted."""
+    names = (log.with_name(f"{log.name}.orphaned{f'-{n}' * (n > 1)}") for n in itertools.count(1))
+    log.replace(next(name for name in names if not name.exists()))
+
+
 def copy_with_logs(path: Path, folder: Path) -> Path:
     """The store must not be open in this process, since reading its file would drop DuckDB's lock."""
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
         for file in filter(Path.exists, [path, *logs_of(path)]):
-            _platform.sync(Path(shutil.copyfile(file, folder / file.name)))
+            os.close(create_beside(path, copy := folder / file.name))
+            _platform.sync(Path(shutil.copyfile(file, copy)))
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise StorageFailed(f"A copy of {path} must be made in {folder} first, and: {error.strerror}.") from None
@@ -143,11 +166,11 @@ def write_refusal(path: Path) -> Error | None:
     """Why the file may only be read, if so."""
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         return _not_writable(path)
-    if (kind := _platform.network_file_system(path)) and not os.environ.get(ALLOW_NETWORK):
+    if kind := _platform.untrusted_file_system(path):
         return AccessDenied(
             f"{path} is on a network file system ({kind}), whose locks may not keep two hosts from writing "
             "at once. Use a local disk, with `replaydb serve` for other hosts. If only this host will ever "
-            f"open the file, set {ALLOW_NETWORK}=1."
+            f"open the file, set {_platform.ALLOW_NETWORK}=1."
         )
     return None
 
@@ -155,15 +178,26 @@ def write_refusal(path: Path) -> Error | None:
 def make_scratch(path: Path, writable: bool) -> Path:
     """An empty folder for spills and files in the making, beside the file so that renames are atomic."""
     if writable:
-        scratch = path.with_name(f".{path.name}.scratch")
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_scratch(scratch := _platform.scratch_of(path))
         try:
-            scratch.mkdir(mode=0o700)
-            return scratch
+            scratch.mkdir(mode=0o700, exist_ok=True)
+            if os.access(scratch, os.W_OK):  # another user may have left it
+                return scratch
         except OSError as error:
             if not path.exists():  # a store on a full disk must still open
                 raise StorageFailed(f"Cannot make a folder beside {path}: {error.strerror}.") from None
     return Path(tempfile.mkdtemp(prefix="replaydb-"))
+
+
+def remove_scratch(scratch: Path) -> None:
+    """Its lock stays, and the folder with it, until the lock's holder lets go."""
+    with suppress(OSError):
+        for file in scratch.iterdir():
+            if file.is_dir():
+                shutil.rmtree(file, ignore_errors=True)
+            elif file.name != _platform.SCRATCH_LOCK:
+                file.unlink()
+        scratch.rmdir()
 
 
 def check_before_opening(path: Path, *, readonly: bool, create: bool) -> bool:
@@ -200,7 +234,7 @@ def _header(path: Path) -> bytes:
 def replace(draft: Path, path: Path) -> None:
     if path.exists():
         shutil.copymode(path, draft)
-    for log in logs_of(path):  # a log left by another file of this name must not be replayed
-        log.unlink(missing_ok=True)
+    for log in filter(Path.exists, logs_of(path)):  # of a killed store that was moved away or deleted
+        set_aside(log) if log.stat().st_size else log.unlink()
     draft.replace(path)
     _platform.sync(path.parent)

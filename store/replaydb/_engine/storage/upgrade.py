@@ -1,5 +1,6 @@
 """Making a file of the current format, from nothing or from an older one."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,16 +14,26 @@ from replaydb._engine.storage.views import history
 from replaydb._errors import BadFile, StorageFailed
 from replaydb._protocol import USER_STATE
 
+Inspection = Callable[[Path, Cursor], object]  # it reads what every format has, and raises to refuse the store
 
-def needs_upgrade(path: Path) -> bool:
+
+def needs_upgrade(path: Path, inspect: Inspection | None = None) -> bool:
     """Whether the store is of an older format. It looks read-only, so that a refused file is untouched."""
     with store_file.attached(path, "read") as duck:
         try:
-            found = duck.execute(f"FROM {schema.CATALOG_SCHEMA}.alembic_version").fetchall()
-        except duckdb.CatalogException:
-            found = []
+            is_older = _is_older(path, duck)
+            if inspect:
+                inspect(path, Cursor(duck))
         except duckdb.Error as error:
             raise store_file.explained(path, error) from error
+    return is_older
+
+
+def _is_older(path: Path, duck: duckdb.DuckDBPyConnection) -> bool:
+    try:
+        found = duck.execute(f"FROM {schema.CATALOG_SCHEMA}.alembic_version").fetchall()
+    except duckdb.CatalogException:
+        found = []
     if len(found) != 1:
         raise BadFile(f"{path} is a DuckDB database of another program, not a replaydb store. Give another path.")
     if found[0][0] == schema.REVISION:
@@ -37,6 +48,7 @@ def needs_upgrade(path: Path) -> bool:
 
 def upgrade(path: Path) -> None:
     with store_file.attached(path) as duck:
+        store_file.make_wal(path)
         migrate_open(duck, path)
         try:
             duck.execute(f"CHECKPOINT {store_file.ALIAS}")

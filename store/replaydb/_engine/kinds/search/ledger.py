@@ -244,8 +244,3 @@ def _or_null(value: float) -> float | None:
 def has_result(cursor: Cursor, token: str) -> bool:
     """Whether a result was recorded under the token, even if it has been withdrawn since."""
     return cursor.one(f"SELECT 1 FROM {_TABLE} WHERE token = ? AND row_id IS NOT NULL LIMIT 1", [token]) is not None
-
-
-def withdrawn_by(cursor: Cursor, token: str) -> int:
-    """How many results were withdrawn under the token."""
-    return int(cursor.one(f"SELECT count(DISTINCT digest) FROM {_TABLE} WHERE withdrawal = ?", [token]))

@@ -180,9 +180,9 @@ class Filters:
             if is_repeatable and selection.tested_at == committer.version:
                 return
         untested, version = selection.matches.untested(everything=not selection.is_by_row), committer.version
-        with self._unlocked(collection):
-            committer.update_tables()
-            seqs = queries.matching(client, view, filter, int(untested.changed.min(initial=untested.first_seq)))
+        first_seq = int(untested.changed.min(initial=untested.first_seq))
+        with self._unlocked(collection), committer.acknowledged(committer.latest, live=True) as missing:
+            seqs = queries.matching(client, view, filter, first_seq, missing)
         selection.learn(untested, seqs)
         selection.tested_at = max(selection.tested_at, version)
 
