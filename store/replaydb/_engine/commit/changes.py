@@ -132,6 +132,8 @@ class AttemptEnded(Insert):
     replay: bool | None = None  # whether the result belongs in the pool
     kept_bytes: int | None = None  # what its form, parents and fields take
     withdrawal: str | None = None
+    on_policy: bool | None = None
+    old_spelling: str | None = None  # "kept" or "lost", for an action from before 1 and 1.0 differed
 
 
 class AttemptsWithdrawn(Change):
@@ -168,6 +170,7 @@ class ClaimGranted(Insert):
     client: str
     worker: str
     process: str
+    doubts: bytes | None = None  # the calls of invalidate since it began, as MessagePack
 
 
 class ClaimEnded(Delete):
@@ -202,6 +205,7 @@ class ActionQueued(Insert):
     time: int
     form: str | None = None
     priority: float | None = None
+    old_spelling: str | None = None
 
 
 class ActionDequeued(Delete):

@@ -52,7 +52,7 @@ def needs_copy(path: Path) -> bool:
 def recover(database: Database) -> None:
     """It may be killed at any point and run again. In a preview it leaves the files as they are."""
     file = store_file.commit_log_of(database.path)
-    if not file.exists():
+    if not file.exists() and not (database.writable and upgrade.is_unfinished(database.writer)):
         return
     contents = whole_log(database.path, database.writer)
     for attempt in range(TRIES):
@@ -67,13 +67,14 @@ def recover(database: Database) -> None:
                     f"Free some disk space, or open it with readonly=True. DuckDB said: {error}"
                 ) from error
     if database.keeps_changes:
-        file.unlink()
+        file.unlink(missing_ok=True)
 
 
 def _replay(cursor: Cursor, contents: log.Contents) -> None:
     if contents.commits:
         tables.write_commits(cursor, contents.commits)
     tables.write_changes(cursor, [CounterDropped(schema.LOG_ID)])
+    upgrade.finish(cursor)
 
 
 def current_copy(path: Path, folder: Path, memory: int) -> Path:

@@ -54,17 +54,20 @@ attempts = _table(
     "attempts", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, status=_TEXT, source=_TEXT, final=_BOOL,
     score=_REAL, row_id=_INT, worker=_TEXT, token=_TEXT, started=_INT, finished=_INT, error=_TEXT, form=_TEXT,
     parents=_BLOB, repeats=_INT, mean=_REAL, spread=_REAL, objectives=_TEXT, program=_TEXT, replay=_BOOL,
-    kept_bytes=_INT, withdrawal=_TEXT,
+    kept_bytes=_INT, withdrawal=_TEXT, on_policy=_BOOL, old_spelling=_TEXT,
 )  # fmt: skip
 claims = _table(
     "claims", token=_TEXT, collection=_INT, digest=_BLOB, action=_TEXT, started=_INT, client=_TEXT, worker=_TEXT,
-    process=_TEXT,
+    process=_TEXT, doubts=_BLOB,
 )  # fmt: skip
 leases = _table(
     "leases", token=_TEXT, collection=_INT, ids=_BLOB, room_rows=_INT, room_bytes=_INT, started=_INT, client=_TEXT,
     worker=_TEXT, process=_TEXT,
 )  # fmt: skip
-queue = _table("queue", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, time=_INT, form=_TEXT, priority=_REAL)
+queue = _table(
+    "queue", number=_INT, collection=_INT, digest=_BLOB, action=_TEXT, time=_INT, form=_TEXT, priority=_REAL,
+    old_spelling=_TEXT,
+)  # fmt: skip
 action_types = _table("action_types", collection=_INT, types=_TEXT)
 episodes = _table(
     "episodes", episode=_INT, collection=_INT, stream=_TEXT, status=_TEXT, length=_INT, total_reward=_REAL,

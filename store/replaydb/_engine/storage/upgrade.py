@@ -73,6 +73,8 @@ def migrate_open(duck: duckdb.DuckDBPyConnection, path: Path) -> None:
                     history.create(cursor, entry)
             _make_state_readable(cursor)
             _adopt_claim_notes(cursor, store_file.claim_notes_of(path))
+            if not store_file.commit_log_of(path).exists():  # or else recovery does it
+                finish(cursor)
     except (duckdb.Error, DBAPIError) as error:
         raise _failed(path, error) from error
 
@@ -123,7 +125,7 @@ def _adopt_claim_notes(cursor: Cursor, notes: Path) -> None:
     claims, attempts = name_of(schema.claims), name_of(schema.attempts)
     for claim in filter(None, reversed(noted.values())):
         cursor.execute(
-            f"""INSERT INTO {claims} SELECT $1, $2, $3, $4, $5, $6, $7, $8
+            f"""INSERT INTO {claims} SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL
             WHERE $2 IN (SELECT id FROM {name_of(schema.collections)} WHERE kind = 'search')
                 AND $1 NOT IN (SELECT token FROM {attempts})
                 AND NOT EXISTS (FROM {claims} WHERE collection = $2 AND digest = $3)""",

@@ -35,7 +35,7 @@ class Claims(Holds[Running]):
         self.counts: Counter[int] = Counter()
         self._committer = committer
         self._by_action: dict[tuple[int, bytes], Running] = {}
-        for token, collection, digest, action, started, *holder in cursor.all(sa.select(schema.claims)):
+        for token, collection, digest, action, started, *holder, _ in cursor.all(sa.select(schema.claims)):
             self._hold(Running(token, collection, digest, action, started, Holder(*holder)))
 
     def on(self, collection: int, digest: bytes) -> Running | None:
