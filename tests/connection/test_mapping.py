@@ -71,8 +71,6 @@ def test_draws_between_adds_see_those_adds_and_what_they_evict(db, evict, limit)
         assert is_whole(batch) and batch.population == len(recency)
         assert all(drawn in recency for drawn in batch["n"].tolist())
         fresh += (batch["n"] > n - 20).sum()
-        for drawn in sorted(set(batch["n"].tolist())) if evict == "lru" else ():
-            recency[drawn] = recency.pop(drawn)
     assert len(asked) < steps / 3
     assert follows(np.arange(8 * steps) < fresh, [5000, 20])
     order = "_recency, _seq" if evict == "lru" else "_seq"

@@ -26,7 +26,7 @@ def test_an_update_changes_only_the_given_values(site):
     for db in (site.db, None):
         db = db or site.reopen()
         batch = db["b"].get(ids)
-        assert batch["r"].tolist() == [9, 0, 3] and batch.present("r").tolist() == [True, False, True]
+        assert batch.filled("r", 0).tolist() == [9, 0, 3] and batch.present("r").tolist() == [True, False, True]
         assert batch["note"].tolist() == ["é", "long", "c"] and batch["new"].tolist() == [0.5, 0.5, 1]
         assert batch["obs"].tolist() == [[1, 1], [1, 1], [4, 5]]
         assert db["b"].top_k(3).ids.tolist() == [ids[0], ids[2]]
@@ -194,7 +194,7 @@ def test_returns_follow_relabelled_rewards(site):
     for db in (site.db, None):
         db = db or site.reopen()
         assert column(db, totals) == [111, 5]
-        batch = db["e"].sample(1, n_step=3, gamma=0.5, where="_id = ?", params=[steps[0]])
+        batch = db["e"].sample(1, n_step=3, gamma=0.5, where="_id = ?", params=[steps[0]], every_step=False)
         assert (batch["reward"][0], batch["action"][0]) == (0 + 5 + 25, 7)
 
 

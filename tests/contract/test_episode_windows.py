@@ -1,7 +1,6 @@
 """Windows across the ends of episodes, conditions on every step, and hindsight goals."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -64,13 +63,13 @@ def test_windows_across_take_padding_priorities_and_conditions(db):
     eps = db.episodes("e", alpha=1)
     add_counted(eps, [2, 2], "env-0")
     add_counted(eps, [1, 2], "env-1", first=4)
-    batch = pickle.loads(pickle.dumps(eps.sequences(1, 5, across=True, pad=True, where="action = 1")))
+    batch = pickle.loads(pickle.dumps(eps.sequences(1, 5, across=True, pad=True, where="action = 1", every_step=False)))
     assert batch["action"].tolist() == [[1, 2, 3, 0, 0]] and batch["is_first"].tolist() == [[0, 1, 0, 0, 0]]
     assert batch.step_ids.tolist() == [[*eps.ids()[1:4], -1, -1]] and batch.present("obs").sum() == 3
     eps.set_priorities(eps.ids(), [1, 2, 9, 9, 3, 9, 9])
     batch = eps.sequences(3000, 3, rng=0, across=True, prioritized=True)
     assert follows(batch["action"][:, 0], [1, 2, 0, 0, 3]) and (np.diff(batch["action"]) == 1).all()
-    batch = eps.sequences(50, 3, across=True, where="action != 3", every_step=True)
+    batch = eps.sequences(50, 3, across=True, where="action != 3")
     assert set(batch["action"][:, 0]) == {0, 4}
     assert eps.sequences(0, 3, across=True).step_ids.shape == (0, 3)
 
@@ -103,30 +102,19 @@ def test_a_condition_can_be_required_of_every_step(db):
     eps = db.episodes("e")
     eps.add_episode(np.arange(5), np.arange(4), [1, np.nan, 1, 1])
     options = {"where": "isfinite(reward)", "replace": False}
-    assert np.isnan(eps.sample(9, n_step=3, **options)["reward"]).sum() == 1
-    batch = eps.sample(9, n_step=3, gamma=0.5, every_step=True, **options)
+    assert np.isnan(eps.sample(9, n_step=3, every_step=False, **options)["reward"]).sum() == 1
+    batch = eps.sample(9, n_step=3, gamma=0.5, **options)
     assert dict(zip(batch["action"], batch["reward"], strict=True)) == {2: 1.5, 3: 1}
-    assert eps.sequences(9, 2, every_step=True, **options)["action"].tolist() == [[2, 3]]
-    assert sorted(eps.sequences(9, 2, pad=True, every_step=True, **options)["action"][:, 0]) == [2, 3]
-    assert follows(
-        eps.sample(999, n_step=2, where=options["where"], every_step=True, prioritized=True)["action"], [0, 0, 1, 1]
-    )
-    with pytest.raises(replaydb.Empty):
-        eps.sequences(1, 3, where="isfinite(reward)", every_step=True)
-    with pytest.raises(replaydb.InvalidInput, match="where="):
-        eps.sample(1, every_step=True)
+    assert eps.sequences(9, 2, **options)["action"].tolist() == [[2, 3]]
+    assert sorted(eps.sequences(9, 2, pad=True, **options)["action"][:, 0]) == [2, 3]
+    assert follows(eps.sample(999, n_step=2, where=options["where"], prioritized=True)["action"], [0, 0, 1, 1])
+    with pytest.raises(replaydb.Empty, match="every_step=False"):
+        eps.sequences(1, 3, where="isfinite(reward)")
 
 
-def test_a_positional_n_step_keeps_its_meaning_and_warns_once(db):
-    eps = db.episodes("e")
-    add_counted(eps, [50])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        eps.sample(1, n_step=42)
-        assert not caught
-        for _ in range(2):
-            assert eps.sample(1, 42, gamma=1, where="step = 0")["reward"] == 42
-    assert [(warning.filename, "n_step=" in str(warning.message)) for warning in caught] == [(__file__, True)]
+def test_a_second_positional_argument_is_neither_a_seed_nor_n_step(db):
+    with pytest.raises(TypeError, match="positional"):
+        db.episodes("e").sample(32, 42)
 
 
 def goal(achieved):

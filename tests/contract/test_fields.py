@@ -77,9 +77,10 @@ def test_nested_ragged_and_compressed_fields(site):
     assert buf.stats().bytes < 500
     buf = site.reopen().buffer("b")
     batch = buf.get([first, *rest])
-    assert batch["obs"]["pos"].tolist() == [[1, 2], [3, 4], [0, 0]] and batch["obs"]["tag"].tolist() == ["a", "", ""]
+    assert batch.filled(("obs", "pos"), 0).tolist() == [[1, 2], [3, 4], [0, 0]]
+    assert batch["obs"]["tag"].tolist() == ["a", None, None]
     assert same(batch["path"][0], paths[0]) and same(batch["path"][1], paths[1])
-    assert batch["im"].sum(axis=(1, 2)).tolist() == [7 * 4096, 0, 0]
+    assert batch.filled("im", 0).sum(axis=(1, 2)).tolist() == [7 * 4096, 0, 0]
     assert batch.present("path").tolist() == [True, True, False]
     assert batch.present("obs", "tag").tolist() == [True, False, False]
     assert batch.present("obs").tolist() == [True, True, False]
@@ -92,7 +93,8 @@ def test_absent_values_are_null_in_sql_and_flagged_in_numpy(db):
     ids = [buf.add({"a": 1.5}), buf.add({"a": None, "b": np.ones(2)})]
     ids += list(buf.extend({"a": np.ma.array([2.5, 9.0], mask=[False, True]), "c": ["x", None]}))
     batch = buf.get(ids)
-    assert batch["a"].tolist() == [1.5, 0, 2.5, 0] and batch.present("a").tolist() == [True, False, True, False]
+    assert batch.filled("a", 0).tolist() == [1.5, 0, 2.5, 0]
+    assert batch.present("a").tolist() == [True, False, True, False]
     assert db.sql("SELECT a, b, c FROM b ORDER BY _id").to_pydict() == {
         "a": [1.5, None, 2.5, None],
         "b": [None, [1, 1], None, None],
@@ -137,8 +139,8 @@ def test_a_field_learned_from_a_python_int_widens_when_that_is_exact(site):
         with pytest.raises(replaydb.InvalidInput, match=name):
             buf.add({name: 0.5})
     best = site.reopen().buffer("b").top_k(5)
-    assert best["r"].tolist() == [2, 1, 0.5] and best["v"].tolist() == [[0, 0], [1, 2], [0.5, 1]]
-    assert best["big"][1] == 2**53 + 1
+    assert best["r"].tolist() == [2, 1, 0.5] and best.filled("v", 0).tolist() == [[0, 0], [1, 2], [0.5, 1]]
+    assert best.filled("big", 0)[1] == 2**53 + 1
 
 
 NAMES = ["valid ppl", "train/loss", "select", "rank", "_step", "Q", "q", "id", "a.b", 'x"; DROP TABLE y; --', "é?$1:x%"]

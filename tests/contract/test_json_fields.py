@@ -56,5 +56,5 @@ def test_searches_and_episodes_hold_json_too(db):
     assert search.top_k(1)["trace"][0] == {"a": None}
     eps = db.episodes("e")
     eps.add_episode([["a"], ["b"], ["c"]], [0, 1], [0, 0], fields={"calls": [{"f": 1}, ["g"]]})
-    runs = eps.sequences(1, 3, pad=True, where="step = 0")
+    runs = eps.sequences(1, 3, pad=True, where="step = 0", every_step=False)
     assert runs["calls"].tolist() == [[{"f": 1}, ["g"], None]] and runs["next_obs"].tolist() == [[["b"], ["c"], None]]

@@ -124,7 +124,6 @@ class BufferMachine(RuleBasedStateMachine):
     def sample(self, seed):
         ids = self.buf.sample(2, rng=seed).ids
         assert set(ids) <= {row.id for row in self.model.rows}
-        self.model.use(ids)
 
     @rule(k=st.integers(0, 4))
     def top_k(self, k):

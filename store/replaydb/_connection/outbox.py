@@ -1,13 +1,12 @@
 """A client's writes, kept from when they are made until they are committed."""
 
-from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from replaydb._core.locks import ClientLock
 from replaydb._core.rows.layout import Packed
-from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply, Use
+from replaydb._protocol import AnyRequest, AnyWrite, Append, Envelope, Reply
 
 
 class Staged(NamedTuple):
@@ -62,7 +61,7 @@ class Outbox:
         """Give the staged writes their numbers."""
         old = self.numbered
         taken = self.staged[:]
-        new, count = Numbered(old.committed, old.applied, old.writes + _joined(_with_uses_merged(taken))), len(taken)
+        new, count = Numbered(old.committed, old.applied, old.writes + _joined(taken)), len(taken)
         with self._swapping:
             if self.numbered is old:
                 self.numbered, self.staged[:count], self.staged_bytes = new, (), 0
@@ -79,23 +78,6 @@ class Outbox:
                     self.numbered = new
                     return
             old = self.numbered
-
-
-def _with_uses_merged(staged: list[Staged | AnyWrite]) -> list[Staged | AnyWrite]:
-    """A collection's uses become one, in the place of the last. Rows added in between take their turns in it."""
-    last = {item.name: item for item in staged if type(item) is Use}
-    if not last:
-        return staged
-    merged, turns = [], {name: list[bytes]() for name in last}
-    for item in staged:
-        if item.name in turns and isinstance(item, Staged | Use):
-            turns[item.name].append(item.ids)
-        if type(item) is not Use:
-            merged.append(item)
-        elif item is last[item.name]:
-            ids = turns.pop(item.name)
-            merged.append(Use(item.name, b"".join(ids), array("q", [len(some) >> 3 for some in ids]).tobytes()))
-    return merged
 
 
 def _joined(staged: list[Staged | AnyWrite]) -> list[AnyWrite]:

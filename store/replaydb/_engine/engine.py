@@ -15,7 +15,7 @@ from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage.database import TRIES
 from replaydb._errors import AccessDenied, Closed, Error, StorageFailed
-from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request, Update, Use
+from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request, Update
 
 _log = logging.getLogger("replaydb")
 
@@ -137,8 +137,7 @@ class Engine:
         store, client = call.store, call.client
         if client.readonly:
             raise _read_only()
-        if not all(type(write) is Use for write in envelope.writes):  # sampling goes on while the disk is full
-            store.committer.admit_writer()
+        store.committer.admit_writer()
         with store.lock:
             if store.filters.retesting:
                 store.filters.await_retests({write.name for write in envelope.writes if type(write) is Update})

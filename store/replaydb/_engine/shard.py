@@ -97,7 +97,7 @@ def _sample(call: Call, request: p.Sample) -> p.Drawn:
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn:
         collection.sampler.prepare(request)
         exact = replace(request, exact=True) if request.narrows_starts and request.prioritized else request
-        return collection.sample(exact, allowed(), not call.client.readonly)
+        return collection.sample(exact, allowed())
 
     return filtered(call, request.name, request.filter, draw)
 

@@ -136,19 +136,21 @@ class Collection:
         n = arguments.whole("n", n, 1)
         return self._in_batches(arguments.generator(rng).permutation(self.ids(where, params)), n)
 
-    def _in_batches(self, ids: Array, n: int, *, use: bool = True) -> Iterator[Batch]:
+    def _in_batches(self, ids: Array, n: int) -> Iterator[Batch]:
         stride = max(1, _PREFETCH_ROWS // n) * n
         for start in range(0, len(ids), n):
             if start % stride == 0 and stride > n:
                 self._connection.call(p.Prefetch(self.name, ids[start : start + stride].tobytes()))
-            drawn = self._connection.call(p.Get(self.name, ids[start : start + n].tobytes(), True, use))
+            drawn = self._connection.call(
+                p.Get(self.name, ids[start : start + n].tobytes(), skip_missing=True, use=False)
+            )
             if len(drawn.rows):
                 yield self._batch(drawn)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each row as a dict, in order of arrival. It does not count as use."""
         stats = self.stats()
-        for batch in self._in_batches(self.ids(), max(1, 2**22 * stats.rows // max(stats.bytes, 1)), use=False):
+        for batch in self._in_batches(self.ids(), max(1, 2**22 * stats.rows // max(stats.bytes, 1))):
             yield from batch.rows()
 
     def set_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:

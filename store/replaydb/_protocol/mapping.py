@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from replaydb._protocol.base import Write
-
 
 class Mapping(Struct, frozen=True, array_like=True):
     """Goes with a sample whose rows may be sent as their places in the cache."""
@@ -21,7 +19,6 @@ class SharedFiles(Struct, array_like=True):
     control: int
     records: int
     heap: int
-    tracks_use: bool
 
 
 class Marked(Struct, array_like=True):
@@ -39,10 +36,3 @@ class Places(Struct, array_like=True):
     version: int
     rewrites: int
     marked: Marked | None = None
-
-
-class Use(Write):
-    """Rows that the client read or added by itself, in turns, for LRU. Those that have gone are ignored."""
-
-    ids: bytes
-    turns: bytes = b""  # how many ids each turn has; empty for one turn

@@ -20,7 +20,7 @@ from replaydb._protocol.base import (
     Write,
 )
 from replaydb._protocol.episodes import GoalStrategy
-from replaydb._protocol.mapping import Mapping, Places, Use
+from replaydb._protocol.mapping import Mapping, Places
 
 
 class Drawn(Message):
@@ -134,7 +134,7 @@ class Offered(Message):
 
 
 class Offer(Request[Offered]):
-    """A shard's weight together with draws, of which the caller takes what it needs. They do not count as use.
+    """A shard's weight together with draws, of which the caller takes what it needs.
 
     With `promised`, no change to the rows is acknowledged for the next PROMISE_SECONDS.
     """
@@ -170,6 +170,6 @@ class Admit(Request[Held | None]):
     wait: Seconds
 
 
-RowWrite = Append | SetPriorities | Use
+RowWrite = Append | SetPriorities
 RowRequest = Refresh | ReserveIds | Get | Prefetch | ListIds | Sample | Weigh | Offer | TopK | AwaitRows | Admit
 RowResult = Drawn | Weight | Offered

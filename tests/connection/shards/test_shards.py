@@ -298,7 +298,7 @@ def test_what_shards_cannot_do_for_a_search_is_refused_by_name(db):
 
 
 @pytest.mark.slow
-def test_batches_fetched_ahead_are_uniform_count_as_use_when_served_and_miss_no_change(db, folder):
+def test_batches_fetched_ahead_are_uniform_and_miss_no_change(db, folder):
     def settled(count):
         """Sample until batches are waiting that no shard will be asked for again."""
         drawn = [buf.sample(count) for _ in range(24)]
@@ -307,9 +307,7 @@ def test_batches_fetched_ahead_are_uniform_count_as_use_when_served_and_miss_no_
 
     buf = db.buffer("b", capacity=3000)
     ids = buf.extend({"n": np.arange(3000)})
-    served = settled(10)
-    used = db.sql("SELECT n FROM b WHERE _recency > (SELECT min(_recency) FROM b)")["n"]
-    assert set(used.to_pylist()) == set(served)
+    settled(10)
     assert follows(np.concatenate([settled(500), settled(500)]) // 30, np.ones(100))
     with replaydb.ray.open(folder) as other:
         other["b"].delete(ids[:1500])

@@ -81,9 +81,6 @@ class MappingSession(Session):
             matching = filter.matching(added)
             among = None if matching is None else view.among_marked(filter.marked, len(added.ids), matching)
         drawn = among and view.draw(count, among, version, self._rng)
-        if drawn and view.tracks_use and not self.address.readonly:
-            # After a proposal it is empty, and only lets the latest rows join those before them in one write.
-            self.submit(p.Use(name, drawn.rows.ids if isinstance(drawn, p.Drawn) else b""))
         if isinstance(drawn, p.Drawn):
             return drawn
         return p.Mapping(draws=True, adding=bool(added.ids), proposed=drawn.ids if drawn else b"")

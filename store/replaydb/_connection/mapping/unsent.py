@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from replaydb import _protocol as p
 from replaydb._connection.outbox import Outbox, Staged
 
 _MOST_ADDED = 1024
-_MOST_USE_BYTES = 2**23  # the sender takes them away long before, unless the owner is stuck
 
 
 class Added(NamedTuple):
@@ -18,7 +16,6 @@ class _Scan(NamedTuple):
     numbered: object  # the outbox's, which is replaced whenever staged writes leave it
     seen: int  # how many staged writes
     added: Added | None
-    use_bytes: int
 
 
 class Unsent:
@@ -26,25 +23,20 @@ class Unsent:
 
     def __init__(self, outbox: Outbox, name: str, layout: bytes) -> None:
         self._outbox, self._name, self._layout = outbox, name, layout
-        self._scan = _Scan(None, 0, None, 0)
+        self._scan = _Scan(None, 0, None)
 
     def added(self) -> Added | None:
         """The rows that wait to be sent. None if anything else is on its way that a sample must see."""
         outbox, name = self._outbox, self._name
-        numbered, seen, added, use_bytes = self._scan
+        numbered, seen, added = self._scan
         if numbered is not (current := outbox.numbered):
             under_way = current.writes[current.applied - current.committed :]
-            seen, use_bytes = 0, 0
-            added = (
-                None if any(write.name == name and type(write) is not p.Use for write in under_way) else Added([], [])
-            )
+            seen, added = 0, None if any(write.name == name for write in under_way) else Added([], [])
         fresh = outbox.staged[seen:]
         for item in fresh:
             if item.name != name or added is None:
                 continue
-            if type(item) is p.Use:
-                use_bytes += len(item.ids)
-            elif (
+            if (
                 type(item) is Staged
                 and item.layout == self._layout
                 and len(added.ids) + len(item.ids) // 8 <= _MOST_ADDED
@@ -54,5 +46,5 @@ class Unsent:
                 added = None
         if outbox.numbered is not current:
             return None
-        self._scan = _Scan(current, seen + len(fresh), added, use_bytes)
-        return added if use_bytes < _MOST_USE_BYTES else None
+        self._scan = _Scan(current, seen + len(fresh), added)
+        return added

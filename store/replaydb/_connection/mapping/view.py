@@ -45,7 +45,7 @@ class View:
     _lifeline = -1
 
     def __init__(self, shared: p.SharedFiles, layout: Layout) -> None:
-        self.token, self.process, self.tracks_use = shared.token, shared.process, shared.tracks_use
+        self.token, self.process = shared.token, shared.process
         with ExitStack() as stack:
             control, records, heap, lifeline = (
                 stack.enter_context(_platform.open_from_process(shared.process, descriptor))

@@ -10,7 +10,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb import _protocol as p
-from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.reading import Pooled
 from replaydb._connection.shards.sampling import ShardSampler, on_one_scale
@@ -42,9 +41,9 @@ class SamplesAhead:
     under the shards' promise that no change has been acknowledged to anyone, so they are as good as fresh ones.
     """
 
-    def __init__(self, group: Group, catalog: Catalog, sampler: ShardSampler) -> None:
+    def __init__(self, group: Group, sampler: ShardSampler) -> None:
         self.writes = Counter[str]()  # the router counts those that it has accepted, by collection
-        self._group, self._catalog, self._sampler = group, catalog, sampler
+        self._group, self._sampler = group, sampler
         self._kinds: dict[tuple[object, ...], _Kind] = {}
 
     def forget(self) -> None:
@@ -55,12 +54,7 @@ class SamplesAhead:
             return self._sampler.sample(request)
         key = request.name, request.count, request.prioritized, request.steps, request.across
         kind = self._kinds.get(key)
-        drawn = (kind and self._served_ahead(request, kind)) or self._fetched(request, key, kind)
-        tracks_use = not self._group.first.address.readonly and self._catalog.settings(request.name).evict == "lru"
-        if isinstance(drawn, p.Drawn) and tracks_use and not drawn.lengths:
-            for session in self._group.sessions:
-                session.submit(p.Use(request.name, drawn.rows.ids))
-        return drawn
+        return (kind and self._served_ahead(request, kind)) or self._fetched(request, key, kind)
 
     def _served_ahead(self, request: p.Sample, kind: _Kind) -> p.Drawn | None:
         if not (kind.ahead and kind.starts and kind.stamps[-1] == self.writes[request.name]):

@@ -38,7 +38,7 @@ class Router:
         self._results: dict[str, Iterator[p.Page]] = {}
         self._spooled: dict[str, Counter[int]] = {}
         reader, sampler = ShardReader(group, catalog), ShardSampler(group, catalog)
-        self._ahead = SamplesAhead(group, catalog, sampler)
+        self._ahead = SamplesAhead(group, sampler)
         history = ShardHistory(group, catalog, self._placer)
         self._routes: dict[type, Callable[[Any], Any]] = {
             **dict.fromkeys((p.ListNames, p.ReserveIds, p.GetState, p.ListState), group.first.call),

@@ -39,7 +39,7 @@ class ShardSampler:
         return p.Held(reason)
 
     def sample(self, request: p.Sample, offers: _Offers = None) -> p.Drawn | p.Held:
-        """With `offers`, it asks again only if they have too few draws, and what it returns does not count as use."""
+        """With `offers`, it asks again only if they have too few draws."""
         rng, tries = np.random.default_rng(request.seed), 0
         while True:
             weights = [offer.weight for offer in offers] if offers else self._group.all(p.Weigh(request))

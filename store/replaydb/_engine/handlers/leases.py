@@ -33,7 +33,7 @@ def sample_groups(call: Call, request: p.SampleGroups) -> p.Drawn | p.Held:
             raise InvalidInput(f"{sample.name!r} has no groups. Create a buffer with group_by= and group_size=.")
         if reason := collection.rate_limit.holds_sampler(len(collection)):
             return p.Held(reason)
-        return collection.sample_groups(sample, allowed(), not call.client.readonly)
+        return collection.sample_groups(sample, allowed())
 
     return filtered(call, sample.name, sample.filter, draw)
 

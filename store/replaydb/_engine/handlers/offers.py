@@ -31,6 +31,4 @@ def offer(call: Call, request: p.Offer) -> p.Offered:
         collection.rows.watchers.append(_Stamper(promises, sample.name))
     collection.sampler.prepare(sample)
     weight, stamp = collection.weigh(sample, None), promises.of_rows(sample.name, promised=request.promised)
-    return p.Offered(
-        weight, collection.sample(sample, None, False) if weight.population and sample.count else None, stamp
-    )
+    return p.Offered(weight, collection.sample(sample, None) if weight.population and sample.count else None, stamp)

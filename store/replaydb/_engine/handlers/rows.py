@@ -6,8 +6,6 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
-import numpy as np
-
 from replaydb import _protocol as p
 from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
 from replaydb._core.rows.layout import Packed, Rows
@@ -77,16 +75,6 @@ def mark_episode(call: Call, write: p.MarkEpisode) -> None:
 def set_priorities(call: Call, write: p.SetPriorities) -> int:
     ids, priorities = from_bytes(write.ids, "int64"), from_bytes(write.priorities, "float64")
     return call.store.registry.get(write.name).priorities.set_by_id(ids, priorities)
-
-
-@handles(p.Use)
-def use(call: Call, write: p.Use) -> None:
-    ids = from_bytes(write.ids, "int64")
-    turns = from_bytes(write.turns, "int64") if write.turns else np.array([len(ids)])
-    if not 0 <= turns.min() <= turns.max() <= len(ids) == turns.sum():
-        raise InvalidInput("The turns do not add up to the ids.")
-    if (collection := call.store.registry.loaded.get(write.name)) is not None:
-        collection.sharing.use(ids, turns)
 
 
 @handles(p.Refresh, locked=False)
@@ -183,7 +171,7 @@ def sample(call: Call, request: p.Sample) -> p.Drawn | p.Held:
     def draw(collection: LiveBuffer, allowed: Callable[[], Array | None]) -> p.Drawn | p.Held:
         if not request.repeats and (reason := collection.rate_limit.holds_sampler(len(collection))):
             return p.Held(reason)
-        drawn = collection.sample(request, allowed(), not call.client.readonly)
+        drawn = collection.sample(request, allowed())
         if drawn.places and request.mapping and request.mapping.draws and isinstance(allowed, Selection):
             allowed.share(drawn.places)
         return drawn

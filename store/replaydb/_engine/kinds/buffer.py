@@ -31,7 +31,7 @@ from replaydb._protocol import Drawn, Sample, Stats, Weight
 
 
 class LiveBuffer:
-    """Every method needs the engine's lock. `use` says whether a read counts for LRU."""
+    """Every method needs the engine's lock. `use` says whether a read counts for LRU, which no random draw does."""
 
     def __init__(self, context: Context, entry: Entry) -> None:
         self.context, self.entry, self.settings = context, entry, entry.settings
@@ -43,8 +43,7 @@ class LiveBuffer:
         self.priorities = Priorities(context, self.rows, self.settings.alpha, self.drawable)
         self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
         self.sampler = Sampler(context, self.rows, self.priorities, lone_rows=entry.kind != "episodes")
-        self._tracks_use = self.settings.evict == "lru"
-        self.sharing = Sharing(context, self.rows, self._forecast, tracks_use=self._tracks_use)
+        self.sharing = Sharing(context, self.rows, self._forecast)
         if entry.kind != "episodes" and not self.settings.samples_per_insert:
             self.rows.cache.drawn_from = self.settings.min_size
 
@@ -259,15 +258,12 @@ class LiveBuffer:
 
     def deliver(self, positions: Array, use: bool) -> Rows:
         """The last step of every read, since it may release the lock."""
-        self.touch(positions, use)
+        if use and self.settings.evict == "lru" and len(positions):
+            self.rows.touch(positions)
         return self.decoded(self.rows.read(positions))
 
     def decoded(self, rows: Rows) -> Rows:
         return self.embeddings.decoded(rows) if self.embeddings else rows
-
-    def touch(self, positions: Array, use: bool) -> None:
-        if use and self._tracks_use and len(positions):
-            self.rows.touch(positions)
 
     def positions_of(self, ids: Array, skip_missing: bool) -> Array:
         positions = self.index.find_ids(ids)
@@ -294,11 +290,10 @@ class LiveBuffer:
             raise InvalidInput(f"top_k needs a score. Name its field: db.buffer({self.entry.name!r}, score=...).")
         return Drawn(self.deliver(self.ranked_at_least(self.best_rows.top(count, allowed), min_rank), use).pack())
 
-    def sample(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
+    def sample(self, request: Sample, allowed: Array | None) -> Drawn:
         if request.min_rank is not None:
             allowed = self.candidates(request, allowed)
         draw = self.sampler.draw(request, allowed)
-        self.touch(draw.positions, use)
         self.count_samples(request, len(draw.positions))
         if not self.embeddings and (located := self.sharing.locate(request, draw.positions)):
             return draw.with_rows(*located)

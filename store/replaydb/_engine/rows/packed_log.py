@@ -1,7 +1,7 @@
 """Recency and priorities as logs of packed arrays.
 
-A sampler touches millions of rows a second, and UPDATE manages about one million. So each commit appends
-what was touched, and the log is replaced by a snapshot when it has grown to twice the rows it describes.
+A learner reads or reprioritizes millions of rows a second, and UPDATE manages about one million. So each commit
+appends what was touched, and the log is replaced by a snapshot when it has grown to twice the rows it describes.
 The rows' own column catches up only when SQL asks for it, and at a clean close.
 """
 
@@ -50,16 +50,6 @@ class PackedLog:
             if isinstance(marks, int):
                 self._repeats.append(len(positions))
         self._committer.expect(self, shows=self._mark != "tick")  # recency shows only in SQL, which reads the tables
-
-    def note_turns(self, positions: Array, ticks: Array, repeats: Array) -> None:
-        """Each tick is for so many of the rows."""
-        self._mark_unwritten(positions)
-        self._entries += len(positions) + 2 * len(ticks)
-        if not self._overgrown():
-            self._seqs.append(self._index.seq.take(positions))
-            self._marks += ticks.tolist()
-            self._repeats += repeats.tolist()
-        self._committer.expect(self)
 
     def _mark_unwritten(self, positions: Array) -> None:
         if not self.is_ahead and self._unwritten not in self._index:

@@ -259,15 +259,6 @@ class RowSet:
         self.recency.note(positions, tick)
         self.cache.forget_forecast()
 
-    def touch_in_turns(self, positions: Array, turns: Array) -> None:
-        """Like a `touch` for each turn, which has so many of the positions."""
-        ticks = np.arange(self._tick + 1, self._tick + 1 + len(turns))
-        self._tick += len(turns)
-        self.index.allow("tick", self._tick)
-        self.index.tick[positions] = ticks.astype(self.index.tick.dtype).repeat(turns)
-        self.recency.note_turns(positions, ticks, turns)
-        self.cache.forget_forecast()
-
     def check_size(self, positions: Array) -> None:
         if len(positions) * self.layout.fixed_bytes > MAX_BATCH_BYTES or (
             self.layout.variable and self.size_of(positions) > MAX_BATCH_BYTES

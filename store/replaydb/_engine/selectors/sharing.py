@@ -35,8 +35,8 @@ class _Marks:
 class Sharing:
     """Every method needs the engine's lock."""
 
-    def __init__(self, context: Context, rowset: RowSet, forecast: Forecast, *, tracks_use: bool) -> None:
-        self._context, self._rowset, self._forecast, self._tracks_use = context, rowset, forecast, tracks_use
+    def __init__(self, context: Context, rowset: RowSet, forecast: Forecast) -> None:
+        self._context, self._rowset, self._forecast = context, rowset, forecast
         self._samples = 0
         self._marks = WeakKeyDictionary[Matches, _Marks]()
 
@@ -58,9 +58,7 @@ class Sharing:
             shelf.foresee(room, index.slot.take(victims))
         self._context.files.publish()
         control, records, heap = (file.fileno() for file in shelf.files)
-        files = SharedFiles(
-            shelf.token, os.getpid(), self._context.files.lifeline, control, records, heap, self._tracks_use
-        )
+        files = SharedFiles(shelf.token, os.getpid(), self._context.files.lifeline, control, records, heap)
         ids = index.id.take(positions).astype(np.int64, copy=False).tobytes()
         places = Places(files, index.slot.take(positions).tobytes(), shelf.version, shelf.rewrites)
         return Packed(rowset.layout.key, ids, b"", []), places
@@ -92,12 +90,3 @@ class Sharing:
         if len(self._marks) == len(MARKS):
             return self._marks.pop(next(iter(self._marks))).bit
         return min(set(MARKS) - {marks.bit for marks in self._marks.values()})
-
-    def use(self, ids: Array, turns: Array) -> None:
-        """Count reads that a client made by itself."""
-        positions = self._rowset.index.find_ids(ids)
-        if len(gone := np.flatnonzero(positions < 0)):
-            positions = np.delete(positions, gone)
-            turns = turns - np.bincount(turns.cumsum().searchsorted(gone, "right"), minlength=len(turns))
-        if self._tracks_use and len(positions):
-            self._rowset.touch_in_turns(positions, turns)

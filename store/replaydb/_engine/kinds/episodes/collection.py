@@ -154,7 +154,7 @@ class LiveEpisodes(LiveBuffer, Watcher):
         starts: Array = positions[self._start_test(request, allowed)(positions)]
         return starts
 
-    def sample(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
+    def sample(self, request: Sample, allowed: Array | None) -> Drawn:
         draw = self._draw(request, allowed)
         if request.across:
             positions, lengths, widths = self._windows_across(draw.positions, request.steps)

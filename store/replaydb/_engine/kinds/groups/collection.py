@@ -59,7 +59,7 @@ class LiveGroups(LiveBuffer):
 
     # Sampling
 
-    def sample_groups(self, request: Sample, allowed: Array | None, use: bool) -> Drawn:
+    def sample_groups(self, request: Sample, allowed: Array | None) -> Drawn:
         """A group's weight is the sum of its rows'. Each of its rows reports the group's probability."""
         members = self.members
         heads = np.flatnonzero(members.is_head[: self.index.end]) if allowed is None else members.wholly_among(allowed)
@@ -76,7 +76,7 @@ class LiveGroups(LiveBuffer):
                 draw.weights.repeat(members.size),
             )
         self.count_samples(request, len(positions))
-        return draw.with_rows(self.deliver(positions, use).pack())
+        return draw.with_rows(self.deliver(positions, use=False).pack())
 
     def _draw(self, request: Sample, heads: Array) -> Draw:
         rng = self.context.rng if request.seed is None else np.random.default_rng(request.seed)

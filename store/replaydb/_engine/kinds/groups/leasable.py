@@ -91,7 +91,7 @@ class Leasable(Watcher):
         rows = self._rows.read(self.members.of(heads).reshape(-1), unlock=False)
         complete = np.ones(len(heads), bool)
         for paths, code in zip(required, codes, strict=True):
-            absent = np.logical_and.reduce([rows.absent(path) for path in paths])
+            absent = np.logical_and.reduce([rows.lacks(path) for path in paths])
             lacking = absent.reshape(len(heads), -1).any(axis=1)
             self._index[_LACKS][heads[lacking]] = code
             complete &= ~lacking
