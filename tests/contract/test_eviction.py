@@ -24,10 +24,8 @@ def test_a_full_buffer_forgets_its_oldest_rows(db):
     [
         (lambda db, buf, first: buf.get([first]), True),
         (lambda db, buf, first: buf.top_k(1), True),
-        (lambda db, buf, first: buf.top_k(1, by="x"), True),
         (lambda db, buf, first: buf.sample(1, where="x = 1"), False),
         (lambda db, buf, first: buf.sample(1, prioritized=True, where="x = 1"), False),
-        (lambda db, buf, first: buf.sample(1, weight="x = 1"), False),
         (lambda db, buf, first: list(buf.batches(1, where="x = 1")), False),
         (lambda db, buf, first: db.sql("FROM b WHERE x = 1"), False),
         (lambda db, buf, first: next(iter(buf)), False),

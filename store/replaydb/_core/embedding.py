@@ -44,4 +44,4 @@ def stored_layout(layout: Layout, name: str | None, bits: int, keep_exact: bool)
     if (vector := vector_spec(name, layout.specs)) is None:
         return layout
     kept = [spec for spec in layout.specs if keep_exact or spec is not vector]
-    return Layout.of([*kept, Spec(CODE, "uint8", (code_bytes(vector.elements, bits),))])
+    return Layout.of([*kept, Spec(CODE, "uint8", (code_bytes(vector.elements, bits),), late=vector.late)])

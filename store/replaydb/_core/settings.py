@@ -1,5 +1,6 @@
 """A collection's stored settings, and the rules for changing them."""
 
+import difflib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from replaydb._core.sizes import parse_size
 from replaydb._errors import InvalidInput, InvalidType
 
 MAX_OBJECTIVES = 32
+
+_ALIKE = 0.8  # difflib's ratio, from which two names differ only by a slip
 
 Kind = Literal["buffer", "search", "episodes", "study"]
 
@@ -171,17 +174,21 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _CHECKS[name](name, value) for name, value in changes.items() if value is not ...}
 
 
-def changed(kind: Kind, stored: Settings | None, changes: Mapping[str, Any]) -> Settings:
-    """The settings after these changes to a stored collection, or to a new one."""
+def changed(
+    kind: Kind, stored: Settings | None, changes: Mapping[str, Any], specs: tuple[Spec, ...] | None = None
+) -> Settings:
+    """The settings after these changes to a stored collection, which has the fields `specs`, or to a new one."""
+    if stored is None and checked(changes).get("group_by") is not None and "evict" not in checked(changes):
+        changes = {**changes, "evict": "none"}  # a group that nobody has taken yet is not for eviction
     settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
     _check_objectives(kind, stored, settings, checked(changes))
     own = {"search": "score", "episodes": "evict"}.get(kind)
     if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
         raise InvalidInput(f"The setting {own} cannot be chosen for this kind of collection.")
+    unscored = stored is not None and (stored.score is None or (specs is not None and not _has(specs, stored.score)))
     for name in _FIXED_ONCE_SET if stored else ():
         old, new = getattr(stored, name), getattr(settings, name)
-        first_score = name in ("score", "goal") and stored is not None and stored.score is None
-        if old != new and not first_score:
+        if old != new and not (unscored and name in ("score", "goal")):
             raise InvalidInput(
                 f"{name} is stored as {old!r}, and {name}={new!r} would change the meaning of the stored "
                 f"rows. Omit {name}, use another name, or drop the collection to start it again."
@@ -208,6 +215,32 @@ def _check_groups(kind: Kind, settings: Settings) -> None:
         raise InvalidInput("keep_best keeps single rows, and groups are evicted whole. Omit it, or group_by.")
     if any(names is not None and settings.group_by not in names for names in (settings.names, settings.only)):
         raise InvalidInput(f"group_by={settings.group_by!r} is not one of the fields that are kept.")
+
+
+def _has(specs: tuple[Spec, ...], name: str) -> bool:
+    return any(name in (spec.path[0], spec.name) for spec in specs)
+
+
+def unseen(settings: Settings, specs: tuple[Spec, ...], *roles: str) -> str | None:
+    """What is wrong, if one of these settings names a field that no row has had."""
+    for role in roles:
+        named = getattr(settings, role) or ()
+        for name in [named] if isinstance(named, str) else named:
+            if not _has(specs, name):
+                held = ", ".join(repr(spec.name) for spec in specs[:20] if spec.path != FORM) or "none"
+                fix = "copy the rows to a new collection" if role == "embedding" else f"give {role}= again"
+                return (
+                    f"The setting {role} names {name!r}, but no row has had that field; the fields are {held}. "
+                    f"If it is misspelt, {fix}. If its values come later, declare it with fields=."
+                )
+    return None
+
+
+def unseen_ranking(settings: Settings, specs: tuple[Spec, ...]) -> str | None:
+    """`unseen`, for the fields that decide which rows are kept."""
+    if settings.evict == "none" or not (settings.keep_best or settings.evict == "worst"):
+        return None
+    return unseen(settings, specs, "score", *["niche"] * bool(settings.keep_best))
 
 
 def missing_key(settings: Settings) -> InvalidInput:
@@ -255,10 +288,21 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
         raise InvalidInput(f"Field {settings.group_by!r} cannot be both the embedding and group_by.")
     if settings.embedding in (*reserved, settings.score or "", *(spec.name for spec in own)):
         raise InvalidInput(f"embedding={settings.embedding!r} names the score or a column that the store fills.")
-    vector_spec(settings.embedding, specs)
+    if settings.embedding is not None and vector_spec(settings.embedding, specs) is None:
+        vectors = [spec.name for spec in specs if len(spec.shape) == 1 and spec.dtype.startswith("float")]
+        if alike := difflib.get_close_matches(settings.embedding, vectors, 1, _ALIKE):
+            raise InvalidInput(
+                f"embedding={settings.embedding!r} looks like a misspelling of the field {alike[0]!r}, whose vectors "
+                "would get no codes. Drop the collection and correct the name or, if both are meant, declare fields=."
+            )
     for role in ("score", "embedding", "group_by") if settings.declared else ():
         if (name := getattr(settings, role)) is not None and not any(s.path == (name,) for s in specs):
             raise InvalidInput(f"{role}={name!r} is not one of the declared fields.")
+    kept = [names for names in (settings.names, settings.only) if names is not None]
+    for name in filter(None, (settings.score, settings.embedding, *(settings.niche or ()))):
+        never = settings.declared or any(not {name, name.partition(".")[0]} & set(names) for names in kept)
+        if never and not _has(specs, name):
+            raise InvalidInput(f"A setting names {name!r}, which is not one of the fields that are kept.")
 
 
 def check_updatable(kind: Kind, settings: Settings, paths: Iterable[Path]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +16,7 @@ from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rows.fields import Field, nest
 from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import unseen
 from replaydb._errors import InvalidInput
 from replaydb._handles import display
 from replaydb._handles.batch import Batch
@@ -220,13 +220,13 @@ class Collection:
         rows = Rows.unpack(drawn.rows)
         return Batch(rows.columns(), rows.ids.copy(), rows.absent, drawn)
 
-    def _warn_if_unseen(self, setting: str, batch: Batch, stacklevel: int = 3) -> None:
-        """A misspelt field would otherwise give empty answers for ever."""
-        if not len(batch) and (name := getattr(self._encoder.current().settings, setting)) not in batch and len(self):
-            fields = ", ".join(map(repr, batch))
-            warnings.warn(
-                f"{self.name!r} has {setting}={name!r}, but its rows have only {fields}.", stacklevel=stacklevel
-            )
+    def _checked_for(self, batch: Batch, *settings: str) -> Batch:
+        """A misspelt field in one of these settings would otherwise give empty answers for ever."""
+        if not len(batch):
+            self._encoder.refresh()
+            if (fault := unseen(self._encoder.settings, self._encoder.packer.layout.specs, *settings)) and len(self):
+                raise InvalidInput(f"{self.name!r} cannot answer. {fault}")
+        return batch
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} in {self._connection.address.location}>"

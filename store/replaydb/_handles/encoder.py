@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import numpy as np
-
 from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import embedding
+from replaydb._core.arrays import Array
 from replaydb._core.rows import packing
 from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Packer, Values
-from replaydb._core.settings import Kind, shown_fields
+from replaydb._core.settings import Kind, shown_fields, unseen_ranking
 from replaydb._errors import InvalidInput
 
 T = TypeVar("T")
@@ -46,6 +45,8 @@ class Encoder:
         self._kind = self._kind or description.kind
         self.packer = Packer.of(Layout.named(description.layout))
         self.version = self._connection.settings_version
+        limited = self.settings.budget or self.settings.capacity
+        self.may_refuse = bool(limited and unseen_ranking(self.settings, self.packer.layout.specs))  # rather than evict
 
     @property
     def shown_fields(self) -> list[Spec]:
@@ -78,10 +79,10 @@ class Encoder:
 
     def _pack_row(self, packer: Packer, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
         record, blobs = packer.pack_row(values)
-        fixed = packer.layout.fixed_bytes
-        if self.settings.embedding is not None:
-            fixed = self._check_embeddings(Rows.unpack(Packed(packer.layout.key, bytes(8), record, blobs)))
-        self._check_size(fixed + sum([len(blob[0]) for blob in blobs]))
+        if self.settings.embedding is None and not packer.layout.late:
+            self._check_size(packer.layout.fixed_bytes + sum([len(blob[0]) for blob in blobs]))
+        else:
+            self._check_rows(Rows.unpack(Packed(packer.layout.key, bytes(8), record, blobs)))
         return packer.layout, record, blobs
 
     def columns(
@@ -92,12 +93,9 @@ class Encoder:
 
         def pack(packer: Packer) -> Rows:
             packer = Packer.of(packer.layout.only(columns)) if patch else packer
-            fixed = packer.layout.fixed_bytes
-            _check_batch(count * fixed)
+            _check_batch(count * packer.layout.most_bytes)
             rows = packer.pack_columns(columns, count)
-            variable = rows.variable_bytes() if rows.blobs else np.zeros(1, np.int64)
-            self._check_size(self._check_embeddings(rows) + int(variable.max(initial=0)))
-            _check_batch(count * fixed + int(variable.sum()))
+            _check_batch(int(self._check_rows(rows).sum()))
             return rows
 
         return self._packed(pack, lambda: learn(self._telling(columns)))
@@ -114,12 +112,16 @@ class Encoder:
             self._define(offered)
         return packed if grown.key == self.packer.layout.key else self._packed(pack, learn)
 
-    def _check_embeddings(self, rows: Rows) -> int:
-        """Returns what the fixed-size fields of one row cost once its embedding is encoded."""
-        settings = self.settings
-        if settings.embedding is not None:
-            embedding.check_vectors(settings.embedding, rows)
-        return embedding.stored_layout(rows.layout, settings.embedding, settings.bits, settings.keep_exact).fixed_bytes
+    def _check_rows(self, rows: Rows) -> Array:
+        """Returns what each row costs once its embedding is encoded."""
+        settings, name = self.settings, self.settings.embedding
+        sizes: Array = rows.variable_bytes() + rows.layout.fixed_bytes
+        if name is not None and (vector := embedding.vector_spec(name, rows.layout.specs)):
+            embedding.check_vectors(name, rows)
+            stored = embedding.stored_layout(rows.layout, name, settings.bits, settings.keep_exact)
+            sizes += (stored.most_bytes - rows.layout.most_bytes) * (~rows.absent(vector.path) if vector.late else 1)
+        self._check_size(int(sizes.max(initial=0)))
+        return sizes
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > MAX_ROW_BYTES:

@@ -32,7 +32,7 @@ class Similarity:
 
     def __init__(self, table: Collection) -> None:
         self._name, self._connection, self._encoder = table.name, table._connection, table._encoder
-        self._batch, self._warn_if_unseen = table._batch, table._warn_if_unseen
+        self._batch, self._checked_for = table._batch, table._checked_for
 
     def nearest(
         self,
@@ -90,7 +90,7 @@ class Similarity:
             picks = diverse.diverse_top_k(scores, rows.stored(vector), k, diversity)
         picked = rows.take(picks).pack()
         self._connection.call(p.Get(self._name, picked.ids, skip_missing=True))  # only the picks count as used
-        return self._batch(p.Drawn(picked))
+        return self._checked_for(self._batch(p.Drawn(picked)), "score", "embedding")
 
     def _neighbours(
         self, vectors: Array, count: int, metric: Metric, filter: p.Filter | None, compressed: bool, least: float | None
@@ -107,7 +107,7 @@ class Similarity:
                 batch.compressed = np.frombuffer(found.compressed, bool)[start:stop].copy()
                 batches.append(batch)
         if batches:
-            self._warn_if_unseen("embedding", batches[0], stacklevel=5)
+            self._checked_for(batches[0], "embedding")
         return batches
 
 

@@ -78,7 +78,8 @@ class Store:
 
         Args:
             budget, capacity: The limit in bytes, or as text such as "2GiB", and the limit in rows. None at first.
-            evict: Which rows go first at a limit: "lru" (at first), "fifo" or "worst". With "none", writers wait.
+            evict: Which rows go first at a limit: "lru" (at first), "fifo" or "worst". With "none", writers wait,
+                and a buffer with `group_by` has that at first.
             score, goal: The field that ranks the rows, and whether "max" (at first) or "min" is best.
             keep_best: How many of the best rows are evicted last. It is 0 at first.
             niche: A field, or a list of fields, within each value of which `keep_best` holds.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from replaydb import _protocol as p
@@ -73,14 +72,13 @@ class Table(Collection):
             params: The values of the `?` in `by` and then in `where`.
 
         Raises:
-            InvalidInput: If a buffer has no setting `score`, and `by` is not given.
+            InvalidInput: If `by` is not given, and a buffer has no setting `score` or its rows never had that field.
         """
         if by is not None:
             count, filter = arguments.whole("k", k), _filter_beside_expression(where, params)
             return self._batch(self._connection.call(p.TopBy(self.name, count, expression("by", by), filter)))
         batch = self._batch(self._connection.call(p.TopK(self.name, arguments.whole("k", k), filter_of(where, params))))
-        self._warn_if_unseen("score", batch)
-        return batch
+        return self._checked_for(batch, "score")
 
     def elites(self, k: int = 1) -> Batch:
         """The best `k` rows held of each niche, best first, with the niches in the order of their best rows.
@@ -91,13 +89,10 @@ class Table(Collection):
         ['c', 'a']
 
         Raises:
-            InvalidInput: If the collection has no setting `niche`.
+            InvalidInput: If the collection has no setting `niche`, or its rows never had those fields.
         """
         batch = self._batch(self._connection.call(p.Elites(self.name, arguments.whole("k", k))))
-        if k and not len(batch) and len(self):  # a misspelt field would otherwise give empty answers for ever
-            niche = self._encoder.current().settings.niche
-            warnings.warn(f"{self.name!r} has niche={niche!r}, but no scored row has these fields.", stacklevel=2)
-        return batch
+        return self._checked_for(batch, "score", "niche")
 
     def to_dict(self) -> dict[str, Any]:
         """All rows as a dict of columns, in order of arrival, with gaps as in a `Batch`. It does not count as use.

@@ -63,7 +63,8 @@ class Catalog:
             stored = self.describe(request.name)
             if stored.kind != request.kind:
                 group.first.call(replace(request, settings={}))  # for its refusal
-        wanted = settings_rules.changed(request.kind, stored.settings if stored else None, request.settings)
+        specs = Layout.named(stored.layout).specs if stored else ()
+        wanted = settings_rules.changed(request.kind, stored.settings if stored else None, request.settings, specs)
         if stored and wanted == stored.settings and request.fields is None:
             return stored
         parts = [self.share(request, number) for number in range(group.count)]
@@ -111,8 +112,8 @@ class Catalog:
         known = self._known.get(name)
         if not known or (budget := known[1].settings.budget) is None or not len(rows):
             return
-        size, count = Layout.named(rows.layout).fixed_bytes, self._group.count
-        size += int(Rows.unpack(rows).variable_bytes().max()) if rows.blobs else 0
+        layout, count = Layout.named(rows.layout), self._group.count
+        size = layout.fixed_bytes + (int(Rows.unpack(rows).variable_bytes().max()) if layout.sizes_vary else 0)
         if size > budget // count:
             budget = self.describe(name).settings.budget  # another process may have raised it
         if budget is not None and size > budget // count:

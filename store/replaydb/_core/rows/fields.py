@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -48,6 +48,8 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int | None, ...] = ()
     compress: bool = False
     widens: bool = False  # learned from a Python int, so a later float may turn it into float64
+    # A field that came after the others costs only the rows that have it. It lies in their record, or apart from it.
+    late: Literal["inside", "apart"] | None = None
 
     @property
     def name(self) -> str:
@@ -69,7 +71,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     @property
     def variable(self) -> bool:
         """Whether values differ in size, and so are held as byte strings outside the fixed record."""
-        return self.compress or not self.numeric or self.ragged
+        return self.compress or not self.numeric or self.ragged or self.late == "apart"
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -182,5 +184,5 @@ def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
         old = merged.setdefault(spec.path, spec)
         alike = (len(old.shape), old.shape[1:]) == (len(spec.shape), spec.shape[1:])
         if old.widens and spec.dtype.startswith("float") and alike:
-            merged[spec.path] = Spec(old.path, "float64", old.shape)
+            merged[spec.path] = msgspec.structs.replace(old, dtype="float64", widens=False)
     return tuple(merged.values())

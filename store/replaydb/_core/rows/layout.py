@@ -39,7 +39,10 @@ class Layout:
         self.dtype = np.dtype([*fixed, ("absent", "?", (len(self.specs),))])
         self.width = self.dtype.itemsize
         self.flags_at = self.width - len(self.specs)
-        self.fixed_bytes = self.flags_at + ROW_OVERHEAD
+        self.late = {n: spec.nbytes for n, spec in enumerate(self.specs) if spec.late and not spec.variable}
+        self.most_bytes = self.flags_at + ROW_OVERHEAD  # of a row with every field, not counting variable ones
+        self.sizes_vary = bool(self.variable or self.late)
+        self.fixed_bytes = self.most_bytes - sum(self.late.values())  # what every row is charged
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -173,9 +176,15 @@ class Rows:
         return columns
 
     def variable_bytes(self) -> Array:
+        """What each row is charged beyond the layout's `fixed_bytes`."""
         if len(self.ids) == 1:
-            return np.array([sum([len(blob[0]) for blob in self.blobs])], np.int64)
+            size = sum([len(blob[0]) for blob in self.blobs])
+            for number, nbytes in self.layout.late.items():
+                size += 0 if self.records.item(0, self.layout.flags_at + number) else nbytes
+            return np.array([size], np.int64)
         sizes = np.zeros(len(self), np.int64)
+        for number, nbytes in self.layout.late.items():
+            sizes += nbytes * (self.records[:, self.layout.flags_at + number] == 0)
         for blob in self.blobs:
             sizes += np.fromiter(map(len, blob), np.int64, len(blob))
         return sizes
@@ -189,12 +198,16 @@ class Rows:
             if spec.path not in layout.number:
                 continue
             target, values = layout.specs[layout.number[spec.path]], self.stored(spec.path)
-            if target.ragged and spec.shape and spec.shape[1:] == target.shape[1:] and target != spec:
+            stretches = target.ragged and spec.shape and spec.shape[1:] == target.shape[1:]
+            moves_apart = target.late == "apart" and spec.shape == target.shape
+            if (stretches or moves_apart) and target != spec:
                 encode, absent = cells.encoder(msgspec.structs.replace(target, widens=False)), self.absent(spec.path)
                 arrays = _decoded(spec, values) if spec.variable else values
                 encoded = [b"" if gap else encode(array) for array, gap in zip(arrays, absent, strict=True)]
                 rows.assign(spec.path, objects(encoded), absent)
                 continue
+            if spec.late == "apart" and not (target.variable or spec.compress):
+                spec, values = msgspec.structs.replace(spec, late=None), _decoded(spec, values)
             same_form = (target.shape, target.compress) == (spec.shape, spec.compress)
             if not same_form or (target.dtype != spec.dtype and (spec.variable or target.variable)):
                 raise InvalidInput(f"Field {spec.name!r} is {target.describe()}, not {spec.describe()}.")

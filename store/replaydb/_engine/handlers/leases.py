@@ -143,7 +143,8 @@ def lease_room(call: Call, request: p.LeaseRoom) -> p.Held | None:
         if limit := collection.limit_passed(promised_rows + request.count, promised_bytes + nbytes):
             unfinished = collection.members.unfinished_rows() if isinstance(collection, LiveGroups) else 0
             stuck = f", {unfinished:,} of them in unfinished groups" * bool(unfinished)
-            return p.Held(f"room: it never evicts, has {limit} and holds {len(collection):,} rows{stuck}")
+            advice = ". Take or delete some, raise the limit, or let it drop rows with evict='fifo'"
+            return p.Held(f"room: it never evicts, has {limit} and holds {len(collection):,} rows{stuck}{advice}")
         leases.grant(Lease(request.token, collection.entry.id, NO_POSITIONS, request.count, nbytes, call.client.holder))
         return None
 

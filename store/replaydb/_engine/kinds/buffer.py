@@ -9,6 +9,7 @@ from replaydb._core import score_keys
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import unseen, unseen_ranking
 from replaydb._engine.embeddings.field import EmbeddingField
 from replaydb._engine.embeddings.scan_columns import code_columns
 from replaydb._engine.kinds.staging import Staging
@@ -43,6 +44,8 @@ class LiveBuffer:
         self.priorities = Priorities(context, self.rows, self.settings.alpha, self.drawable)
         self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
         self.sampler = Sampler(context, self.rows, self.priorities, lone_rows=entry.kind != "episodes")
+        self._unseen = unseen_ranking(entry.settings, entry.specs) if entry.kind == "buffer" else None
+        self.may_evict = self.settings.evict != "none" and self._unseen is None
         self.sharing = Sharing(context, self.rows, self._forecast)
         if entry.kind != "episodes" and not self.settings.samples_per_insert:
             self.rows.cache.drawn_from = self.settings.min_size
@@ -68,8 +71,10 @@ class LiveBuffer:
         """The rows that are evicted last."""
         if not (self.best_rows and self.settings.keep_best):
             return None
-        if self.niches or self.settings.evict == "worst":  # under "worst" the best of all go last anyway
+        if self.niches and not unseen(self.settings, self.entry.specs, "niche"):
             return self.niches
+        if self.settings.evict == "worst":  # the best of all go last anyway
+            return None
         return KeptBest(self.rows, self.best_rows, self.settings.keep_best)
 
     def close(self) -> None:
@@ -136,11 +141,13 @@ class LiveBuffer:
         """`calls` says how the rows were grouped when the user gave them."""
         settings = self.settings
         ranked = settings.evict == "worst" or settings.keep_best or settings.objectives
-        order_matters = bool(ranked and settings.budget and rows.blobs)
+        order_matters = bool(ranked and settings.budget and self.rows.layout.sizes_vary)
         if self.embeddings:
             rows = self.embeddings.encoded(rows)
             if self.embeddings.compressed.limit:
-                order_matters = bool(ranked or rows.blobs)
+                order_matters = bool(ranked or rows.layout.sizes_vary)
+        if self._unseen:
+            self.check_room(len(rows), len(rows) * rows.layout.fixed_bytes + int(rows.variable_bytes().sum()))
         if len(calls) > 1 and order_matters and self._would_evict(rows):
             # Only here could batching change who is evicted, which would make a run depend on timing.
             for start, stop in pairwise(np.cumsum([0, *calls]).tolist()):
@@ -179,16 +186,22 @@ class LiveBuffer:
         return None
 
     def check_room(self, rows: int = 0, nbytes: int = 0) -> None:
-        """Under evict="none", refuse a change that cannot wait for room as `add` does."""
-        if self.settings.evict == "none" and (limit := self.limit_passed(rows, nbytes)):
-            raise InvalidInput(
-                f"With this change {self.entry.name!r} would exceed {limit}, and it never evicts. Nothing was changed. "
-                "Raise the limit, or take or delete some rows first."
-            )
+        """Under evict="none", refuse a change that cannot wait for room as `add` does.
+
+        So too where victims would be chosen by a field that no row has had, as when its name is misspelt.
+        """
+        if self.may_evict or not (limit := self.limit_passed(rows, nbytes)):
+            return
+        exceeds = f"Nothing was changed: {self.entry.name!r} would exceed {limit}"
+        if self._unseen:
+            raise InvalidInput(f"{exceeds}, and cannot tell which rows to keep. {self._unseen}")
+        raise InvalidInput(f"{exceeds}, and it never evicts. Raise the limit, or take or delete some rows first.")
 
     def apply_limits(self, shrink: bool) -> None:
         """After a change of settings. Only with `shrink` may that cost anything that is held."""
         if shrink:
+            if self._unseen:
+                self.check_room()
             self.pools.trim()
             self._evict_excess()
             self.enforce_limits()
@@ -232,7 +245,7 @@ class LiveBuffer:
                 self.pools.drop_oldest(excess)
                 continue
             victims = self.victims.pop(min(spare or 1, -(-excess * len(rows) // rows.nbytes)))
-            if len(victims) > 1 and rows.layout.variable:
+            if len(victims) > 1 and rows.layout.sizes_vary:
                 needed = int(rows.sizes(victims).cumsum().searchsorted(excess)) + 1
                 self.victims.give_back(victims[needed:])
                 victims = victims[:needed]
@@ -243,6 +256,8 @@ class LiveBuffer:
         settings, room = self.settings, 2**31
         if settings.capacity is not None:
             room = settings.capacity - len(self)
+        if settings.budget is not None and self.rows.layout.sizes_vary:
+            return 0, NO_POSITIONS
         if settings.budget is not None:
             room = min(room, (settings.budget - self.nbytes) // self.rows.layout.fixed_bytes)
         if room >= count or settings.keep_best or not isinstance(self.victims, EvictionOrder):

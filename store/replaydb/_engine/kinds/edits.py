@@ -29,18 +29,18 @@ class Edit:
     def growth(self) -> Array:
         """How many bytes each row gains."""
         growth, step = self.patch.variable_bytes(), self.rowset.chunk_rows()
-        for start in range(0, len(growth) if self.patch.blobs else 0, step):
+        for start in range(0, len(growth) if self.patch.layout.sizes_vary else 0, step):
             old = self.rowset.read(self.positions[start : start + step], unlock=False)
             growth[start : start + step] -= old.conformed(self.patch.layout).variable_bytes()
         return growth
 
     def check_size(self, budget: int | None) -> None:
-        if not self.patch.blobs:
+        if not self.patch.layout.sizes_vary:
             return
         limit, sizes = min(budget or MAX_ROW_BYTES, MAX_ROW_BYTES), self.rowset.sizes(self.positions)
         may_exceed = (sizes + self.patch.variable_bytes()).max(initial=0) > limit  # which needs no read
         if may_exceed and (largest := (sizes + self.growth()).max()) > limit:
-            names = " and ".join(repr(spec.name) for spec in self.patch.layout.specs if spec.variable)
+            names = " and ".join(repr(spec.name) for spec in self.patch.layout.specs if spec.variable or spec.late)
             bound = "the whole budget" if limit == budget else "the limit"
             raise InvalidInput(
                 f"The new {names} would make a row of {largest:,} bytes, which is larger than {bound}, "
@@ -77,7 +77,7 @@ class Editor(Generic[C]):
         collection, settings = self._collection, self._collection.settings
         for edit in edits:
             edit.check_size(settings.budget)
-        if settings.evict == "none" and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
+        if not collection.may_evict and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
             collection.check_room(0, growth)
         for edit in edits:
             edit.rowset.update(edit.positions, edit.patch)

@@ -26,7 +26,9 @@ class IndexColumn:
     dtype: type[np.generic]
 
 
-VARIABLE_BYTES = IndexColumn(np.int32)  # the size of a row's text, bytes and other variable values
+VARIABLE_BYTES = IndexColumn(
+    np.int32
+)  # the size of a row's text, bytes and other values that only some rows are charged for
 PRIORITY = IndexColumn(np.float64)  # there once any priority has been set
 MERIT = IndexColumn(np.int64)  # the score as a key that sorts best first: see score_keys.py
 

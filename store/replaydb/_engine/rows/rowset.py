@@ -77,7 +77,7 @@ class RowSet:
         self.place = Place(table.name, table.collection, table.part)
         self.recency = PackedLog(context.committer, self.place, self.index, "tick")
         self._columns = tuple((column.name, column.form) for column in table.columns)
-        if self.layout.variable:
+        if self.layout.sizes_vary:
             self.index.add_column(VARIABLE_BYTES)
         for rule in derived:
             self.index.add_column(rule.column, rule.shape)
@@ -121,14 +121,14 @@ class RowSet:
             self.index[rule.column][where] = rule.compute(rows)
 
     def sizes(self, positions: Array) -> Array:
-        if not self.layout.variable:
+        if not self.layout.sizes_vary:
             return np.full(len(positions), self.layout.fixed_bytes)
         sizes: Array = self.index[VARIABLE_BYTES][positions].astype(np.int64) + self.layout.fixed_bytes
         return sizes
 
     def size_of(self, where: slice | Array) -> int:
         count = where.stop - where.start if isinstance(where, slice) else len(where)
-        if not self.layout.variable:
+        if not self.layout.sizes_vary:
             return count * self.layout.fixed_bytes
         sizes = self.index[VARIABLE_BYTES][where]
         return count * self.layout.fixed_bytes + int(sizes.item() if count == 1 else sizes.sum(dtype=np.int64))
@@ -197,7 +197,7 @@ class RowSet:
         if not any(form in ("array", "list") for _, form in columns):  # for these DuckDB writes the whole row anew
             nbytes = len(patch) * patch.layout.fixed_bytes + int(patch.variable_bytes().sum())
         seqs = self.index.seq[positions].astype(np.int64).tobytes()
-        sizes = self.index[VARIABLE_BYTES][positions].astype(np.int64).tobytes() if patch.blobs else b""
+        sizes = self.index[VARIABLE_BYTES][positions].astype(np.int64).tobytes() if patch.layout.sizes_vary else b""
         self._committer.record(RowsUpdated(self.place, columns, seqs, patch.pack(), sizes), nbytes)
         self._committer.pending.freed_bytes += nbytes
 
@@ -205,7 +205,7 @@ class RowSet:
         """Bring the index up to date from the patch alone, if that is possible, so that no row need be fetched."""
         paths = patch.layout.number.keys()
         rules = [rule for rule in self._derived if not paths.isdisjoint(rule.needs)]
-        if patch.blobs or not all(paths >= set(rule.needs) for rule in rules):
+        if patch.layout.sizes_vary or not all(paths >= set(rule.needs) for rule in rules):
             return False
         for rule in rules:
             self.index[rule.column][positions] = rule.compute(patch)
@@ -228,7 +228,7 @@ class RowSet:
 
     def _hold(self, where: slice | Array, rows: Rows) -> int:
         """Enter these values in the index and the cache. Returns the bytes that the rows take."""
-        if rows.blobs:
+        if self.layout.sizes_vary:
             self.index[VARIABLE_BYTES][where] = rows.variable_bytes()
         self._derive(where, rows)
         nbytes = self.size_of(where)
@@ -260,8 +260,8 @@ class RowSet:
         self.cache.forget_forecast()
 
     def check_size(self, positions: Array) -> None:
-        if len(positions) * self.layout.fixed_bytes > MAX_BATCH_BYTES or (
-            self.layout.variable and self.size_of(positions) > MAX_BATCH_BYTES
+        if len(positions) * self.layout.most_bytes > MAX_BATCH_BYTES or (
+            self.layout.sizes_vary and self.size_of(positions) > MAX_BATCH_BYTES
         ):
             raise InvalidInput(f"One call returns at most {MAX_BATCH_BYTES >> 30} GiB of rows. Ask for fewer.")
 

@@ -1,6 +1,7 @@
 """How each field is held in a DuckDB column, and the conversions through Arrow."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -47,7 +48,7 @@ class Column:
             return "list"
         if spec.nbytes > _LARGEST_ARRAY_BYTES:
             return "blob" if spec.dtype == "uint8" else "list"
-        return "list" if shared else "array"  # a NULL array takes its full size in other searches' rows
+        return "list" if shared or spec.variable else "array"  # a NULL array takes its full size
 
     @staticmethod
     def free(spec: Spec, shared: bool, taken: set[str]) -> "Column":
@@ -76,7 +77,9 @@ class Column:
         return f"list_transform({column}, lambda bits: _replaydb.half(bits))"
 
     def stored_size(self) -> str:
-        """The SQL that recounts a variable field's bytes."""
+        """The SQL that recounts what a variable or late field adds to a row."""
+        if not self.spec.variable:
+            return f"if({self.name} IS NULL, 0, {self.spec.nbytes})"
         if self.form == "list":
             return f"coalesce(len({self.name}), 0) * {np.dtype(self.spec.dtype).itemsize}"
         return f"coalesce({'strlen' if self.form == 'text' else 'octet_length'}({self.name}), 0)"
@@ -123,6 +126,11 @@ class Column:
         target = rows.stored(spec.path)
         target[present] = values.reshape(len(array), *target.shape[1:])
         rows.records[present, rows.layout.flags_at + rows.layout.number[spec.path]] = 0
+
+
+def variable_size(columns: Iterable[Column]) -> str:
+    """The SQL that recounts a row's `variable_bytes`. A column's name may be any expression."""
+    return " + ".join([column.stored_size() for column in columns if column.spec.variable or column.spec.late] or ["0"])
 
 
 def _numbers(values: Array, validity: Any = None) -> Any:

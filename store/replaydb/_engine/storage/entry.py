@@ -64,4 +64,5 @@ class Entry:
     def codes_table(self) -> RowTable:
         """What evicted rows left behind. The entry must have a vector."""
         score = Column(Spec(("score",), "float64"), "score", "scalar")
-        return RowTable(name_of(schema.codes), self.id, CODES_PART, (score, self.stored_columns[-1]))
+        code = Column(Spec(CODE, "uint8", self.stored_layout.specs[-1].shape), "code", "blob")
+        return RowTable(name_of(schema.codes), self.id, CODES_PART, (score, code))

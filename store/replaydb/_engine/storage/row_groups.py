@@ -145,7 +145,7 @@ def _row_size(sharers: list[Entry]) -> str:
         collections[entry.stored_layout.fixed_bytes].append(str(entry.id))
     cases = " ".join(f"WHEN collection IN ({', '.join(ids)}) THEN {fixed}" for fixed, ids in collections.items())
     size = str(min(collections)) if len(collections) == 1 else f"CASE {cases} ELSE 0 END"
-    return size + " + variable_bytes" * any(entry.stored_layout.variable for entry in sharers)
+    return size + " + variable_bytes" * any(entry.stored_layout.sizes_vary for entry in sharers)
 
 
 def _is_wasteful(cursor: Cursor, table: str, size: str, stored: int) -> bool:

@@ -52,7 +52,8 @@ class Buffer(Table, Editable):
             timeout: The seconds to wait for a rate limit, or for room under evict="none".
 
         Raises:
-            InvalidInput: If a value does not fit its field, or the row alone is over the budget.
+            InvalidInput: If a value does not fit its field, the row alone is over the budget, or the buffer is
+                full and would rank its rows by a field that none has had.
             Timeout: If the wait takes too long. The row is not added.
         """
         priorities = None if priority is None else checked_priorities(priority, 1).tobytes()
@@ -60,7 +61,7 @@ class Buffer(Table, Editable):
         packer, settings = encoder.packer, encoder.settings
         layout = packer.layout
         blobs: list[list[bytes]] = []
-        plain = settings.embedding is None and (settings.budget is None or layout.fixed_bytes <= settings.budget)
+        plain = settings.embedding is None and (settings.budget is None or layout.most_bytes <= settings.budget)
         if not plain or (record := packer.pack_plain(row)) is None:
             if not (values := encoder.chosen(packing.values_of("row", row, layout.json_paths))):
                 raise InvalidInput(f"The row has no value for any field that {self.name!r} keeps.")
@@ -68,7 +69,7 @@ class Buffer(Table, Editable):
                 raise missing_key(settings)
             layout, record, blobs = encoder.row(values)
         row_id = connection.take_ids(1)
-        if settings.samples_per_insert or settings.evict == "none":
+        if settings.samples_per_insert or settings.evict == "none" or encoder.may_refuse:
             self._write(Packed(layout.key, row_id.to_bytes(8, "little"), record, blobs), priorities, timeout)
         else:
             connection.stage(self.name, layout.key, row_id.to_bytes(8, "little"), record, blobs, None, priorities)
@@ -101,10 +102,13 @@ class Buffer(Table, Editable):
         token = new_token() if settings.evict == "none" and (settings.budget or settings.capacity) else None
         try:
             if token:
-                room = (len(rows), sum(sum(map(len, column)) for column in rows.blobs))
+                room = (len(rows), int(Rows.unpack(rows).variable_bytes().sum()))
                 wait_for(self.name, timeout, lambda left: connection.call(p.LeaseRoom(self.name, token, *room, left)))
             self._admit(len(rows), timeout)
             connection.stage(self.name, rows.layout, rows.ids, rows.records, rows.blobs, None, priorities)
+            if self._encoder.may_refuse:
+                connection.flush()  # which raises now, and not in some later call
+                self._encoder.refresh()
             if token:
                 end_lease(connection, self.name, token)
         except BaseException:  # not `finally`, which Ctrl-C could cut short

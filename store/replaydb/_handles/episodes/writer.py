@@ -142,7 +142,7 @@ class EpisodeWriter:
         if fields is not None:
             values |= extra_fields(fields, self._encoder.json_paths)
         row = self._pack(values)
-        fits = self._encoder.settings.budget is None or row[0].fixed_bytes <= self._encoder.settings.budget
+        fits = self._encoder.settings.budget is None or row[0].most_bytes <= self._encoder.settings.budget
         self._plain = PlainStep.of(row[0]) if fits and self._stacking.depth == 1 else None
         self._plain_for = self._encoder.description
         return row, frames
@@ -150,7 +150,7 @@ class EpisodeWriter:
     def _pack(self, values: Values) -> _Row:
         encoder = self._encoder.current()
         layout, budget = encoder.packer.layout, encoder.settings.budget
-        if not layout.variable and (budget is None or layout.fixed_bytes <= budget):  # so no size needs checking
+        if not layout.variable and (budget is None or layout.most_bytes <= budget):  # so no size needs checking
             try:
                 return layout, *encoder.packer.pack_row(values)
             except cells.Outgrown:
