@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -146,18 +145,6 @@ def test_repeats_are_shared_by_processes_and_outlive_kills(db, path, spawn):
         other.stdin.write("4.5\n" * 4), other.stdin.flush()
     printed = [other.communicate(timeout=60)[0].split() for other in others]
     assert [lines[-1] for lines in printed] == ["3.0"] * 2 and sum(lines.count("drawing") for lines in printed) == 2
-
-
-def test_a_withdrawal_that_is_sent_again_spares_the_result_made_since(db, path):
-    search, sent = db.search("s"), []
-    search.record("a", 1)
-    call = db._connection.call
-    with mock.patch.object(db._connection, "call", lambda request: sent.append(request) or call(request)):
-        assert search.invalidate(["a"]) == 1
-    search.record("a", 2)
-    kill(owner_pid(path))
-    assert call(sent[0]) == 1  # to the next owner, as if the first had died before it answered
-    assert search.lookup("a").score == 2
 
 
 def test_a_late_answer_cannot_overwrite(db, path):

@@ -146,18 +146,19 @@ def test_duckdbs_damaged_log_is_repaired_with_a_copy_kept(path, damage):
         assert len(db.state) == n + 1  # which moves it on from the commit log
     db._connection.abort()
     kill(owner_pid(path))
-    path.with_name(path.name + ".commits").unlink()
+    commits = path.with_name(path.name + ".commits")
+    commits.write_bytes(commits.read_bytes()[:32])  # as if its room had been used again
     log, kept = bytearray(log_of(path).read_bytes()), 0 if damage == "first entry" else 3
     at = log.index(bytes([kept + 1]) * 500)
     log[at:] = {"zeroed": bytes(len(log) - at), "cut": b""}.get(damage, bytes([log[at] ^ 1]) + log[at + 1 :])
     log_of(path).write_bytes(log)
-    if damage != "cut":  # that is what a crash leaves, and needs no repair
-        before = contents(path.parent)
-        with pytest.raises(replaydb.BadFile, match="replaydb repair"):
-            replaydb.open(path, in_process=True)
-        assert contents(path.parent) == before
-        repair = replaydb.repair(path)
-        assert contents(repair.copy) == {name: before[name] for name in (path.name, log_of(path).name)}
+    before = contents(path.parent)
+    with pytest.raises(replaydb.BadFile, match="replaydb repair"):
+        replaydb.open(path, in_process=True)
+    assert contents(path.parent) == before
+    repair = replaydb.repair(path)
+    assert contents(repair.copy) == {name: before[name] for name in (path.name, path.name + ".wal", commits.name)}
+    if damage != "cut":  # only the commit log tells that this was no crash
         assert repair.kept_bytes + repair.dropped_bytes == len(log)
         assert repair.dropped_bytes >= len(log) - at
     assert replaydb.repair(path) == replaydb.Repair(None)

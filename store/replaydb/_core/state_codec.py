@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -21,10 +22,25 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 def encode_value(value: Any) -> bytes:
-    data = msgspec.msgpack.encode(_portable(value, 0))
-    if len(data) > MAX_VALUE_BYTES:
-        raise InvalidInput(f"A state value may take {MAX_VALUE_BYTES >> 20} MiB. Split it over several keys.")
+    _check_size(_least_bytes(value, 0))  # first, since encoding makes several copies
+    _check_size(len(data := msgspec.msgpack.encode(_portable(value))))
     return data
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_VALUE_BYTES:
+        raise InvalidInput(f"A state value may take {MAX_VALUE_BYTES >> 20} MiB. Split it over several keys.")
+
+
+def _least_bytes(value: Any, depth: int) -> int:
+    if depth > MAX_VALUE_DEPTH:
+        raise InvalidInput(f"The value nests more than {MAX_VALUE_DEPTH} deep, or contains itself.")
+    if not isinstance(value, list | tuple | Mapping):
+        return len(value) if isinstance(value, str | bytes) else value.nbytes if isinstance(value, np.ndarray) else 1
+    nbytes = 1
+    for item in chain(value, value.values()) if isinstance(value, Mapping) else value:
+        _check_size(nbytes := nbytes + _least_bytes(item, depth + 1))
+    return nbytes
 
 
 def decode_value(data: bytes | memoryview) -> Any:
@@ -45,9 +61,7 @@ def _as_json(value: Any) -> Any:
     return value.bit_generator.state if isinstance(value, np.random.Generator) else value.tolist()
 
 
-def _portable(value: Any, depth: int) -> Any:
-    if depth > MAX_VALUE_DEPTH:
-        raise InvalidInput(f"The value nests more than {MAX_VALUE_DEPTH} deep, or contains itself.")
+def _portable(value: Any) -> Any:
     if isinstance(value, str):
         return text("The value", value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -57,10 +71,10 @@ def _portable(value: Any, depth: int) -> Any:
     if isinstance(value, int):
         return int(value) if -(2**63) <= value < 2**64 else Ext(_BIG_INT, hex(value).encode())
     if isinstance(value, list | tuple):
-        items = [_portable(item, depth + 1) for item in value]
+        items = [_portable(item) for item in value]
         return items if isinstance(value, list) else Ext(_TUPLE, msgspec.msgpack.encode(items))
     if isinstance(value, Mapping):
-        return {_portable(key, depth + 1): _portable(item, depth + 1) for key, item in value.items()}
+        return {_portable(key): _portable(item) for key, item in value.items()}
     if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
         return Ext(_GENERATOR, encode_value(value.bit_generator.state))
     raise InvalidType(

@@ -29,7 +29,8 @@ class Stats(Message):
         evicted: The rows evicted over its whole life.
         compressed, codes_dropped: The evicted rows whose embedding's code is still held, and those whose is not.
         staged, staged_dropped: The rows that wait for `refresh`, and those that `pool_capacity` pushed out.
-        evaluated, ledger_bytes: The actions of a search that have a result, and the size of its record of them.
+        evaluated: The actions of a search that have a result.
+        ledger_bytes: The size of the record of every result, or of every episode, which is outside the budget.
         best: The best score among the results that stand, evicted or not.
         running, queued: The evaluations under way, and the actions in the queue.
         episodes: The episodes ever begun, less those deleted.

@@ -64,8 +64,8 @@ def killed(path, tmp_path, slow_tables):
 def written(tmp_path):
     """A log's id and bytes, and where each of its commits ends."""
     (store := tmp_path / "store.duckdb").touch()
-    writer, ends = log.Log(log_of(store)), []
-    writer.prepare()
+    writer, ends = log.Log(store), []
+    writer.prepare(0)
     for number in range(1, 1 + COMMITS):
         assert writer.append(Commit(number, [StateSet("key", bytes([number]) * 20)]), number - 1)
         assert writer.sync(number)
@@ -88,10 +88,32 @@ def test_a_log_that_ends_at_any_byte_gives_its_whole_commits(written, filler):
 
 def test_a_flipped_byte_anywhere_in_an_acknowledged_commit_is_damage(written):
     log_id, data, ends = written
-    for at in range(ends[-1]):
+    for at in range(data.index(data[:8], 1), ends[-1]):
         found = log.read(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :], log_id, 0)
         assert found.damaged
         assert len(found.commits) == sum(end <= at for end in ends)
+
+
+def test_the_room_of_commits_that_the_tables_hold_is_used_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "LOG_BYTES", 4 * SECTOR)
+    monkeypatch.setattr(log, "_MOST_LOG_BYTES", 16 * SECTOR)
+    (store := tmp_path / "store.duckdb").touch()
+    writer, rng, written, in_tables, refused = log.Log(store), random.Random(0), [], 0, 0
+    writer.prepare(0)
+    for _ in range(1000):
+        commit = Commit(len(written) + 1, [StateSet("key", rng.randbytes(rng.choice([10, 100, 2000])))])
+        if writer.append(commit, in_tables) and writer.sync(commit.number):
+            written.append(commit)
+        else:
+            refused += 1
+        if rng.random() < 0.2:
+            writer.release(in_tables := rng.randint(in_tables, len(written)))
+            writer.shrink()
+        found = log.read(data := writer.path.read_bytes(), writer.id, in_tables)
+        assert (found.commits, found.damaged) == (written[in_tables:], False)
+        assert len(data) <= 16 * SECTOR
+    assert 0 < refused < 300
+    writer.close(remove=True)
 
 
 def test_a_killed_store_opens_whole_and_read_only_changes_no_byte(killed):

@@ -104,6 +104,7 @@ def _number_encoder(spec: Spec) -> Callable[[Any], bytes]:
         if spec.ragged and array.shape == (0,):
             return b""
         check_shape(spec, array.shape)
+        _check_size(spec, array.size * dtype.itemsize)
         return fit(spec, array).tobytes()
 
     if shape or spec.dtype not in _STRUCT_CODES:
@@ -128,6 +129,8 @@ def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
     subject = f"Field {spec.name!r}"
 
     def encode(value: Any) -> bytes:
+        if isinstance(value, str | bytes | bytearray):
+            _check_size(spec, len(value))
         if spec.dtype == "text" and isinstance(value, str):
             return utf8(subject, value)
         if spec.dtype == "bytes" and isinstance(value, bytes | bytearray | memoryview):
@@ -135,6 +138,14 @@ def _string_encoder(spec: Spec) -> Callable[[Any], bytes]:
         raise InvalidType(f"{subject} holds {spec.dtype}; got {brief(value)}.")
 
     return encode
+
+
+def _check_size(spec: Spec, nbytes: int) -> None:
+    """Before the value is copied, for which there may be no memory."""
+    if nbytes > MAX_ROW_BYTES:
+        raise InvalidInput(
+            f"Field {spec.name!r} has {nbytes:,} bytes, which is larger than the limit of {MAX_ROW_BYTES >> 20} MiB."
+        )
 
 
 def decode(spec: Spec, data: bytes) -> Any:

@@ -46,6 +46,7 @@ class RowsWritten(Change):
     tick: int
     time: int
     priority: float
+    groups: bytes = b""  # int64, in a buffer with groups
 
 
 class RowsAppended(RowsWritten):

@@ -17,7 +17,7 @@ from replaydb._engine.commit.updates import write_updates
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
-from replaydb._engine.storage.row_table import RowTable, scope_of
+from replaydb._engine.storage.row_table import GROUP_COLUMN, RowTable, scope_of
 from replaydb._engine.storage.views import study as study_view
 
 
@@ -113,6 +113,8 @@ def _write_rows(cursor: Cursor, place: c.Place, written: list[c.RowsWritten], re
         keep = keep[~np.isin(seqs[keep], from_bytes(b"".join(removed), "int64"))]
     counts = [len(change.rows) for change in written]
     system = {name: np.repeat([getattr(w, name) for w in written], counts) for name in ("tick", "time", "priority")}
+    if written[0].groups:
+        system[GROUP_COLUMN] = from_bytes(b"".join(change.groups for change in written), "int64")
     _table_of(written[0]).insert(cursor, joined_rows(written), {"seq": seqs, **system}, keep)
 
 

@@ -81,7 +81,8 @@ def set_priorities(call: Call, write: p.SetPriorities) -> int:
 def refresh(call: Call, request: p.Refresh) -> int:
     def publish() -> int:
         collection = call.store.registry.get(request.name)
-        count = collection.pools.publish(collection.append)
+        count = len(collection.pools)
+        collection.publish()
         collection.check_room()
         collection.rate_limit.inserted(count)
         return count

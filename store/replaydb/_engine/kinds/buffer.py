@@ -127,6 +127,10 @@ class LiveBuffer:
 
     def conformed(self, rows: Rows) -> Rows:
         if rows.layout is not self.layout:
+            # Their writer may know fields that have gone since, which is no matter if these rows do without them.
+            changed = set(rows.layout.specs) - set(self.layout.specs)
+            if gone := {spec.path for spec in changed if rows.absent(spec.path).all()}:
+                rows = rows.conformed(rows.layout.only(rows.layout.number.keys() - gone))
             self.check_known(rows)
         return rows.conformed(self.layout)
 
@@ -153,11 +157,14 @@ class LiveBuffer:
             for start, stop in pairwise(np.cumsum([0, *calls]).tolist()):
                 self.append(rows.between(start, stop))
         elif len(rows):
-            span = self.rows.append(rows)
-            if settings.budget and self.rows.size_of(span) > settings.budget:
-                self.evict_oversized(np.arange(span.start, span.stop))
-            self.enforce_limits()
-            self.context.announce()
+            self._insert(rows)
+
+    def _insert(self, rows: Rows, groups: Array | None = None) -> None:
+        span, budget = self.rows.append(rows, groups), self.settings.budget
+        if budget and self.rows.size_of(span) > budget:
+            self.evict_oversized(np.arange(span.start, span.stop))
+        self.enforce_limits()
+        self.context.announce()
 
     def _would_evict(self, rows: Rows) -> bool:
         nbytes = self.nbytes + len(rows) * rows.layout.fixed_bytes + int(rows.variable_bytes().sum())
@@ -173,9 +180,18 @@ class LiveBuffer:
     def stage(self, pool: str, rows: Rows) -> None:
         rows = self.encoded(rows)
         self.check_room(0, len(rows) * rows.layout.fixed_bytes + int(rows.variable_bytes().sum()))
-        self.pools.stage(pool, rows)
+        self.pools.stage(pool, rows, self._staged_groups(rows))
         self.rows.cache.forget_forecast()
         self.enforce_limits()
+
+    def _staged_groups(self, rows: Rows) -> Array | None:
+        return None
+
+    def publish(self) -> None:
+        """Hand every staged row over. It must run in the committer's exclusive section."""
+        for pool in self.pools.rowsets():
+            for rows, _ in self.pools.drained(pool):
+                self.append(rows)
 
     def limit_passed(self, rows: int, nbytes: int) -> str | None:
         """The limit, in words, that so many more rows and bytes would exceed."""

@@ -12,6 +12,8 @@ from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 
+RECORD_BYTES = 160  # what an episode's record takes in the file, with its stream and its worker
+
 
 def holder_of(episode: EpisodeSaved) -> Holder:
     return Holder(episode.client, episode.worker, episode.process)

@@ -1,14 +1,15 @@
 """Staged rows: durable and within the budget, but unseen until they are published."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from replaydb._core.arguments import label
+from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.eviction_log import EvictionLog
-from replaydb._engine.rows.rowset import RowSet
+from replaydb._engine.rows.rowset import Derived, RowSet
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
@@ -21,6 +22,7 @@ _ORDER = {_PREFIX + "reinforce": -1, _PREFIX + "new": 1}  # other pools are publ
 class Staging:
     def __init__(self, context: Context, entry: Entry) -> None:
         self._context, self._entry = context, entry
+        self.derived: Sequence[Derived] = ()
         self._pools: dict[str, tuple[RowSet, EvictionLog]] = {}
 
     def load(self, cursor: Cursor) -> None:
@@ -54,11 +56,11 @@ class Staging:
 
     def _pool(self, part: str) -> tuple[RowSet, EvictionLog]:
         if part not in self._pools:
-            rowset = RowSet(self._context, self._entry.table(part))
+            rowset = RowSet(self._context, self._entry.table(part), self.derived)
             self._pools[part] = rowset, EvictionLog(self._context.committer, rowset)
         return self._pools[part]
 
-    def stage(self, pool: str, rows: Rows) -> None:
+    def stage(self, pool: str, rows: Rows, groups: Array | None) -> None:
         rowset, _ = self._pool(_PREFIX + label("pool", pool))
         budget, capacity = self._entry.settings.budget, self._entry.settings.pool_capacity
         excess = 0 if capacity is None else max(0, len(rowset) + len(rows) - capacity)
@@ -70,7 +72,7 @@ class Staging:
                 "themselves, so these were not staged. Call refresh(), raise the budget or set pool_capacity."
             )
         if len(rows):
-            rowset.append(rows)
+            rowset.append(rows, groups)
         self.trim()
 
     def trim(self) -> None:
@@ -86,14 +88,11 @@ class Staging:
         positions = rowset.index.live()
         log.evict(positions[: int(rowset.sizes(positions).cumsum().searchsorted(nbytes)) + 1])
 
-    def publish(self, append: Callable[[Rows], None]) -> int:
-        """Hand every staged row over, a piece at a time. It must run in the committer's exclusive section."""
-        count = len(self)
-        for rowset in self.rowsets():
-            while len(rowset):
-                positions = rowset.index.nth(np.arange(min(len(rowset), rowset.chunk_rows())))
-                rows = rowset.read(positions, admit=False)
-                rowset.remove(positions)
-                append(rows)
-                self._context.committer.spill()
-        return count
+    def drained(self, rowset: RowSet) -> Iterator[tuple[Rows, Array]]:
+        """Take a pool's rows out, a piece at a time, with their positions. It needs the exclusive section."""
+        while len(rowset):
+            positions = rowset.index.nth(np.arange(min(len(rowset), rowset.chunk_rows())))
+            rows = rowset.read(positions, admit=False)
+            rowset.remove(positions)
+            yield rows, positions
+            self._context.committer.spill()

@@ -9,6 +9,7 @@ import numpy as np
 from replaydb._core.codes.fits.learner import ARRAY_PREFIX
 from replaydb._core.sql_text import quote
 from replaydb._engine.embeddings.stored_codec import read_codec
+from replaydb._engine.kinds.episode_log import RECORD_BYTES
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.study import totals as study_totals
 from replaydb._engine.storage import schema
@@ -90,7 +91,7 @@ class Recount:
             staged=sum(pool.count for pool in pools),
             staged_dropped=sum(count for part, count in evicted.items() if part and part.startswith("pool:")),
             evaluated=evaluated,
-            ledger_bytes=self._ledger_bytes[entry.id][None],
+            ledger_bytes=self._ledger_bytes[entry.id][None] + self._episodes[entry.id][None] * RECORD_BYTES,
             best=highest if settings.goal == "max" else lowest,
             running=self._running[entry.id][None],
             queued=self._queued[entry.id][None],

@@ -186,13 +186,14 @@ class Restorer:
             if entry.id != old.id:
                 self._run(f"UPDATE {entry.table_name} SET collection = {entry.id}")
         catalog.save(cursor, entry, entry.settings, entry.specs)
-        if entry.kind == "search":
+        if entry.shared and entry.kind != "study":
             self._copy_rows(entry.table_name, old, f"{entry.id} AS collection")
+        if entry.kind == "search":
             self._copy_rows(history.TABLE, old, f"{entry.id} AS collection, seq + {shift} AS seq")
         return entry
 
     def _copy_rows(self, target: str, old: Entry, changed: str) -> None:
-        """Into a table that searches share. It and the backup's may each have more columns, which are others'."""
+        """Into a table that collections share. It and the backup's may each have more columns, which are others'."""
         source, duck = f"{self._backup.alias}.{target}", self._cursor.duck
         shared = set(duck.sql(f"FROM {source}").columns) & set(duck.sql(f"FROM {target}").columns)
         rows = f"SELECT {', '.join(map(quote, sorted(shared)))} FROM {source} WHERE collection = {old.id}"

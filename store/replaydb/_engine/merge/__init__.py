@@ -32,6 +32,7 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
             ) as duck:
                 totals = _fill(Cursor(duck), files, partial, first_state)
                 duck.execute(f"CHECKPOINT {store_file.ALIAS}")
+            _platform.share_like(min(paths, key=lambda path: (path.stat().st_mode & 0o077).bit_count()), draft)
             _platform.sync(draft)
             store_file.replace(draft, out)
     except duckdb.Error as error:

@@ -15,6 +15,7 @@ from replaydb._engine.merge.studies import copy_study
 from replaydb._engine.storage import catalog, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
+from replaydb._engine.storage.row_table import GROUP_COLUMN
 from replaydb._engine.storage.views import history
 
 _PRIORITIES = "temp.main.merged_priorities"  # source, seq, priority: the log may be ahead of the rows
@@ -136,18 +137,14 @@ class Copier:
             episode = part.entry.columns[0].name
             values[target.columns[0].name] = f"{episode} + {part.source.id_offset}"
             place = f"max({place}) OVER (PARTITION BY {episode} ORDER BY seq)"
-        unfinished = "false"
-        if target.settings.group_by is not None and (key := theirs.get((target.settings.group_by,))):
-            # Groups follow from the order of the rows, so an unfinished one must not come before another store's.
-            same, size = f"PARTITION BY part, {key}", target.settings.group_size
-            unfinished = f"row_number() OVER ({same} ORDER BY seq) > count(*) OVER ({same}) // {size} * {size}"
+        if target.has_groups:
+            values[GROUP_COLUMN] = f"if({GROUP_COLUMN} = 0, 0, {GROUP_COLUMN} + {part.source.id_offset})"
         fields = "".join(f", {value} AS {name}" for name, value in values.items())
-        order = f"{place} AS place, {unfinished} AS unfinished"
-        return f"part, seq, id, time, priority, variable_bytes, {order}{fields} FROM {part.rows}"
+        return f"part, seq, id, time, priority, variable_bytes, {place} AS place{fields} FROM {part.rows}"
 
     def _rows(self) -> None:
         entry, recent = self._entry, "t.part IS NOT DISTINCT FROM 'recent'"
-        order = f"if({recent}, t.time, 0), unfinished, store, place, t.seq"
+        order = f"if({recent}, t.time, 0), store, place, t.seq"
         values = {
             "collection": str(entry.id),
             "part": "t.part",
@@ -158,6 +155,8 @@ class Copier:
             "priority": "coalesce(p.priority, t.priority)",
             "variable_bytes": "variable_bytes",
         } | {column.name: f"t.{column.name}" for column in entry.stored_columns}
+        if entry.has_groups:
+            values[GROUP_COLUMN] = f"t.{GROUP_COLUMN}"
         rows = f"({self._union(self._stored)}) t"
         if entry.kind == "search":
             score = entry.columns[1].name

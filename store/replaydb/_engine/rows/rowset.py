@@ -20,15 +20,19 @@ from replaydb._engine.commit.changes import (
 from replaydb._engine.rows import fetching
 from replaydb._engine.rows.cache import Cache
 from replaydb._engine.rows.context import Context, Stale
-from replaydb._engine.rows.index import PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
+from replaydb._engine.rows.index import GROUP, PRIORITY, UNCACHED, VARIABLE_BYTES, Index, IndexColumn
 from replaydb._engine.rows.packed_log import PackedLog
 from replaydb._engine.storage import row_groups
 from replaydb._engine.storage.cursor import Cursor
-from replaydb._engine.storage.row_table import CHUNK_BYTES, RowTable
+from replaydb._engine.storage.row_table import CHUNK_BYTES, GROUP_COLUMN, RowTable
 from replaydb._errors import InvalidInput
 from replaydb._protocol import MAX_BATCH_BYTES
 
-_STORED_COLUMNS = {"variable_bytes": VARIABLE_BYTES, "priority": PRIORITY}  # by their names in the table
+_STORED_COLUMNS = {
+    "variable_bytes": VARIABLE_BYTES,
+    "priority": PRIORITY,
+    GROUP_COLUMN: GROUP,
+}  # by their names in the table
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class RowSet:
         self._columns = tuple((column.name, column.form) for column in table.columns)
         if self.layout.sizes_vary:
             self.index.add_column(VARIABLE_BYTES)
+        if table.has_groups:
+            self.index.add_column(GROUP)
         for rule in derived:
             self.index.add_column(rule.column, rule.shape)
 
@@ -138,7 +144,7 @@ class RowSet:
         self.index.allow("tick", self._tick)
         return self._tick
 
-    def append(self, rows: Rows) -> slice:
+    def append(self, rows: Rows, groups: Array | None = None) -> slice:
         index, first = self.index, self.next_seq
         if index.sparse:
             index.compact()
@@ -149,6 +155,8 @@ class RowSet:
         index.allow("id", rows.ids.item() if len(rows) == 1 else int(rows.ids.max()))
         seqs = np.arange(first, self.next_seq)
         span = index.append(seqs, rows.ids, self._next_tick())
+        if groups is not None:
+            index[GROUP][span] = groups
         self._store(RowsAppended, span, seqs, rows, self.new_priority)
         for watcher in self.watchers:
             watcher.added(span)
@@ -222,8 +230,9 @@ class RowSet:
         self, kind: type[RowsAppended | RowsReplaced], where: slice | Array, seqs: Array, rows: Rows, priority: float
     ) -> None:
         nbytes = self._hold(where, rows)
+        groups = self.index[GROUP][where].tobytes() if self.table.has_groups else b""
         self._committer.record(
-            kind(self.place, self._columns, seqs.tobytes(), rows.pack(), self._tick, now(), priority), nbytes
+            kind(self.place, self._columns, seqs.tobytes(), rows.pack(), self._tick, now(), priority, groups), nbytes
         )
 
     def _hold(self, where: slice | Array, rows: Rows) -> int:

@@ -12,12 +12,14 @@ from replaydb._core.sql_text import distinct_name, fold
 from replaydb._engine.storage import schema, views
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
-from replaydb._engine.storage.entry import SEARCHES_TABLE, Entry
-from replaydb._engine.storage.row_table import SYSTEM_COLUMNS_DDL, add_columns
+from replaydb._engine.storage.entry import BUFFERS_TABLE, SEARCHES_TABLE, SHARED_TABLES, Entry
+from replaydb._engine.storage.row_table import GROUP_COLUMN, SYSTEM_COLUMNS_DDL, add_columns
 from replaydb._engine.storage.views import history
 from replaydb._errors import InvalidInput
 
 _NOT_PER_COLLECTION = (schema.collections, schema.counters, schema.receipts, schema.state)
+_OWN_TABLES = 32  # and three times as many for collections with a large limit
+_LARGE_BUDGET, _LARGE_CAPACITY = 50 * 10**6, 100_000
 
 
 def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
@@ -34,7 +36,7 @@ def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
         fields[collection].append((spec, column))
     entries = {}
     for number, name, kind, sql_name, table, settings in cursor.all(of_entries.order_by(schema.collections.c.id)):
-        shared = table == SEARCHES_TABLE
+        shared = table in SHARED_TABLES
         columns = tuple(Column(spec, column, Column.form_for(spec, shared)) for spec, column in fields[number])
         stored = msgspec.json.decode(settings, type=Settings)
         entries[name] = Entry(number, name, kind, sql_name, table, stored, columns)
@@ -47,11 +49,18 @@ def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, set
     if kind == "study":  # workers know a study by its id, and must not take a later one for it
         number = max(number, _dropped_study(cursor) + 1)
     sql_name = distinct_name(name or kind, {fold(entry.sql_name) for entry in entries.values()})
-    # A study's trials have tables of their own, so it is given the shared table and leaves nothing in it.
-    table = SEARCHES_TABLE if kind in ("search", "study") else f"rows_{number}"
-    entry = Entry(number, name, kind, sql_name, table, settings)
+    entry = Entry(number, name, kind, sql_name, _table_for(entries, number, kind, settings), settings)
     cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
     return entry
+
+
+def _table_for(entries: dict[str, Entry], number: int, kind: Kind, settings: Settings) -> str:
+    """A table of its own is quicker, and takes a block of the file and half a megabyte of memory however empty."""
+    if kind in ("search", "study"):  # a study's trials have tables of their own, so it leaves nothing in this one
+        return SEARCHES_TABLE
+    is_large = (settings.budget or 0) >= _LARGE_BUDGET or (settings.capacity or 0) >= _LARGE_CAPACITY
+    own = sum(not entry.shared for entry in entries.values())
+    return f"rows_{number}" if own < _OWN_TABLES * (1 + 2 * is_large) else BUFFERS_TABLE
 
 
 def _dropped_study(cursor: Cursor) -> int:
@@ -69,6 +78,8 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
     entry = replace(old, settings=settings, columns=tuple(columns))
     had, stored = {column.name for column in old.stored_columns}, entry.stored_columns
     add_columns(cursor, entry.table_name, [column for column in stored if column.name not in had])
+    if entry.has_groups:
+        cursor.duck.execute(f"ALTER TABLE {entry.table_name} ADD COLUMN IF NOT EXISTS {GROUP_COLUMN} BIGINT")
     if entry.kind == "search":
         history.create(cursor, entry)
     for before, after in zip(old.columns, columns, strict=False):
@@ -122,6 +133,20 @@ def _rerank(cursor: Cursor, entry: Entry) -> None:
         f"WHERE collection = {entry.id}",
         [entry.settings.reference],
     )
+
+
+def fill_groups(cursor: Cursor, entry: Entry) -> None:
+    """Earlier formats stored no groups: the rows of a key, in order of arrival, were cut every `group_size`."""
+    table, mine = entry.table_name, f"collection = {entry.id}"
+    cursor.execute(f"UPDATE {table} SET {GROUP_COLUMN} = 0 WHERE {mine} AND part IS NOT NULL")
+    if key := next((column.name for column in entry.columns if column.spec.path == (entry.settings.group_by,)), None):
+        cursor.execute(
+            f"""UPDATE {table} r SET {GROUP_COLUMN} = head FROM (
+                SELECT seq, first_value(id) OVER (PARTITION BY {key}, turn ORDER BY seq) AS head FROM (
+                    SELECT seq, id, {key}, (row_number() OVER (PARTITION BY {key} ORDER BY seq) - 1)
+                        // {entry.settings.group_size} AS turn FROM {table} WHERE {mine} AND part IS NULL)
+            ) cut WHERE r.seq = cut.seq AND {mine} AND part IS NULL"""
+        )
 
 
 def clear(cursor: Cursor, entry: Entry) -> None:

@@ -13,6 +13,8 @@ from replaydb._engine.storage.row_table import RowTable
 
 CODES_PART = "codes"
 SEARCHES_TABLE = "searches"  # a table each made 3,150 small searches 140 times larger
+BUFFERS_TABLE = "buffers"  # for the same reason, once a store has many buffers and episode sets
+SHARED_TABLES = (SEARCHES_TABLE, BUFFERS_TABLE)
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,18 @@ class Entry:
 
     @property
     def shared(self) -> bool:
-        return self.rows_table == SEARCHES_TABLE
+        return self.rows_table in SHARED_TABLES
+
+    @property
+    def has_groups(self) -> bool:
+        return self.settings.group_by is not None
 
     @property
     def table_name(self) -> str:
         return f"{schema.ROWS_SCHEMA}.{self.rows_table}"
 
     def table(self, part: str | None = None) -> RowTable:
-        return RowTable(self.table_name, self.id, part, self.stored_columns)
+        return RowTable(self.table_name, self.id, part, self.stored_columns, has_groups=self.has_groups)
 
     def codes_table(self) -> RowTable:
         """What evicted rows left behind. The entry must have a vector."""

@@ -16,6 +16,7 @@ SYSTEM_COLUMNS_DDL = (
     "collection BIGINT, part VARCHAR, seq BIGINT, id BIGINT, tick BIGINT, time BIGINT, priority DOUBLE, "
     "variable_bytes BIGINT"
 )
+GROUP_COLUMN = "group_id"  # only in the tables of buffers with groups
 CHUNK_BYTES = 8 * 2**20  # how much of a large read or write is converted at a time
 
 _MOST_COLUMN_VERSIONS = 50_000  # at about 500 bytes each
@@ -41,7 +42,10 @@ def add_columns(cursor: Cursor, table: str, wanted: list[Column]) -> None:
 
 
 class RowTable:
-    def __init__(self, name: str, collection: int, part: str | None, columns: Sequence[Column]) -> None:
+    def __init__(
+        self, name: str, collection: int, part: str | None, columns: Sequence[Column], *, has_groups: bool = False
+    ) -> None:
+        self.has_groups = has_groups
         self.name, self.collection, self.part, self.columns = name, collection, part, columns
         self.layout = Layout.of([column.spec for column in columns])
         self.scope = scope_of(collection, part)

@@ -81,6 +81,11 @@ def migrate_open(duck: duckdb.DuckDBPyConnection, path: Path) -> None:
 
 def finish(cursor: Cursor) -> None:
     """The steps that rewrite data, which must follow the recovery of an old commit log. It needs a transaction."""
+    if not is_unfinished(cursor):
+        return
+    for entry in catalog.load(cursor).values():
+        if entry.has_groups:
+            catalog.fill_groups(cursor, entry)
     cursor.execute(f"DELETE FROM {name_of(schema.counters)} WHERE name = '{schema.UNFINISHED_UPGRADE}'")
 
 

@@ -12,7 +12,7 @@ from replaydb._handles.results import Fields, encoded_state
 
 
 class Lease:
-    """Rows that one consumer holds, and nobody else can take, until the lease or its process ends.
+    """Rows that one consumer holds, and nobody else can take, until the lease ends or is dropped, or its process ends.
 
     Get one from `Buffer.take`. As a context manager, it gives the rows back on the way out unless `done` was called.
 
@@ -83,6 +83,11 @@ class Lease:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         with suppress(*[Error] * (error is not None)):  # the caller's own exception matters more
             self.release()
+
+    def __del__(self) -> None:
+        """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
+        if not self._ended and self._client == self._connection.client:
+            self._end()
 
     def __reduce__(self) -> Any:
         raise InvalidType("A lease belongs to the process that took it. Send lease.batch, and finish the lease here.")

@@ -1,6 +1,7 @@
 """EpisodeWriter: one stream of episodes."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from replaydb._core.rows import cells, packing
 from replaydb._core.rows.fields import Spec, flatten
 from replaydb._core.rows.layout import Layout
 from replaydb._core.rows.packing import Values
-from replaydb._errors import InvalidInput
+from replaydb._errors import Error, InvalidInput
 from replaydb._handles.collection import Collection
 from replaydb._handles.episodes.frames import Stacking
 from replaydb._handles.episodes.plain_step import PlainStep
@@ -25,7 +26,7 @@ _Row = tuple[Layout, bytes, list[list[bytes]]]
 class EpisodeWriter:
     """Adds one environment's episodes, step by step. Get one from `Episodes.writer`, and use it from one thread.
 
-    An episode that is left unfinished, by `reset`, `close` or the end of the process, reads as interrupted.
+    An episode that is left unfinished, by `reset`, `close` or the end of the writer, reads as interrupted.
 
     >>> with db.episodes("walks").writer() as writer:
     ...     episode = writer.reset(obs=0.0)
@@ -167,6 +168,11 @@ class EpisodeWriter:
         if self._unmarked is not None and self._client == self._connection.client:
             self._connection.submit(p.MarkEpisode(self._episodes.name, self._unmarked, self.stream, "interrupted"))
         self._unmarked = None
+
+    def __del__(self) -> None:
+        """The collector may run in any thread and under any lock, and `close` only leaves a write for the sender."""
+        with suppress(Error):
+            self.close()
 
     def __enter__(self) -> Self:
         return self

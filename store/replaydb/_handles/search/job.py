@@ -18,7 +18,7 @@ from replaydb._handles.search.salvage import remainders
 
 
 class Job:
-    """The right to evaluate one action, held until it is finished or its process ends.
+    """The right to evaluate one action, held until it is finished or dropped, or its process ends.
 
     Get one from `Search.claim` or `Search.take`. As a context manager it releases an unfinished job on the way out,
     and logs an exception as a failed attempt that may be tried again.
@@ -33,6 +33,7 @@ class Job:
     ) -> None:
         self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
         self._token, self._action, self._is_draw, self._parents = token, action, is_draw, parents
+        self._client = self._connection.client
         self._ended = False
 
     @property
@@ -151,6 +152,12 @@ class Job:
         elif not self._ended:
             with suppress(Error):  # the caller's own exception matters more
                 self.fail(error, retry=True) if _is_failure(error) else self.release()
+
+    def __del__(self) -> None:
+        """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
+        if not self._ended and self._client == self._connection.client:
+            with suppress(Error):
+                self._connection.submit(p.EndClaim(self._name, self._token, "released", None))
 
     def __reduce__(self) -> Any:
         raise InvalidType("A job belongs to the process that claimed it. Send job.action, and finish the job here.")

@@ -11,7 +11,7 @@ from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.episode_log import EpisodeLog
+from replaydb._engine.kinds.episode_log import RECORD_BYTES, EpisodeLog
 from replaydb._engine.kinds.episodes import walks
 from replaydb._engine.kinds.episodes.goals import Goals
 from replaydb._engine.kinds.episodes.links import EPISODE_ID, IS_STEP, STEP_NUMBER, Links
@@ -63,7 +63,9 @@ class LiveEpisodes(LiveBuffer, Watcher):
         return self.index[IS_STEP]
 
     def stats(self) -> Stats:
-        return msgspec.structs.replace(super().stats(), episodes=self.episodes)
+        return msgspec.structs.replace(
+            super().stats(), episodes=self.episodes, ledger_bytes=self.episodes * RECORD_BYTES
+        )
 
     # Writing
 

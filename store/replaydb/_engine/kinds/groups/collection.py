@@ -9,7 +9,8 @@ from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import missing_key
 from replaydb._engine.kinds.buffer import LiveBuffer
-from replaydb._engine.kinds.groups.members import Members, key_column
+from replaydb._engine.kinds.groups.members import KEY, Members, keys_of, whole_groups
+from replaydb._engine.rows.index import GROUP
 from replaydb._engine.rows.rowset import Derived
 from replaydb._engine.selectors.sampling import Draw
 from replaydb._engine.storage.cursor import Cursor
@@ -19,9 +20,16 @@ from replaydb._protocol import MAX_DRAWS, Drawn, Sample
 
 class LiveGroups(LiveBuffer):
     def _derived(self) -> list[Derived]:
-        return [*super()._derived(), key_column(self.settings.group_by or "")]
+        return [*super()._derived(), self._key_column()]
+
+    def _key_column(self) -> Derived:
+        return Derived(KEY, [(self.settings.group_by or "",)], self._keys)
+
+    def _keys(self, rows: Rows) -> Array:
+        return keys_of(self.settings.group_by or "", rows)
 
     def _load_parts(self, cursor: Cursor) -> None:
+        self.pools.derived = [self._key_column()]
         super()._load_parts(cursor)
         self.members = Members(self.rows, self.settings.group_size or 1)
 
@@ -37,7 +45,23 @@ class LiveGroups(LiveBuffer):
         """Whether a row finds its group still there must not depend on how calls travel."""
         apart = len(calls) > 1 and self._would_evict(rows)
         for start, stop in pairwise(accumulate(calls if apart else [len(rows)], initial=0)):
-            super().append(rows.between(start, stop))
+            if len(some := rows.between(start, stop)):
+                keys = self._keys(some)
+                whole = whole_groups(keys, some.ids, calls if calls and not apart else [len(some)], self.members.size)
+                self._insert(self.encoded(some), self.members.placed(keys, some.ids, whole))
+
+    def _staged_groups(self, rows: Rows) -> Array:
+        return whole_groups(self._keys(rows), rows.ids, [len(rows)], self.members.size)
+
+    def publish(self) -> None:
+        """Nothing is evicted meanwhile, since a piece may end in the middle of a group."""
+        for pool in self.pools.rowsets():
+            index, live = pool.index, pool.index.live()
+            index[GROUP][live] = self.members.placed(index[KEY][live], index.id[live], index[GROUP][live])
+            for rows, positions in self.pools.drained(pool):
+                self.rows.append(rows, index[GROUP][positions])
+        self.enforce_limits()
+        self.context.announce()
 
     def _evict(self, positions: Array) -> None:
         """The groups of these victims, in turn, until the limits hold."""

@@ -1,36 +1,46 @@
 """Which rows make each group.
 
-A row joins the unfinished group of its key, and the group is complete at `group_size` rows. Groups only ever leave
-whole, so the rows that are held, taken in order, give the same groups again. Nothing else is stored.
+A group is known by the id of its first row, which every row stores. The rows of a key that arrive in one call make
+groups of their own if they fill them exactly. Any other row joins the oldest unfinished group of its key.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
-from replaydb._engine.rows.index import Index, IndexColumn
-from replaydb._engine.rows.rowset import Derived, RowSet, Watcher
+from replaydb._engine.rows.index import GROUP, Index, IndexColumn
+from replaydb._engine.rows.rowset import RowSet, Watcher
 
-_KEY = IndexColumn(np.int64)
+KEY = IndexColumn(np.int64)
 _FIRST = IndexColumn(np.int64)  # the arrival number of the first row of its group
 _IS_HEAD = IndexColumn(np.bool_)  # it is the first row of a complete group
 
 
-def key_column(field: str) -> Derived:
+def keys_of(field: str, rows: Rows) -> Array:
     """A number's own bits, or 64 bits of any other value's digest."""
+    values: Array = rows.stored((field,)) if len(rows) else np.zeros(0)
+    if values.ndim == 1 and values.dtype != object:
+        return values.view(f"i{values.itemsize}")
+    given = values if values.dtype == object else (value.tobytes() for value in values)
+    return np.frombuffer(b"".join(hashlib.blake2b(data, digest_size=8).digest() for data in given), np.int64)
 
-    def keys(rows: Rows) -> Array:
-        values: Array = rows.stored((field,)) if len(rows) else np.zeros(0)
-        if values.ndim == 1 and values.dtype != object:
-            return values.view(f"i{values.itemsize}")
-        given = values if values.dtype == object else (value.tobytes() for value in values)
-        return np.frombuffer(b"".join(hashlib.blake2b(data, digest_size=8).digest() for data in given), np.int64)
 
-    return Derived(_KEY, [(field,)], keys)
+def whole_groups(keys: Array, ids: Array, calls: Sequence[int], size: int) -> Array:
+    """The group of each row whose call brought it whole, and 0 for the others."""
+    groups = np.zeros(len(ids), np.int64)
+    if max(calls) >= size:
+        call = np.repeat(np.arange(len(calls)), calls)
+        order = np.lexsort((keys, call))
+        keys, call = keys[order], call[order]
+        edges = np.flatnonzero(np.r_[True, (keys[1:] != keys[:-1]) | (call[1:] != call[:-1]), True])
+        counts = np.diff(edges)
+        whole = order[np.repeat(counts % size == 0, counts)].reshape(-1, size)
+        groups[whole] = ids[whole[:, :1]]
+    return groups
 
 
 class Singles:
@@ -68,7 +78,7 @@ class Members(Singles, Watcher):
     def __init__(self, rows: RowSet, size: int) -> None:
         super().__init__(rows.index)
         self.size = size
-        self._unfinished: dict[int, list[int]] = {}  # arrival numbers, by key
+        self._unfinished: dict[int, dict[int, list[int]]] = {}  # arrival numbers, by key and then group, oldest first
         self._scattered: dict[int, Array] = {}  # arrival numbers, by the first of them
         for column in (_FIRST, _IS_HEAD):
             rows.index.add_column(column)
@@ -79,27 +89,42 @@ class Members(Singles, Watcher):
     def is_head(self) -> Array:
         return self._index[_IS_HEAD]
 
-    def added(self, span: slice) -> None:
-        keys = self._index[_KEY][span]
-        edges = (span.start + 1 + np.flatnonzero(keys[1:] != keys[:-1])).tolist()
-        for start, stop in pairwise([span.start, *edges, span.stop]):
-            while start < stop:
-                start += self._join(start, stop)
+    def placed(self, keys: Array, ids: Array, whole: Array) -> Array:
+        """The groups of rows that are about to be added, of which some have theirs already."""
+        groups, loose = whole.copy(), np.flatnonzero(whole == 0)
+        vacancies: dict[int, list[int]] = {}  # by key, a group for each row that it lacks, the next one last
+        for at, key, row_id in zip(loose.tolist(), keys[loose].tolist(), ids[loose].tolist(), strict=True):
+            if key not in vacancies:
+                waiting = reversed(self._unfinished.get(key, {}).items())
+                vacancies[key] = [group for group, seqs in waiting for _ in range(self.size - len(seqs))]
+            vacancies[key] = vacancies[key] or [row_id] * self.size
+            groups[at] = vacancies[key].pop()
+        return groups
 
-    def _join(self, start: int, stop: int) -> int:
-        """Put as many of these rows, which share a key, in its unfinished group as fit. Returns how many."""
-        index, key = self._index, self._index[_KEY].item(start)
-        seqs = self._unfinished.setdefault(key, [])
-        count = min(self.size - len(seqs), stop - start)
-        seqs += index.seq[start : start + count].tolist()
-        index[_FIRST][start : start + count] = seqs[0]
+    def added(self, span: slice) -> None:
+        groups = self._index[GROUP][span]
+        edges = (span.start + 1 + np.flatnonzero(groups[1:] != groups[:-1])).tolist()
+        for start, stop in pairwise([span.start, *edges, span.stop] if len(groups) else []):
+            self._join(start, stop)
+
+    def _join(self, start: int, stop: int) -> None:
+        """These rows are of one group."""
+        index = self._index
+        seqs = self._unfinished.setdefault(index[KEY].item(start), {}).setdefault(index[GROUP].item(start), [])
+        seqs += index.seq[start:stop].tolist()
+        index[_FIRST][start:stop] = seqs[0]
         if len(seqs) == self.size:
-            del self._unfinished[key]
-            head = start if count == self.size else index.first_from(seqs[0])
+            self._forget_unfinished(start)
+            head = start if stop - start == self.size else index.first_from(seqs[0])
             index[_IS_HEAD][head] = True
-            if start + count - head != self.size:
+            if stop - head != self.size:
                 self._scattered[seqs[0]] = np.array(seqs)
-        return count
+
+    def _forget_unfinished(self, position: int) -> None:
+        groups = self._unfinished[key := self._index[KEY].item(position)]
+        del groups[self._index[GROUP].item(position)]
+        if not groups:
+            del self._unfinished[key]
 
     def removing(self, positions: Array) -> None:
         index = self._index
@@ -108,7 +133,7 @@ class Members(Singles, Watcher):
                 index[_IS_HEAD][head] = False
                 self._scattered.pop(index.seq.item(head), None)
             else:
-                del self._unfinished[index[_KEY].item(head)]
+                self._forget_unfinished(head)
 
     def of(self, heads: Array) -> Array:
         members = heads[:, None] + np.arange(self.size)
@@ -124,7 +149,7 @@ class Members(Singles, Watcher):
         return np.flatnonzero(np.bincount(self.heads_of(allowed)) == self.size)
 
     def unfinished_rows(self) -> int:
-        return sum(map(len, self._unfinished.values()))
+        return sum(len(seqs) for groups in self._unfinished.values() for seqs in groups.values())
 
     def around(self, positions: Array) -> Iterator[Array]:
         """The whole group of each of these rows, complete or not, each once and in the order given."""
@@ -133,4 +158,4 @@ class Members(Singles, Watcher):
             if index[_IS_HEAD].item(head):
                 yield self.of(np.array([head]))[0]
             else:
-                yield index.find_seqs(np.array(self._unfinished[index[_KEY].item(head)]))
+                yield index.find_seqs(np.array(self._unfinished[index[KEY].item(head)][index[GROUP].item(head)]))
