@@ -1,8 +1,9 @@
 """Kill, stop and interrupt a store's clients and owners at random, then compare the file with what was acknowledged.
 
-    python scripts/torture.py [--kills 200] [--seed 0]
+    python scripts/torture.py [--kills 200] [--seed 0] [--tcp]
 
-One store is shared through an owner. A second is held with in_process=True by one worker that plays every role.
+One store is shared through an owner, or with --tcp through a server on loopback. A second is held with in_process=True
+by one worker that plays every role.
 The seed fixes the order of victims and the pauses; where each signal lands is up to the scheduler. It needs fork.
 """
 
@@ -11,6 +12,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,15 +25,17 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals, default_
 from typing import Any
 
 import replaydb
-from ordeals import corrections, edits, episodes, rows, searches
+from ordeals import corrections, edits, episodes, rows, searches, sharing
 from ordeals.notes import Note, Role, notebook, read_notes
 from replaydb._connection.election import Seat
 
-ORDEALS = [rows, searches, corrections, episodes, edits]
+ORDEALS = [rows, searches, corrections, episodes, edits, sharing]
 ROLES: list[Role] = [role for ordeal in ORDEALS for role in ordeal.ROLES]
 VICTIMS = {"a client": 5, "the owner": 3, "both": 1, "the in-process holder": 2}  # with their odds
 SIGNALS = {SIGKILL: 6, SIGTERM: 2, SIGINT: 2}
 STALL_SECONDS = 180.0
+LEASE_SECONDS = 5
+TOKEN = os.urandom(16).hex()
 
 
 def every_role(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
@@ -39,7 +43,7 @@ def every_role(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
         yield
 
 
-def work(role: Role, path: Path, me: int) -> None:
+def work(role: Role, path: Path, address: str | None, me: int) -> None:
     note = notebook(path.parent, me)
 
     def save_and_exit(*_: object) -> None:
@@ -51,7 +55,8 @@ def work(role: Role, path: Path, me: int) -> None:
 
     try:
         signal(SIGINT, default_int_handler)
-        with replaydb.open(path, in_process=role is every_role) as db, suppress(KeyboardInterrupt, SystemExit):
+        db = replaydb.open(address, token=TOKEN) if address else replaydb.open(path, in_process=role is every_role)
+        with db, suppress(KeyboardInterrupt, SystemExit):
             signal(SIGTERM, save_and_exit)
             for _ in role(db, me, note):
                 if path.with_name("stop").exists():
@@ -64,16 +69,36 @@ def work(role: Role, path: Path, me: int) -> None:
         note("problem", traceback.format_exc())
 
 
+class Server:
+    """`replaydb serve` on loopback, started again on the same port as a service manager would."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.address = path, "127.0.0.1:0"
+        self.start()
+
+    def start(self) -> None:
+        options = ["--listen", self.address, "--lease", str(LEASE_SECONDS)]
+        command = [sys.executable, "-m", "replaydb", "serve", str(self._path), *options]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"REPLAYDB_TOKEN": TOKEN})
+        with self.process.stdout as said:
+            self.address = said.readline().decode().split()[-1]
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait(STALL_SECONDS)
+
+
 class Torture:
-    def __init__(self, shared: Path, alone: Path, rng: random.Random) -> None:
+    def __init__(self, shared: Path, alone: Path, server: Server | None, rng: random.Random) -> None:
         self.tally = Counter[str]()
-        self._shared, self._alone, self._rng = shared, alone, rng
+        self._shared, self._alone, self._server, self._rng = shared, alone, server, rng
         self._seat, self._numbers = Seat(shared), itertools.count()
-        self._roles = [*ROLES, every_role]
+        self._roles = [*(role for role in ROLES if not (server and role is edits.rewinder)), every_role]
         self._workers = [self._start(role) for role in self._roles]
 
     def _start(self, role: Role) -> multiprocessing.process.BaseProcess:
-        arguments = role, self._alone if role is every_role else self._shared, next(self._numbers)
+        place = (self._alone, None) if role is every_role else (self._shared, self._server and self._server.address)
+        arguments = role, *place, next(self._numbers)
         worker = multiprocessing.get_context("fork").Process(target=work, args=arguments, daemon=True)
         worker.start()
         return worker
@@ -89,8 +114,11 @@ class Torture:
         if victim in ("the owner", "both"):
             holder = self._await(lambda: self._seat.holder()[0] and self._seat.holder())
             self._end(int(holder[1]), number, lambda: self._seat.holder() != holder)
+            if self._server:
+                self._server.process.wait(STALL_SECONDS)
+                self._server.start()
         if victim != "the owner":
-            slot = len(ROLES) if victim == "the in-process holder" else rng.randrange(len(ROLES))
+            slot = -1 if victim == "the in-process holder" else rng.randrange(len(self._roles) - 1)
             worker = self._workers[slot]
             self._end(worker.pid, number, lambda: not worker.is_alive())
             self._workers[slot] = self._start(self._roles[slot])
@@ -134,6 +162,8 @@ class Torture:
         for path in (self._shared, self._alone):
             path.with_name("stop").touch()
         self._await(lambda: not any(worker.is_alive() for worker in self._workers))
+        if self._server:
+            time.sleep(LEASE_SECONDS + 1)  # what the last victims held is given back
 
 
 def prepared(folder: Path) -> Path:
@@ -152,6 +182,7 @@ def problems_of(path: Path) -> list[str]:
         for ordeal in ORDEALS:
             problems += ordeal.problems(db, notes)
         print(f"{path.parent.name}: {', '.join(ordeal.summary(db) for ordeal in ORDEALS)}.")
+        print(f"{len(notes['began']) + len(notes['saw']):,} calls on the shared rows and keys were put in order.")
     return problems
 
 
@@ -159,13 +190,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tcp", action="store_true", help="share the store through `replaydb serve`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         shared, alone = (prepared(Path(folder).resolve() / name) for name in ("Shared", "In process"))
-        torture = Torture(shared, alone, random.Random(options.seed))
-        for _ in range(options.kills):
-            torture.strike()
-        torture.finish()
+        server = Server(shared) if options.tcp else None
+        try:
+            torture = Torture(shared, alone, server, random.Random(options.seed))
+            for _ in range(options.kills):
+                torture.strike()
+            torture.finish()
+        finally:
+            if server:
+                server.stop()
         print(
             f"{options.kills} kills: {', '.join(f'{name} {count}' for name, count in sorted(torture.tally.items()))}."
         )

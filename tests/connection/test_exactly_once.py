@@ -88,7 +88,8 @@ def test_a_lost_answer_repeats_nothing_and_the_caller_still_learns_the_outcome(d
         lose_one_answer(db, monkeypatch, p.LeaseRoom, lambda: None)
         queue.extend({"g": [6, 6]}, timeout=0)
 
-        lose_one_answer(db, monkeypatch, p.LeaseRows, lambda: theirs.take(1))
+        their_leases = []
+        lose_one_answer(db, monkeypatch, p.LeaseRows, lambda: their_leases.append(theirs.take(1)))
         lease = queue.take(1)
         assert lease.batch["g"].tolist() == [1, 1] and len(db.sql("FROM meta.leases")) == 2
 

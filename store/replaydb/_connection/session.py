@@ -85,6 +85,8 @@ class Session:
         result: T
         patience = request.patience()
         self._holds |= request.holds
+        if request.once and request.changes and (self._fault or self._refused):
+            self.flush()  # no more is taken on while commits fail, nor after a write that it may depend on was refused
         if request.sees_writes and self._outbox.unsent:
             with self._sending:
                 if not p.is_slow(request):

@@ -15,7 +15,7 @@ from replaydb._engine.open_store import OpenStore
 from replaydb._engine.rows.context import Stale
 from replaydb._engine.storage.database import TRIES
 from replaydb._errors import AccessDenied, Closed, Error, StorageFailed
-from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request, Update
+from replaydb._protocol import READ_ONLY, Envelope, Failure, Hello, Reply, Request
 
 _log = logging.getLogger("replaydb")
 
@@ -133,14 +133,12 @@ class Engine:
             return store is not self._store
 
     def _apply(self, call: Call, envelope: Envelope, reply: Reply) -> None:
-        """All the writes under one hold of the lock, so that no commit falls between them unless an edit waits."""
+        """All the writes under one hold of the lock, so that no commit falls between them."""
         store, client = call.store, call.client
         if client.readonly:
             raise _read_only()
         store.committer.admit_writer()
         with store.lock:
-            if store.filters.retesting:
-                store.filters.await_retests({write.name for write in envelope.writes if type(write) is Update})
             for write in envelope.writes[client.applied + 1 - envelope.first :]:
                 client.applied += 1
                 store.committer.expect(client)

@@ -12,7 +12,6 @@ from replaydb._core import arguments
 from replaydb._core.arrays import Array
 from replaydb._core.rows import packing
 from replaydb._core.rows.fields import Path, Spec
-from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import check_updatable
 from replaydb._errors import AccessDenied, InvalidInput, InvalidType
@@ -61,9 +60,7 @@ class Editable(Collection):
             return 0
         rows = encoder.columns(values, count, self._learn_columns, patch=True)
         rows.ids = flat
-        while (applied := self._connection.apply(p.Update(self.name, rows.pack()))) is None:
-            rows = Rows.blank(Layout.of(()), flat)  # it was applied and the answer lost, so only count the ids
-        return int(applied)
+        return self._connection.call(p.Update(self.name, rows.pack()))
 
     def _learn_columns(self, columns: Values) -> Iterable[Spec]:
         return packing.learn_columns(columns)
@@ -92,10 +89,7 @@ class Editable(Collection):
         if isinstance(ids, str):
             raise InvalidType(f"delete takes an array of ids, or a condition as where=; got {ids!r:.80}.")
         doomed = self.ids(where, params) if ids is None else _flat_ids(ids)[0]
-        expected = self._count_doomed(doomed)  # in case the write's answer is lost
-        removed = self._connection.apply(p.Delete(self.name, doomed.tobytes()))
-        self._connection.flush()
-        return expected if removed is None else int(removed)
+        return self._connection.call(p.Delete(self.name, doomed.tobytes()))
 
     def _count_doomed(self, ids: ArrayLike) -> int:
         return self._connection.call(p.CountDoomed(self.name, arguments.id_array(ids).tobytes()))

@@ -1,18 +1,23 @@
 """Changing and deleting rows that are held."""
 
 from replaydb._core.rows.layout import Packed
-from replaydb._protocol.base import Request, Write
+from replaydb._protocol.base import Change, Request
 
 PROMISE_SECONDS = 0.05
 
 
-class Update(Write):
-    """Its result is how many of the ids are held. With no field, it only counts them."""
+class Update(Change[int]):
+    """Its answer is how many of the ids are held. A local one returns once it is in the log."""
 
+    once = True
+    slow = False
+    name: str
     rows: Packed  # of just the fields that change
 
 
-class Delete(Write):
+class Delete(Change[int]):
+    once = True
+    name: str
     ids: bytes
 
 
@@ -33,5 +38,4 @@ class Promise(Request[int]):
     name: str
 
 
-EditWrite = Update | Delete
-EditRequest = CountDoomed | Promise
+EditRequest = Update | Delete | CountDoomed | Promise

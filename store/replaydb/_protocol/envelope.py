@@ -13,7 +13,7 @@ from replaydb._protocol.base import (
     Token,
 )
 from replaydb._protocol.collections import CollectionRequest, CollectionResult
-from replaydb._protocol.edits import EditRequest, EditWrite
+from replaydb._protocol.edits import EditRequest
 from replaydb._protocol.embeddings import EmbeddingRequest, EmbeddingResult
 from replaydb._protocol.episodes import EpisodeWrite
 from replaydb._protocol.leases import LeaseRequest, LeaseWrite
@@ -23,7 +23,7 @@ from replaydb._protocol.selections import SelectionRequest
 from replaydb._protocol.store import StoreRequest, StoreResult
 from replaydb._protocol.studies import StudyRequest, StudyResult, StudyWrite
 
-AnyWrite = RowWrite | EditWrite | LeaseWrite | EpisodeWrite | SearchWrite | StudyWrite
+AnyWrite = RowWrite | LeaseWrite | EpisodeWrite | SearchWrite | StudyWrite
 AnyRequest = (
     CollectionRequest
     | RowRequest

@@ -18,8 +18,6 @@ from replaydb._protocol.base import (
 )
 from replaydb._protocol.rows import Drawn, Sample
 
-LOST_LEASES = "lost_leases"  # the scope of the state that marks a refused FinishLease until its sender has heard
-
 
 class SampleGroups(Request[Drawn | Held]):
     slow = True
@@ -57,12 +55,13 @@ class EndLease(Write):
     token: Token
 
 
-class FinishLease(Write):
-    """Remove the leased rows and set the state. If the lease has ended, do neither and give False."""
+class FinishLease(Change[int]):
+    """Remove the leased rows and set the state, and give 1. If the lease has ended, do neither and give 0."""
 
+    once = True
     token: Token
     state: dict[str, bytes | None]
 
 
-LeaseWrite = EndLease | FinishLease
-LeaseRequest = SampleGroups | LeaseRows | LeaseRoom
+LeaseWrite = EndLease
+LeaseRequest = SampleGroups | LeaseRows | LeaseRoom | FinishLease

@@ -50,7 +50,7 @@ class Router:
             p.Ancestry: history.ancestry, p.Withdraw: history.withdraw, p.Elites: history.elites,
             **dict.fromkeys((p.TopBy, p.WeightedSample), history.refuse_expression),
             **dict.fromkeys((p.Refresh, p.CountDoomed, p.Promise), lambda request: sum(group.all(request))),
-            p.Dequeue: lambda request: sum(group.all(request)),
+            **dict.fromkeys((p.Dequeue, p.Update, p.Delete), lambda request: sum(group.all(request))),
             p.Open: catalog.open, p.Define: catalog.define, p.Drop: catalog.drop,
             p.GetStats: catalog.stats, p.Summarize: catalog.summarize, p.Check: catalog.check,
             p.Get: reader.get, p.ListIds: reader.ids, p.TopK: reader.top_k, p.Nearest: reader.nearest,

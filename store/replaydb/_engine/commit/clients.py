@@ -38,6 +38,7 @@ class Client:
     readonly: bool
     committer: Committer
     applied: int = 0
+    answered_in: int = 0  # the commit that has the receipt of its last request
     last_seen: float = field(default_factory=time.monotonic)
     _receipts: list[tuple[int, int]] = field(default_factory=list)  # commits, each with the last write in it
 
@@ -94,6 +95,7 @@ class Clients:
         receipt = ReceiptSet(f"{client.holder.client}{_LANE}{ticket[0]}", ticket[1], now(), answer)
         self._answers[client.holder.client][ticket[0]] = receipt
         self._committer.record(receipt)
+        client.answered_in = self._committer.latest
 
     def join(self, hello: Hello) -> Client:
         if hello.client not in self.present:

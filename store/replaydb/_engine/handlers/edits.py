@@ -25,19 +25,25 @@ def _editor(call: Call, name: str) -> Editor[Any]:
     return Editor(collection)
 
 
-@handles(p.Update)
-def update(call: Call, write: p.Update) -> int:
-    count = _editor(call, write.name).update(Rows.unpack(write.rows, trusted=False))
-    if not call.client.holder.process:  # it would outlive a power cut, and send this again after others' later ones
-        call.awaited_commit = call.store.committer.latest
-    call.store.context.promises.edited(write.name)
+@handles(p.Update, locked=False)
+def update(call: Call, request: p.Update) -> int:
+    store, patch = call.store, Rows.unpack(request.rows, trusted=False)
+    store.committer.admit_writer()
+    with store.lock:
+        if store.filters.retesting:
+            store.filters.await_retests([request.name])
+        count = call.once(lambda: _editor(call, request.name).update(patch))
+        store.context.promises.edited(request.name)
+        # A power cut ends a local client too. A remote one would go on, unaware that this was lost.
+        call.awaited_commit, call.needs_sync = store.committer.latest, not call.client.holder.process
     return count
 
 
 @handles(p.Delete)
-def delete(call: Call, write: p.Delete) -> int:
-    count = _editor(call, write.name).delete(from_bytes(write.ids, "int64"))
-    call.store.context.promises.edited(write.name)
+def delete(call: Call, request: p.Delete) -> int:
+    count = call.once(lambda: _editor(call, request.name).delete(from_bytes(request.ids, "int64")))
+    call.store.context.promises.edited(request.name)
+    call.awaited_commit = call.store.committer.latest
     return count
 
 

@@ -10,7 +10,6 @@ from replaydb._core.arguments import brief
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.fields import Path
-from replaydb._core.state_codec import encode_value
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import filtered, wait_until
 from replaydb._engine.handlers.state import write_state
@@ -168,11 +167,15 @@ def end_lease(call: Call, write: p.EndLease) -> None:
 
 
 @handles(p.FinishLease)
-def finish_lease(call: Call, write: p.FinishLease) -> bool:
-    registry = call.store.registry
-    if (lease := _own(call, write.token)) is None:
-        write_state(call, p.SetState(p.LOST_LEASES, {write.token: encode_value(None)}))
-        return False
-    registry.leases.finish(lease, registry.get(registry.name_of(lease.collection)))
-    write_state(call, p.SetState(p.USER_STATE, write.state))
-    return True
+def finish_lease(call: Call, request: p.FinishLease) -> int:
+    def finish() -> int:
+        registry = call.store.registry
+        if (lease := _own(call, request.token)) is None:
+            return 0
+        registry.leases.finish(lease, registry.get(registry.name_of(lease.collection)))
+        write_state(call, p.SetState(p.USER_STATE, request.state))
+        return 1
+
+    finished = call.once(finish)
+    call.awaited_commit = call.store.committer.latest
+    return finished

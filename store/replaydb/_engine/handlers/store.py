@@ -73,6 +73,7 @@ def goodbye(call: Call, request: p.Goodbye) -> None:
     store = call.store
     if call.client.applied > call.client.committed:
         store.committer.commit()  # if this fails, the client stays and can try again
+    store.committer.commit(call.client.answered_in)
     with store.lock:
         held = store.release(call.client.holder, "released")
     if held:

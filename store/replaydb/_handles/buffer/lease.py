@@ -47,21 +47,16 @@ class Lease:
             ClaimLost: If the lease had ended, so that others may have taken the rows. Nothing is changed.
             InvalidInput: If the state cannot be stored. The lease is still held.
         """
-        connection, write = self._connection, p.FinishLease(self._name, self._token, encoded_state(state))
-        if self._ended or self._client != connection.client:
+        request = p.FinishLease(self._token, encoded_state(state))
+        if self._ended or self._client != self._connection.client:
             raise ClaimLost("This lease has already ended, or belongs to another process. Take the rows again.")
-        reconnections = connection.settings_version
         try:
+            finished = self._connection.call(request)
             self._ended = True
-            finished = connection.apply(write)
         except BaseException:
-            self._end()  # it follows the write, and so does nothing if that was sent
+            self._end()  # it does nothing if the request was carried out
             raise
-        connection.flush()
-        if finished is None or connection.settings_version != reconnections:  # the answer was lost, or may be outdated
-            finished = connection.call(p.GetState(p.LOST_LEASES, self._token)) is None
         if not finished:
-            connection.call(p.SetState(p.LOST_LEASES, {self._token: None}))
             raise ClaimLost(
                 f"The lease on {self._name!r} had ended: its holder was silent for too long, or the buffer was "
                 "dropped or restored. No row was removed, and the state was not saved."
