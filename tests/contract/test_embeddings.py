@@ -142,8 +142,8 @@ def test_nearest_gives_what_there_is(db):
     buffer = db.buffer("b", embedding="e")
     assert len(buffer.nearest([1, 0])) == 0
     buffer.add({"n": 0})
-    with pytest.warns(UserWarning, match="embedding"):
-        assert [len(batch) for batch in buffer.nearest(np.eye(2))] == [0, 0]
+    with pytest.raises(replaydb.InvalidInput, match="embedding"):
+        buffer.nearest(np.eye(2))
     ids = buffer.extend({"e": [[1.0, 0.0], None, [2.0, 0.0], [0.0, 1.0]], "n": [1, 2, 3, 4]})
     batch = pickle.loads(pickle.dumps(buffer.nearest([1, 0], 10**9)))
     assert (batch.ids.tolist(), batch.similarities.tolist()) == (ids[[0, 2, 3]].tolist(), [1, 1, 0])

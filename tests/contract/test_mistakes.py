@@ -33,10 +33,10 @@ def test_pandas_labels_are_kept(db):
 def test_a_misspelt_score_or_embedding_is_pointed_out(db):
     buffer = db.buffer("b", score="rewrd", embedding="emb")
     buffer.add({"reward": 1.0, "embedding": np.ones(4)})
-    with pytest.warns(UserWarning, match="score='rewrd'.*'reward'"):
+    with pytest.raises(replaydb.InvalidInput, match="score names 'rewrd'.*'reward'"):
         buffer.top_k(1)
-    with pytest.warns(UserWarning, match="embedding='emb'"):
-        assert buffer.near_duplicate(np.ones((1, 4))) is None
+    with pytest.raises(replaydb.InvalidInput, match="embedding names 'emb'"):
+        buffer.near_duplicate(np.ones((1, 4)))
 
 
 def test_work_says_when_actions_have_used_their_attempts(db, caplog):

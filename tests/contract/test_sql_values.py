@@ -1,6 +1,6 @@
 """What a query returns can be passed back to one."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 
 import numpy as np
 import pyarrow as pa
@@ -66,3 +66,44 @@ def test_float16_in_the_callers_table_is_float(db):
     first = {"plain": 0.5, "list": [0.5, -2], "pair": [0.5, -2], "tensor": [0.5, -2], "struct": {"x": 0.5}}
     assert db.sql("FROM t", tables={"t": table}).to_pylist()[0] == first
     assert db.sql("SELECT sum(x) AS s FROM t", tables={"t": pandas.DataFrame({"x": halves})})["s"][0].as_py() == -1.5
+
+
+FLOAT_CONDITIONS = [
+    "r = {}", "r > {}", "r <= {}", "{} < r", "r BETWEEN {} AND 1", "r IN ({}, 7)", "r - {} > 0", "-r >= -{}",
+    "2 * r > {} * 2", "abs(r) > {}", "v[1] = {}", "list_contains(v, {})", "wide = {}", "half > {}",
+    "sqrt(r) >= 0 AND r > {}",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("value", [0.1, 1 / 3, 1e-5])
+def test_a_float_parameter_means_what_its_literal_means(db, value):
+    buffer, wide = db.buffer("b"), np.array([value / 2, value, 2 * value])
+    narrow = wide.astype("float32")
+    ids = buffer.extend({"r": narrow, "v": narrow[:, None], "wide": wide, "half": wide.astype("float16")})
+    assert buffer.ids("r = ?", [value]).tolist() == buffer.ids("r IN ?", [[value, 7]]).tolist() == [ids[1]]
+    for condition in FLOAT_CONDITIONS:
+        expected = db.sql(f"SELECT _id FROM b WHERE {condition.format(f'{value:.17f}')} ORDER BY 1")["_id"].to_pylist()
+        for where, params in (condition.format("?"), [value]), (condition.format(value), None):
+            assert buffer.ids(where, params).tolist() == expected, where
+            assert db.sql(f"SELECT _id FROM b WHERE {where} ORDER BY 1", params)["_id"].to_pylist() == expected, where
+    assert buffer.delete(where="r > $X AND wide > $x AND 'é' != $t", params={"x": value, "t": "'"}) == 1
+
+
+def test_a_float_parameter_stays_a_double_elsewhere(db):
+    mine, third = {"t": {"r": np.float32([0.1]), "n": [2**62]}}, 1 / 3
+    query = "SELECT ? AS a, n * ? AS b, r < ? AND r > ? AS c FROM t WHERE r = ? LIMIT ?;"
+    found = db.sql(query, [third, third, 1e300, 1e-300, 0.1, 1], tables=mine)
+    assert found.to_pylist() == [{"a": third, "b": 2**62 * third, "c": True}]
+
+
+def test_a_time_given_as_text_keeps_its_offset(db):
+    buffer = db.buffer("b")
+    ago = (datetime.now(timezone(timedelta(hours=2))) - timedelta(hours=1)).isoformat()
+    ahead = (datetime.now(timezone(-timedelta(hours=5))) + timedelta(hours=1)).strftime("%Y-%m-%d %H:%M:%S%z")
+    buffer.add({"note": ago})
+    for where, params in [
+        ("_time BETWEEN ? AND ?", [ago, ahead]), ("_time > ?::TIMESTAMP AND note = ?", [ago, ago]),
+        (f"_time > '{ago}' AND _time < '{ahead}' AND note = '{ago}'", None), ("_time > $t::TIMESTAMPTZ", {"t": ago}),
+    ]:  # fmt: skip
+        assert len(buffer.ids(where, params)) == len(db.sql(f"FROM b WHERE {where}", params)) == 1, where
+    assert buffer.delete(where="_time < ?", params=[ago]) == 0

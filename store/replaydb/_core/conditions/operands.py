@@ -1,7 +1,7 @@
 """Values in a condition, with the types that DuckDB gives them and its rules for mixing those."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,20 +34,25 @@ class Source(NamedTuple):
 class Operand(NamedTuple):
     kind: Kind
     read: Callable[[Rows], Values]
-    constant: Any = None  # its value, if it has only one; a decimal's is its text
+    constant: Any = None  # its value, if it has only one
     limits: tuple[int, int] = (-(2**31), 2**31 - 1)  # of integers that its type in DuckDB surely holds
 
 
 def constant(value: Any, kind: Kind | None = None) -> Operand:
     if kind is None:
-        kinds: dict[type, Kind] = {bool: "bool", int: "integer", float: "double", str: "text"}
+        kinds: dict[type, Kind] = {bool: "bool", int: "integer", float: "decimal", str: "text"}
         if (kind := kinds.get(type(value))) is None or (kind == "integer" and abs(value) >= 2**63):
             raise NeedsSql
     held = np.array(value.encode(), object) if kind == "text" else _DTYPES.get(kind, np.bool_)(value)
     return Operand(kind, lambda rows: (held, np.False_), value)
 
 
-def is_short_decimal(text: str) -> bool:
+def fits_float(value: float) -> bool:
+    """Whether it is neither too large nor too small to be rounded to a FLOAT."""
+    return value == 0 or 1e-45 < abs(value) < 3.4e38
+
+
+def _is_short_decimal(text: str) -> bool:
     return bool(_DECIMAL.fullmatch(text)) and len(text.lstrip("-")) <= _MOST_DIGITS + 1
 
 
@@ -59,9 +64,7 @@ def literal(kind: str, text: str) -> Operand:
         return constant(text == "true")
     if kind == "INTEGER" and text.removeprefix("-").isdecimal():
         return constant(int(text))
-    if kind == "NUMERIC" and is_short_decimal(text):
-        return constant(text, "decimal")
-    if kind == "NUMERIC" and "e" in text.lower():
+    if kind == "NUMERIC" and ("e" in text.lower() or _is_short_decimal(text)):
         return constant(float(text))
     raise NeedsSql
 
@@ -87,22 +90,24 @@ def field(column: Source, element: int | None) -> Operand:
     return Operand(kind, read)
 
 
-def in_common_type(operands: Sequence[Operand], floats: Mapping[str, float]) -> list[Operand]:
-    """`floats` has each decimal as DuckDB casts it to FLOAT, which is not always the nearest one."""
+def in_common_type(operands: Sequence[Operand]) -> list[Operand]:
+    """A fraction, whether a literal or a parameter, takes the precision of the floats that it meets."""
     kinds = {operand.kind for operand in operands}
     if len(kinds) == 1:
         return list(operands)
     if kinds & {"bool", "text"}:
         raise NeedsSql
     kind: Kind = "double" if "double" in kinds else "float" if "float" in kinds else "decimal"
-    return [_cast(operand, kind, floats) for operand in operands]
+    return [_cast(operand, kind) for operand in operands]
 
 
-def _cast(operand: Operand, kind: Kind, floats: Mapping[str, float]) -> Operand:
+def _cast(operand: Operand, kind: Kind) -> Operand:
     if operand.kind == kind:
         return operand
     if operand.kind == "decimal":
-        return constant(floats[operand.constant] if kind == "float" else float(operand.constant), kind)
+        if kind == "float" and not fits_float(operand.constant):
+            raise NeedsSql
+        return constant(operand.constant, kind)
     if operand.kind == "integer" and operand.constant is not None:
         if abs(operand.constant) >= 10**_MOST_DIGITS:
             raise NeedsSql

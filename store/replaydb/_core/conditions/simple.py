@@ -48,7 +48,6 @@ class Condition(Struct):
     tree: Node
     params: dict[str, Any]
     sources: dict[str, Source]  # by `name_key`
-    floats: dict[str, float]
 
 
 def name_key(names: list[str]) -> str:
@@ -75,7 +74,7 @@ def simple_test(condition: Condition) -> Test | None:
 
 class _Compiler:
     def __init__(self, condition: Condition) -> None:
-        self._params, self._sources, self._floats = condition.params, condition.sources, condition.floats
+        self._params, self._sources = condition.params, condition.sources
 
     def truth(self, node: Node) -> Operand:
         if (operand := self._operand(node)).kind != "bool":
@@ -119,7 +118,7 @@ class _Compiler:
         raise NeedsSql
 
     def _alike(self, *nodes: Node) -> list[Operand]:
-        return operands.in_common_type(list(map(self._operand, nodes)), self._floats)
+        return operands.in_common_type(list(map(self._operand, nodes)))
 
     def _column(self, node: Node, element: int | None) -> Operand:
         if node["column_names"] == ["_id"] and element is None:

@@ -1,9 +1,9 @@
 """The fields that the column names in a condition stand for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from replaydb._core.conditions.operands import Source, is_short_decimal
+from replaydb._core.conditions.operands import Source
 from replaydb._core.conditions.simple import Condition, name_key
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path
 from replaydb._core.sql_text import fold
@@ -46,9 +46,7 @@ def fields_read(condition: dict[str, Any], entry: Entry) -> set[Path] | None:
     return read
 
 
-def resolved(
-    condition: dict[str, Any], params: Any, entry: Entry, as_float: Callable[[str], float]
-) -> Condition | None:
+def resolved(condition: dict[str, Any], params: Any, entry: Entry) -> Condition | None:
     """None if it is too large to be simple, or the parameters are not those that it names."""
     nodes = list(nodes_of(condition))
     given = params if isinstance(params, dict) else {str(n): value for n, value in enumerate(params or (), 1)}
@@ -59,9 +57,7 @@ def resolved(
         for node in nodes
         if node.get("class") == "COLUMN_REF" and (column := _own_column(node["column_names"], entry))
     }
-    has_floats = any(source.spec.dtype in ("float16", "float32") for source in sources.values())
-    decimals = [n["text"] for n in nodes if has_floats and n.get("kind") == "NUMERIC" and is_short_decimal(n["text"])]
-    return Condition(condition, given, sources, {text: as_float(text) for text in decimals})
+    return Condition(condition, given, sources)
 
 
 def _own_column(names: Sequence[str], entry: Entry) -> Column | None:

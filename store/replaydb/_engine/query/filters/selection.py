@@ -39,9 +39,7 @@ class Selection:
     otherwise in SQL. Any other is tested on all the rows whenever anything in the store has changed.
     """
 
-    def __init__(
-        self, collection: LiveBuffer, filter: Filter, condition: Any, as_float: Callable[[str], float]
-    ) -> None:
+    def __init__(self, collection: LiveBuffer, filter: Filter, condition: Any) -> None:
         entry = collection.entry
         self.collection, self.filter = collection, filter
         self.tested_at = -1  # the committer's version
@@ -49,7 +47,7 @@ class Selection:
         self.is_repeated = False
         fields = fields_read(condition, entry) if condition else None
         self.is_by_row = fields is not None
-        self._condition = resolved(condition, filter.params, entry, as_float) if self.is_by_row else None
+        self._condition = resolved(condition, filter.params, entry) if self.is_by_row else None
         self._test = simple_test(self._condition) if self._condition else None
         ranked_by = {(entry.settings.score,)} if entry.settings.score else set()
         self.matches = Matches(collection.rows, collection.priorities, None if fields is None else fields | ranked_by)
@@ -115,7 +113,6 @@ class Filters:
         self.retesting: list[str] = []  # the names of the collections
         self._retested = threading.Condition(self._lock)
         self._condition = remembering(self._parse)
-        self._as_float = functools.lru_cache(256)(self._cast)
 
     @contextmanager
     def applied(self, client: str, name: str, filter: Filter, *, retest: bool = True) -> Iterator[Selection]:
@@ -164,7 +161,7 @@ class Filters:
                 filter = joins.on_the_pool(collection.entry, self._queries.mentions, filter)
                 condition = self._condition(filter_query(collection.entry.sql_name, filter))
             if (selection := self._kept.get(key)) is None or selection.collection is not collection:
-                selection = self._kept[key] = Selection(collection, filter, condition, self._as_float)
+                selection = self._kept[key] = Selection(collection, filter, condition)
         else:
             selection.is_repeated = True
         self._kept.move_to_end(key)
@@ -224,6 +221,3 @@ class Filters:
             return condition_in(self._database.read(lambda cursor: parse_tree(cursor, query)))
         except RecursionError:
             return None
-
-    def _cast(self, decimal: str) -> float:
-        return float(self._context.sql_order.duck.execute(f"SELECT ({decimal})::FLOAT").fetchall()[0][0])
