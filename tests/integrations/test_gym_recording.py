@@ -189,6 +189,28 @@ def test_the_spec_converts_to_json_and_makes_the_same_wrappers(db, store_path, t
         gymnasium.make(EnvSpec.from_json(text.replace("run.duckdb", "gone.duckdb")))
 
 
+def test_two_recorders_on_one_stream_keep_their_episodes_apart(db):
+    envs = [RecordEpisodes(Counter(number), db.episodes("steps")) for number in (20, 21)]
+    for env in envs:
+        env.reset()
+    for env in [*envs, *envs, envs[0]]:
+        env.step(env.action_space.sample())
+    envs[1].reset()
+    envs[0].step(envs[0].action_space.sample())
+    batch = db["steps"].get(db["steps"].ids())
+    assert (batch["next_obs"]["count"] - batch["obs"]["count"] == 1).all()
+    assert sorted(ends(db)) == [("interrupted", 2), ("open", 4)]
+
+
+def test_an_environment_is_not_recorded_twice_to_one_set(db):
+    inner = RecordEpisodes(Counter(), db.episodes("steps"))
+    with pytest.raises(replaydb.InvalidInput, match="each step twice"):
+        RecordEpisodes(gymnasium.Wrapper(inner), db["steps"], "outer")
+    with pytest.raises(replaydb.InvalidInput, match="each step twice"):
+        RecordVectorEpisodes(SyncVectorEnv([lambda: inner]), db["steps"])
+    assert RecordEpisodes(inner, db.episodes("other")).env is inner
+
+
 def test_text_observations_stay_text(db):
     env = gymnasium.wrappers.TransformObservation(Counter(), lambda obs: f"{obs['pair'][1]:05}", spaces.Text(5))
     env = RecordEpisodes(env, db.episodes("steps"))

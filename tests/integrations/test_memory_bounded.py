@@ -1,5 +1,6 @@
 """The memory-bounded wrapper: real sizes, honest counters, and a budget that always wins."""
 
+import copy
 import dataclasses
 from collections import namedtuple
 from types import SimpleNamespace
@@ -121,12 +122,48 @@ def test_reset_clears_history_and_counters_unless_asked_to_keep_them(db):
     _, reports = run(env, 20)
     assert env.reset(options={"keep_history": True, "level": 2})[1]["memory"] == reports[-1]
     assert env.unwrapped.options == {"level": 2}
+    env.close()
     resumed = MemoryBounded(Walk(), db, 4 * SNAPSHOT, keep_history=True)
     assert resumed.reset()[1]["memory"] == reports[-1]
     assert resumed.step(0)[4]["memory"]["truncated_snapshots"] == reports[-1]["truncated_snapshots"] + 1
     cleared = {"memory_used": 0, "compressed_chunks": 0, "truncated_snapshots": 0}
-    assert env.reset()[1]["memory"] == reports[-1] | cleared
-    assert len(env.memory.nearest(STATES[19])) == 0
+    assert resumed.reset(options={"keep_history": False})[1]["memory"] == reports[-1] | cleared
+    assert len(resumed.memory.nearest(STATES[19])) == 0
+
+
+def test_open_environments_never_share_a_memory(db):
+    first, second = (MemoryBounded(Walk(), db, "1MB") for _ in range(2))
+    run(first, 5)
+    envs = (second, copy.deepcopy(first), gymnasium.make(MemoryBounded(gymnasium.make("CartPole-v1"), db, "1MB").spec))
+    for env in envs:
+        run(env, 2)
+    assert [len(env.memory) for env in (first, *envs)] == [5, 2, 2, 2]
+    assert len({env.memory.name for env in (first, *envs)}) == 4 and second.memory.name == "memory_2"
+    for options in ({"name": "memory"}, {"keep_history": True}):
+        with pytest.raises(replaydb.Busy, match="its own name="):
+            MemoryBounded(Walk(), db, "1MB", **options)
+    for env in envs:
+        env.close()
+
+
+@pytest.mark.slow
+def test_nor_do_those_of_other_processes(db):
+    envs = gymnasium.vector.AsyncVectorEnv([lambda: MemoryBounded(Walk(), db, "1MB")] * 2)
+    envs.reset()
+    for _ in range(3):
+        envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.close()
+    assert sorted(stats.rows for stats in db.stats()) == [0, 3]
+
+
+def test_a_smaller_budget_needs_shrink(db):
+    with MemoryBounded(Walk(), db, "1MB") as env:
+        run(env, 20)
+    with pytest.raises(replaydb.InvalidInput, match="shrink=True"):
+        MemoryBounded(Walk(), db, 4 * SNAPSHOT, keep_history=True)
+    assert len(env.memory) == 20
+    assert len(MemoryBounded(Walk(), db, 4 * SNAPSHOT, keep_history=True, shrink=True).memory) == 3
 
 
 @dataclasses.dataclass(frozen=True)

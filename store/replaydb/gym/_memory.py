@@ -2,15 +2,21 @@
 
 import copy
 import dataclasses
+import hashlib
+import itertools
+import time
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, SupportsFloat
 
 import gymnasium
 import numpy as np
 
+from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.sizes import Size, parse_size
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._errors import Busy, Error, InvalidInput, InvalidType
 from replaydb._handles.encoder import OverBudget
 from replaydb._handles.store import Store
 from replaydb.gym._references import Reference, followed
@@ -21,6 +27,10 @@ Info = dict[str, Any]
 _KEEP_LAST = {"quant": 3, "baseline": 10}
 _REWARD_FLOOR = -1.0
 _STEP, _EMBEDDING = "step", "embedding"
+_HANDOVER_SECONDS = 2.0  # that a store may take to notice the end of the process whose environment had a buffer
+
+# The store knows which client has each buffer. This knows which of a client's environments, by the lock's token.
+_holders: "weakref.WeakValueDictionary[str, MemoryBounded]" = weakref.WeakValueDictionary()
 
 
 class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
@@ -34,22 +44,26 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
     1
 
     Args:
-        db, name: The store, and the name of the buffer. The attribute `memory` is that buffer.
+        db, name: The store, and the name of the buffer, which is the attribute `memory`. No two open environments
+            have the same. By default it is the first that is free of "memory", "memory_2" and so on.
         mode: In "quant" old snapshots shrink to their embedding's code, and in "baseline" they are dropped.
         embed: `embed(obs, info)` gives a vector or None. By default it is the info's or observation's `embedding`.
         snapshot: `snapshot(obs, info)` gives the fields to store. By default they are `obs`, `action` and `reward`.
         keep_last: How many of the latest snapshots go last. By default, 3 in "quant" and 10 in "baseline".
         penalty: What the reward loses when even those do not fit.
         keep_history: Whether the snapshots outlive `reset`, whose options may say so too.
-        bits, max_codes, quantize_prod: As in `Store.buffer`.
+        bits, max_codes, quantize_prod, shrink: As in `Store.buffer`.
+
+    Raises:
+        Busy: If another open environment has the buffer that `name` or `keep_history` asks for.
     """
 
     def __init__(
         self, env: gymnasium.Env[Any, Any], db: Store, budget: Size, mode: Literal["quant", "baseline"] = "quant", *,
-        name: str = "memory", embed: Callable[[Any, Info], Any] | None = None,
+        name: str | None = None, embed: Callable[[Any, Info], Any] | None = None,
         snapshot: Callable[[Any, Info], Mapping[str, Any]] | None = None, keep_last: int | None = None,
         penalty: float = 0.2, keep_history: bool = False, bits: int = 3, max_codes: int | None = None,
-        quantize_prod: bool = False,
+        quantize_prod: bool = False, shrink: bool = False,
     ) -> None:  # fmt: skip
         if not isinstance(env, gymnasium.Env):
             raise InvalidType(f"env must be a gymnasium.Env; got {arguments.brief(env)}.")
@@ -72,20 +86,73 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         )  # fmt: skip
         gymnasium.Wrapper.__init__(self, env)
         # The step is the score, so the latest snapshots are the best, which the buffer evicts last.
-        self.memory = db.buffer(
-            name, parse_size("budget", budget), evict="fifo", score=_STEP, keep_best=self._keep_last,
-            embedding=_EMBEDDING, bits=bits, keep_codes=1 if mode == "quant" else 0, max_codes=max_codes,
-            quantize_prod=quantize_prod,
-        )  # fmt: skip
+        self._settings: dict[str, Any] = {
+            "budget": parse_size("budget", budget), "evict": "fifo", "score": _STEP, "keep_best": self._keep_last,
+            "embedding": _EMBEDDING, "bits": bits, "keep_codes": 1 if mode == "quant" else 0, "max_codes": max_codes,
+            "quantize_prod": quantize_prod, "shrink": shrink,
+        }  # fmt: skip
+        self._db, self._name = db, "memory" if name is None else arguments.label("name", name)
+        self._takes_any = name is None and not self._keep_history
+        self._take_memory()
+
+    def _take_memory(self) -> None:
+        name = self.memory.name if "memory" in vars(self) else self._name
+        others = (f"{self._name}_{number}" for number in itertools.count(2))
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while not self._lock(name):
+            if self._takes_any:
+                name = next(others)
+            elif self._token(name) in _holders or time.monotonic() > deadline:
+                raise Busy(
+                    f"Another open environment has its memory in {name!r}. Close it, or give each its own name=."
+                )
+            else:
+                time.sleep(0.05)
+        try:
+            self.memory = self._db.buffer(name, **self._settings)
+        except BaseException:
+            self._unlock(name)
+            raise
+        self._client = self._db._connection.client
         latest = self.memory.top_k(1)
         self._steps = int(latest[_STEP][0]) + 1 if len(latest) else 0
         self._last_refused = -self._keep_last - 1  # the latest step whose snapshot alone was over the budget
+
+    def _token(self, name: str) -> str:
+        return hashlib.sha256(f"{self._db._connection.client}:{name}".encode()).hexdigest()[:32]
+
+    def _lock(self, name: str) -> bool:
+        """By a transaction that is never applied, which the store forgets when its client ends."""
+        if _holders.setdefault(token := self._token(name), self) is not self:
+            return False
+        try:
+            self._db._connection.call(p.Spool(token, 0, p.SetState("memory", {}), lock=f"memory:{name}"))
+        except Busy:
+            del _holders[token]
+            return False
+        return True
+
+    def _unlock(self, name: str) -> None:
+        if _holders.get(token := self._token(name)) is self:
+            del _holders[token]
+            with suppress(Error):  # a closed store has let go already
+                self._db._connection.call(p.Cancel(token))
+
+    def close(self) -> None:
+        """Close the environment, and leave the buffer, with its snapshots, to the next one that asks for it."""
+        self._client = ""
+        try:
+            self._unlock(self.memory.name)
+        finally:
+            self.env.close()
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         keep = self._keep_history
         if options is not None and "keep_history" in options:
             options = dict(options)
             keep = arguments.flag("keep_history", options.pop("keep_history"))
+        if not self._lock(self.memory.name) or self._client != self._db._connection.client:
+            self._take_memory()  # this is a copy or was closed, or the store has a new owner that gave the lock away
         obs, info = self.env.reset(seed=seed, options=options)
         if not keep:
             if self.memory.stats().bytes:
@@ -95,6 +162,8 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         return _with_memory(obs, report), {**info, "memory": report}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        if self._client != self._db._connection.client:
+            self._take_memory()
         taken = None if self._snapshot else self._copy_action(action)  # first, since it may be clipped in place
         obs, reward, terminated, truncated, info = self.env.step(action)
         if self._snapshot:

@@ -62,6 +62,16 @@ def _info_keys(info: Iterable[str]) -> tuple[str, ...]:
     return tuple(arguments.label("A key of info", key) for key in info)
 
 
+def _check_not_recorded(env: Any, episodes: Episodes) -> None:
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        if isinstance(env, RecordEpisodes | RecordVectorEpisodes) and repr(env._episodes) == repr(episodes):
+            raise InvalidInput(
+                f"The environment already records to {episodes!r}, which would get each step twice. Wrap it once, or "
+                "record to another set."
+            )
+        env = env.env
+
+
 class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
     """A wrapper that writes every transition of `env` to an episode set, and changes nothing that it returns.
 
@@ -88,8 +98,9 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
             )
         self._keys, episodes = _info_keys(info), followed(episodes)
         self._stream = _Stream(episodes, stream, env.observation_space, timeout)
+        _check_not_recorded(env, episodes)
         self._copy_action = copier("action", env.action_space)
-        self._autoresets = autoreset_wrappers(env)
+        self._episodes, self._autoresets = episodes, autoreset_wrappers(env)
         gymnasium.utils.RecordConstructorArgs.__init__(
             self, episodes=Reference.to(episodes), stream=stream, info=self._keys, timeout=timeout,
             _disable_deepcopy=True,
@@ -150,6 +161,9 @@ class RecordVectorEpisodes(VectorWrapper):
             _Stream(episodes, f"{stream}-{index}", env.single_observation_space, timeout)
             for index in range(env.num_envs)
         ]
+        for recorded in (env, *getattr(env.unwrapped, "envs", ())):
+            _check_not_recorded(recorded, episodes)
+        self._episodes = episodes
         self._copy_action = copier("action", env.single_action_space)
         self._resetting = np.zeros(env.num_envs, bool)  # whose next step is only a reset
 
