@@ -23,6 +23,7 @@ with needs_extra("minari", "minari", "gymnasium"):
 
 from replaydb._files.minari.about import About
 from replaydb._files.minari.reader import OF_THE_FILES, MinariSource
+from replaydb._files.minari.writer import is_our_wrapper
 from replaydb._handles.transfer import provenance
 from replaydb._handles.transfer.export_minari import MinariExport
 from replaydb._handles.transfer.import_episodes import EpisodeImport
@@ -128,10 +129,10 @@ def _checked(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _spec_of(env: Env[Any, Any]) -> dict[str, str]:
-    """Without replaydb's recording wrapper, or whoever recovers the environment would write to this store."""
+    """Without replaydb's wrappers, whose functions have no JSON."""
     if (spec := env.spec) is None:
         return {}
-    wrappers = tuple(w for w in spec.additional_wrappers if not w.entry_point.startswith("replaydb.gym._record"))
+    wrappers = tuple(w for w in spec.additional_wrappers if not is_our_wrapper(w.entry_point, w.kwargs))
     try:
         return {"env_spec": dataclasses.replace(spec, additional_wrappers=wrappers).to_json()}
     except (TypeError, ValueError) as error:

@@ -119,7 +119,7 @@ def test_each_of_minaris_formats_is_read_as_minari_reads_it(db, data_format):
     dataset.storage.update_episode_metadata(list(dataset.storage.apply(minari.EpisodeMetadataCallback())))
     assert metadata_of(round_trip(db, dataset)) == metadata_of(dataset)
     assert db["e"].sample(1)["minari"].keys() == {"seed"}  # the statistics are worked out again
-    assert db["e"].sample(1, n_step=2, gamma=0.5, where="minari.seed = 2")["reward"] == 0.5
+    assert db["e"].sample(1, n_step=2, gamma=0.5, where="minari.seed = 2", every_step=False)["reward"] == 0.5
 
 
 def test_stacked_frames_are_taken_apart_and_put_together(db):
@@ -149,10 +149,76 @@ def test_without_an_environment_the_spaces_allow_every_value(db, tmp_path, caplo
     db.episodes("e").add_episode(obs, [-5, 1, 2], np.ones(3), fields={"log_prob": [0.5, None, 1], "raw": [b"a"] * 3})
     assert db.export("e", tmp_path / "here-v2", where="step != ?", params=[1], format="minari") == 2
     first, last = dataset = minari.MinariDataset(tmp_path / "here-v2" / "data")
-    assert dataset.id == "here-v2" and "'raw' is left out" in caplog.text and "action_space is not known" in caplog.text
-    assert last.observations["x"].tolist() == [[3], [4]] and first.infos["log_prob"].tolist() == [0, 0.5]
+    assert dataset.id == "here-v2" and "action_space is not known" in caplog.text
+    assert last.observations["x"].tolist() == [[3], [4]]
+    np.testing.assert_array_equal(first.infos["log_prob"], [np.nan, 0.5])
     assert {key: np.asarray(values[0]) for key, values in first.observations.items()} in dataset.observation_space
     assert np.asarray(first.actions[0]) in dataset.action_space
+
+
+def test_no_field_is_left_out_and_no_gap_reads_as_data(db):
+    fields = {"x": [0.5, None], "n": [None, 7], "raw": [b"\0", b"a"]}
+    db.episodes("e").add_episode(np.zeros(3), [0, 1], np.ones(2), fields=fields)
+    infos = export_dataset(db, "e", "e-v0")[0].infos
+    np.testing.assert_array_equal(infos.pop("x"), [np.nan, 0.5, np.nan])
+    assert {key: values.tolist()[1:] for key, values in infos.items()} == {
+        "n": [0, 7], "_n": [False, True], "raw": [b"AA==", b"YQ=="],
+    }  # fmt: skip
+    db["e"].add_episode(np.zeros(2), [0], [0.0])
+    db.episodes("gaps").add_episode([{"a": 0.0, "b": 1}, {"a": 1.0}], [0], [0.0])
+    assert export_dataset(db, "e", "e-v1")[1].infos == {}
+    with pytest.raises(replaydb.InvalidInput, match=r"lack 'obs.b'"):
+        export_dataset(db, "gaps", "gaps-v0")
+
+
+@pytest.mark.parametrize("key", ["walker/pos", "/root", "end/", ".", "..", "_index_0", "a.b", "é "])
+@pytest.mark.parametrize("part", ["obs", "action", "info"])
+def test_any_key_comes_back_as_it_was(db, key, part):
+    def nested(name, values):
+        return {key: values, "in": {key: values[:, 0]}} if name == part else {"plain": values}
+
+    obs, steps = np.arange(6, dtype="f4").reshape(3, 2), np.arange(4, dtype="f4").reshape(2, 2)
+    fields = nested("info", steps) | {"said": ["a", "b"], "count": [1, 2]}
+    db.episodes("e").add_episode(nested("obs", obs), nested("action", steps), [0.0, 1.0], fields=fields)
+    (episode,) = export_dataset(db, "e", "e-v0")
+    np.testing.assert_equal((episode.observations, episode.actions), (nested("obs", obs), nested("action", steps)))
+    assert episode.infos.keys() == fields.keys() and episode.infos["count"].tolist() == [0, 1, 2]
+    import_dataset(db, "e-v0", "back")
+    back = db["back"].get(db["back"].ids())
+    np.testing.assert_equal(dict(back["next_obs"]), nested("obs", obs[1:]))
+    np.testing.assert_equal(back["infos"][key if part == "info" else "plain"], steps)
+
+
+class Remembering(replaydb.gym.MemoryBounded):
+    pass
+
+
+@pytest.mark.parametrize("way", ["env", "subclass", "metadata", "imported"])
+def test_a_dataset_neither_names_the_store_nor_touches_it(db, root, way):
+    wrapper = Remembering if way == "subclass" else replaydb.gym.MemoryBounded
+    options = {"embed": lambda obs, info: obs} if way == "env" else {}
+    with replaydb.gym.RecordEpisodes(
+        wrapper(gymnasium.make("CartPole-v1"), db, "1MB", **options), db.episodes("e")
+    ) as env:
+        env.reset(seed=0)
+        env.step(0)
+    if way == "imported":
+        import_dataset(db, create([(2, {})], env=env), "again")
+        dataset = export_dataset(db, "again", "e-v0")
+    else:
+        given = dict.fromkeys(["env_spec", "eval_env_spec"], env.spec.to_json()) if way == "metadata" else None
+        dataset = export_dataset(db, "e", "e-v0", env=env, metadata=given)
+    assert "duckdb" not in (root / "e-v0/data/metadata.json").read_text()
+    dataset.recover_environment().reset()
+    assert len(db["memory"]) == 1
+
+
+def test_an_environment_whose_own_arguments_name_the_store_is_refused(db):
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.spec.kwargs["log"] = db._connection.address.location
+    db.episodes("e").add_episode(np.zeros((2, 4), "f4"), [0], [0.0])
+    with pytest.raises(replaydb.InvalidInput, match="names this store"):
+        export_dataset(db, "e", "e-v0", env=env)
 
 
 def test_a_flag_in_mid_episode_ends_an_episode(db):
@@ -189,6 +255,8 @@ def test_a_refused_export_leaves_no_dataset(db, root):
         ("e", "x-v0", {"action_space": "discrete"}, "must be a Gymnasium space"),
         ("e", "x-v0", {"metadata": {"total_steps": 1}}, "sets 'total_steps' itself"),
         ("e", "x-v0", {"metadata": {"author": 1}}, "author must be text"),
+        ("e", "x-v0", {"metadata": {"env_spec": "CartPole-v1"}}, "to_json"),
+        ("e", "x-v0", {"metadata": {"env_spec": "{}"}}, "could not read x-v0 back"),
         ("e", "x-v0", {"progress": interrupt}, "stopped"),
         ("b", "x-v0", {}, "is a buffer"),
         ("none", "x-v0", {}, "no steps"),

@@ -1,5 +1,6 @@
 """Exporting an episode set as a Minari dataset."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from replaydb import _protocol as p
 from replaydb._core.arrays import Array
-from replaydb._core.rows.fields import flatten
 from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import view_name
 from replaydb._errors import InvalidInput
@@ -15,7 +15,7 @@ from replaydb._files import Chunk
 from replaydb._files.chunk import joined, least_bytes
 from replaydb._files.limits import CHUNK_BYTES
 from replaydb._files.minari.about import About
-from replaydb._files.minari.writer import MinariWriter
+from replaydb._files.minari.writer import SPECS, MinariWriter
 from replaydb._handles.collection import Collection
 from replaydb._handles.imported import Progress
 from replaydb._handles.params import Params
@@ -41,6 +41,12 @@ class MinariExport:
         about = About.decode(provenance.saved(episodes._connection, episodes.name))
         about.metadata |= metadata or {}
         self.writer = MinariWriter(target, self._fields, about, observation_space, action_space)
+        location = json.dumps(episodes._connection.address.location)[1:-1]
+        if any(location in (self.writer.metadata.get(key) or "") for key in SPECS):
+            raise InvalidInput(
+                "The environment's spec names this store, which the dataset would publish. In place of env=, pass "
+                "observation_space= and action_space=."
+            )
 
     def run(self, where: str | None, params: Params, progress: Progress | None) -> int:
         chosen = np.sort(self._episodes.ids(where, params))
@@ -81,7 +87,7 @@ class MinariExport:
             if len(batch) < len(some):
                 parts = []
             if len(batch):
-                values, steps = dict(flatten(dict(batch.items()))), Chunk({})
+                values, steps = batch._raw, Chunk({})
                 for field in self._fields:
                     path = ("next_obs", *field.path[1:]) if field.path[0] == "obs" else field.path
                     steps.put(field.path, values[path], ~batch._absent(path))
@@ -91,6 +97,9 @@ class MinariExport:
     def _row_before(self, drawn: p.Drawn, values: dict[tuple[str, ...], Array]) -> Chunk:
         """It is the last of the first step's frames, and holds the infos that came with that observation."""
         depth = self._episodes._encoder.settings.frame_stack
-        stored = Rows.unpack(drawn.rows).between(depth - 1, depth).columns()
-        first = {field.path: (values if field.path[0] == "obs" else stored)[field.path][:1] for field in self._fields}
-        return Chunk(first)
+        stored, first = Rows.unpack(drawn.rows).between(depth - 1, depth), Chunk({})
+        columns = stored.columns()
+        for path in (field.path for field in self._fields):
+            is_obs = path[0] == "obs"
+            first.put(path, (values if is_obs else columns)[path][:1], None if is_obs else ~stored.absent(path))
+        return first
