@@ -17,7 +17,7 @@ from replaydb.sb3 import HerReplayBuffer
 def load_or_create(folder: Path, bits: int, seed: int) -> DQN:
     env, buffer = BitFlippingEnv(bits), {"path": folder / "run.duckdb", "resume": True}
     if (folder / "model.zip").exists():
-        model = DQN.load(folder / "model.zip", env, replay_buffer_kwargs=buffer)
+        model = DQN.load(folder / "model.zip", env)
         model.set_random_seed(seed + model.num_timesteps)  # or it would meet the same starting states again
         return model
     return DQN(
@@ -29,7 +29,6 @@ def load_or_create(folder: Path, bits: int, seed: int) -> DQN:
 
 def save(model: DQN, folder: Path) -> None:
     """The buffer saves itself. The weights go to a new file first, so that a kill cannot leave half of one."""
-    model.replay_buffer.store.flush()
     model.save(folder / "model.new.zip")
     os.replace(folder / "model.new.zip", folder / "model.zip")
 

@@ -25,7 +25,7 @@ RECENT_RETURN = """
 def load_or_create(folder: Path, seed: int) -> SAC:
     env, buffer = gymnasium.make("Pendulum-v1"), {"path": folder / "run.duckdb", "resume": True}
     if (folder / "model.zip").exists():
-        model = SAC.load(folder / "model.zip", env, replay_buffer_kwargs=buffer)
+        model = SAC.load(folder / "model.zip", env)
         model.set_random_seed(seed + model.num_timesteps)  # or it would meet the same starting states again
         return model
     return SAC(
@@ -36,7 +36,6 @@ def load_or_create(folder: Path, seed: int) -> SAC:
 
 def save(model: SAC, folder: Path) -> None:
     """The buffer saves itself. The weights go to a new file first, so that a kill cannot leave half of one."""
-    model.replay_buffer.store.flush()
     model.save(folder / "model.new.zip")
     os.replace(folder / "model.new.zip", folder / "model.zip")
 

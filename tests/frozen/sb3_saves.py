@@ -22,8 +22,8 @@ STEPS = 30
 KINDS = ("path", "store", "in_process")
 
 
-def unpack_to(folder):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack_to(folder, path=ARCHIVE):
+    with tarfile.open(path) as archive:
         for member in archive:
             (folder / member.name).write_bytes(archive.extractfile(member).read())
 

@@ -141,12 +141,11 @@ def test_each_kind_of_bit_flipping_gives_the_stock_buffers_dtypes_and_shapes(db,
 
 
 def test_a_saved_buffer_loads_with_its_open_episodes_ended_as_the_stock_buffer_does(db, tmp_path):
-    models = [ours(db, copy_info_dict=True, snapshot=True), stock(copy_info_dict=True)]
+    models = [ours(db, copy_info_dict=True), stock(copy_info_dict=True)]
     for model, name in zip(models, ("ours", "stock"), strict=True):
         model.learn(STEPS).save_replay_buffer(tmp_path / name)
         model.learn(10, reset_num_timesteps=False)
-    with pytest.warns(UserWarning, match=f"the snapshot: {STEPS} steps"):
-        models[0].load_replay_buffer(tmp_path / "ours")
+    models[0].load_replay_buffer(tmp_path / "ours")
     models[1].load_replay_buffer(tmp_path / "stock")
     assert same_distribution(*models)
 
@@ -165,6 +164,14 @@ def test_a_stock_buffer_is_copied_in_with_its_infos(db):
     assert same_distribution(model, reference)
 
 
+def test_a_stock_buffers_pickle_is_loaded_with_its_infos(db, tmp_path):
+    model, reference = ours(db, copy_info_dict=True), stock(copy_info_dict=True).learn(STEPS)
+    reference.save_replay_buffer(tmp_path / "stock")
+    for loader in (model, reference):
+        loader.load_replay_buffer(tmp_path / "stock")
+    assert same_distribution(model, reference) and len(db["replay"]) == STEPS
+
+
 def test_no_goal_is_taken_from_an_evicted_step(db):
     model = model_of(HerReplayBuffer, walks(1), {"path": db, "goal_selection_strategy": "episode"}, buffer_size=7)
     held = model.learn(20).replay_buffer.episodes.get(db["replay"].ids())["next_obs"]["achieved_goal"]
@@ -178,6 +185,8 @@ def test_mistakes_are_named(db):
     for buffer in ({"goal_selection_strategy": "last"}, {"n_sampled_goal": -1}, {"n_steps": 3}):
         with pytest.raises(replaydb.InvalidInput, match=next(iter(buffer))):
             ours(db, **buffer)
+    with pytest.warns(UserWarning), pytest.raises(replaydb.InvalidInput, match="no n-step returns"):
+        model_of(HerReplayBuffer, walks(), {"path": db}, n_steps=3)
     model = ours(db, walks(1)).learn(2)
     with pytest.raises(replaydb.Empty, match="learning_starts"):
         model.replay_buffer.sample(5)

@@ -4,16 +4,17 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import SAC
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
+import replaydb
 from integrations.sb3_models import collector, stock_collector
-from replaydb.gym import RecordEpisodes
+from replaydb.gym import RecordEpisodes, RecordVectorEpisodes
 from replaydb.sb3 import ReplayBuffer
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`n_steps=")
 
 
 @pytest.fixture
@@ -29,68 +30,116 @@ def offline(db):
 
 
 def sac(db, buffer_size, **buffer):
-    return collector(db, buffer, "Pendulum-v1", algorithm=SAC, buffer_size=buffer_size)
+    return collector(db, {"resume": True, **buffer}, "Pendulum-v1", algorithm=SAC, buffer_size=buffer_size)
 
 
-def test_a_small_buffer_size_deletes_nothing_that_others_wrote(db, offline):
-    with pytest.warns(UserWarning, match="200 steps that others wrote, so buffer_size=20 is not applied"):
-        sac(db, 20, scale_actions=True).learn(1)
-    assert len(offline) == 201
-    sac(db, 20, scale_actions=True, evict_others=False).learn(1)
-    assert len(offline) == 202
-    sac(db, 20, scale_actions=True, evict_others=True).learn(1)
-    assert len(offline) == 20
+def own_and_others(episodes, others):
+    ids = episodes.ids()
+    return len(ids) - np.isin(others, ids).sum(), np.isin(others, ids).sum()
 
 
-def test_nor_does_a_small_budget(db, offline):
-    with pytest.warns(UserWarning, match="others wrote, so the budget of 2,000 bytes is not applied"):
-        sac(db, 1000, scale_actions=True, budget=2000).learn(1)
-    assert len(offline) == 201
-    sac(db, 1000, scale_actions=True, budget="2KB", evict_others=True).learn(1)
-    assert 0 < offline.stats().bytes <= 2000
+@pytest.mark.parametrize("limit", [{}, {"capacity": 230}, {"budget": 18_000}])
+def test_a_buffer_makes_room_among_its_own_steps_and_keeps_those_of_others(db, offline, limit):
+    recorded, model = offline.ids(), sac(db, 1000 if limit else 40)
+    db.episodes("replay", **limit)
+    for _ in range(6):
+        own, others = own_and_others(model.learn(25, reset_num_timesteps=False).replay_buffer.episodes, recorded)
+        assert 10 <= own <= (1000 if "budget" in limit else 40) and others == 200
+    assert own < 150 and offline.get(offline.ids()[-1:])["next_obs"].tolist() == model._last_obs.tolist()
 
 
-def test_others_steps_that_fit_are_evicted_later_and_that_is_said_at_the_start(db, offline):
-    with pytest.warns(UserWarning, match="They go first once buffer_size=205 is reached"):
-        sac(db, 205, scale_actions=True).learn(10)
-    assert len(offline) == 205
+def test_others_steps_go_only_when_that_is_asked_for(db, offline):
+    db.episodes("replay", capacity=200)
+    with pytest.raises(replaydb.InvalidInput, match=r'200 steps that others wrote.*"evict_others": True'):
+        sac(db, 20).learn(1)
+    with pytest.raises(replaydb.InvalidInput, match='"shrink": True'):
+        sac(db, 20, evict_others=True).learn(1)
+    assert len(offline) == 200
+    sac(db, 205, evict_others=True).learn(10)
+    assert (len(offline), offline.stats().evicted) == (205, 5)
 
 
-def test_a_smaller_buffer_size_for_the_buffers_own_steps_applies_and_says_so(db):
+def test_steps_that_a_recorder_adds_later_are_kept_too_even_through_a_save(db, tmp_path):
+    model = sac(db, 40).learn(50)
+    before, envs = db["replay"].ids(), RecordVectorEpisodes(gymnasium.make_vec("Pendulum-v1", 1), db["replay"])
+    envs.reset(seed=0)
+    for _ in range(5):
+        envs.step(np.float32([[0.8]]))
+    recorded = np.setdiff1d(db["replay"].ids(), before)
+    model.learn(60).save_replay_buffer(tmp_path / "buffer")
+    own, others = own_and_others(db["replay"], recorded)
+    assert own <= 40 and others == 5
+    model.learn(1).load_replay_buffer(tmp_path / "buffer")
+    buffer = model.learn(60).replay_buffer
+    assert (buffer.episodes.get(buffer.episodes.ids())["action"] == np.float32(0.8)).sum() == 5
+    assert 0.4 in buffer.sample(500).actions.numpy()
+
+
+@pytest.mark.parametrize(("size", "limit"), [(10, {}), (300, {"budget": 1000})])
+def test_a_limit_below_what_is_held_needs_shrink(db, size, limit):
     collector(db).learn(30)
-    with pytest.warns(UserWarning, match="deletes the oldest 20"):
-        collector(db, {"resume": True}, buffer_size=10).learn(1)
-    assert len(db["replay"]) == 10
+    with pytest.raises(replaydb.InvalidInput, match=r'holds 30 steps.*"shrink": True'):
+        collector(db, {"resume": True, **limit}, buffer_size=size).learn(1)
+    assert len(db["replay"]) == 30 and db["replay"].stats().capacity == 300
+    collector(db, {"resume": True, "shrink": True, **limit}, buffer_size=size).learn(1)
+    assert 0 < len(db["replay"]) < 15
 
 
-def test_actions_in_the_environments_units_are_warned_of(db, offline):
-    with pytest.warns(UserWarning, match='outside \\[-1, 1\\].*"scale_actions": True'):
-        sac(db, 1000).replay_buffer.sample(64)
-    with pytest.warns(UserWarning, match='actions that others wrote.*"scale_actions": True'):
-        sac(db, 1000, evict_others=False).learn(1)
+def test_more_environments_may_round_the_capacity_down(db):
+    collector(db, buffer_size=20).learn(20)
+    collector(db, {"resume": True}, make_vec_env("CartPole-v1", 3), buffer_size=20).learn(3)
+    assert len(db["replay"]) == 18
 
 
-def test_scale_actions_keeps_the_environments_units_in_the_set_and_gives_the_algorithm_its_own(db, offline):
+def test_the_set_has_the_environments_units_and_the_algorithm_its_own(db, offline):
     recorded = offline.get(offline.ids())["action"]
-    buffer = sac(db, 1000, scale_actions=True, evict_others=False).learn(30).replay_buffer
+    buffer = sac(db, 1000).learn(30).replay_buffer
     stock = stock_collector("Pendulum-v1", algorithm=SAC).learn(30).replay_buffer
     scaled = np.concatenate([recorded / 2, stock.actions[:30, 0]])
-    np.testing.assert_allclose(buffer._get_samples(np.arange(230)).actions, scaled, atol=1e-6)
-    np.testing.assert_allclose(offline.get(offline.ids())["action"], 2 * scaled, atol=1e-6)
-    assert set(buffer.sample(500).actions.ravel().tolist()) <= set(
-        buffer._get_samples(np.arange(230))[1].ravel().tolist()
-    )
+    np.testing.assert_array_equal(buffer._get_samples(np.arange(230)).actions, scaled)
+    np.testing.assert_array_equal(offline.get(offline.ids())["action"], 2 * scaled)
+    assert set(buffer.sample(500).actions.ravel().tolist()) <= set(scaled.ravel().tolist())
 
 
-def test_n_step_returns_take_the_algorithms_gamma(db):
-    first = collector(db, {"n_steps": 3}, gamma=0.5).learn(5).replay_buffer._get_samples(np.arange(1))
-    assert (first.rewards.item(), first.discounts.item()) == (1.75, 0.125)
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_the_set_holds_what_the_environment_took(db, n_envs, by_hand):
+    def make():
+        env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), np.float32([3]), np.float32([10]))
+        return gymnasium.wrappers.TransformAction(env, lambda a: taken.append(a.copy()) or a, env.action_space)
+
+    taken, envs = [], make_vec_env(make, n_envs)
+    model = stock_collector(envs, algorithm=SAC) if by_hand else collector(db, {}, envs, algorithm=SAC)
+    if by_hand:
+        model.replay_buffer = ReplayBuffer(100, envs.observation_space, envs.action_space, "cpu", n_envs, path=db)
+    buffer = model.learn(10).replay_buffer
+    np.testing.assert_allclose(buffer.episodes.get(buffer.episodes.ids())["action"], taken, rtol=1e-6)
+    assert buffer.sample(20).actions.abs().max() <= 1
 
 
-def test_a_gamma_of_the_buffers_own_is_kept_and_warned_of(db):
-    with pytest.warns(UserWarning, match=r"gamma=0\.99, but the algorithm has gamma=0\.5"):
-        model = collector(db, {"n_steps": 3, "gamma": 0.99}, gamma=0.5)
-    assert model.learn(5).replay_buffer._get_samples(np.arange(1)).rewards.item() == pytest.approx(2.9701)
+def test_a_loop_of_ones_own_has_the_environments_units_throughout(db):
+    env = gymnasium.make("Pendulum-v1")
+    buffer = ReplayBuffer(9, env.observation_space, env.action_space, "cpu", path=db)
+    buffer.add(np.zeros((1, 3)), np.ones((1, 3)), [[1.5]], [0], [False], [{}])
+    assert buffer.sample(1).actions.item() == db["replay"].sample(1)["action"].item() == 1.5
+
+
+@pytest.mark.parametrize(("buffer", "options"), [({"n_steps": 3}, {}), ({}, {"n_steps": 3})])
+def test_n_step_returns_follow_the_algorithm_and_its_save(db, tmp_path, buffer, options):
+    def first(model):
+        sample = model.replay_buffer._get_samples(np.arange(1))
+        model.replay_buffer.close()
+        return sample.rewards.item(), sample.discounts.item()
+
+    (model := collector(db, buffer, gamma=0.5, **options).learn(5)).save(tmp_path / "model")
+    assert first(model) == first(DQN.load(tmp_path / "model")) == (1.75, 0.125)
+    assert first(DQN.load(tmp_path / "model", n_steps=2, gamma=0.25)) == (1.25, 0.0625)
+
+
+@pytest.mark.parametrize("buffer", [{"gamma": 0.9}, {"n_steps": 2}, {"scale_actions": True}, {"resmue": True}])
+def test_an_option_that_is_unknown_or_contradicts_the_algorithm_is_refused(db, buffer):
+    with pytest.raises(replaydb.InvalidInput, match=next(iter(buffer))):
+        collector(db, buffer, n_steps=3)
 
 
 def test_cleanrls_loop_passes_gymnasiums_dict_of_infos(db):

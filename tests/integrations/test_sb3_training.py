@@ -113,7 +113,7 @@ def test_nothing_is_allocated_or_opened_until_it_is_used(tmp_path):
 
 
 def test_a_saved_buffer_whose_file_is_gone_does_not_pass_for_empty(tmp_path):
-    buffer = cartpole_buffer(path := tmp_path / "run.duckdb")
+    buffer = cartpole_buffer(path := tmp_path / "run.duckdb", snapshot=False)
     buffer.size()
     saved = pickle.dumps(buffer)
     buffer.close()

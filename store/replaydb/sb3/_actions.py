@@ -1,4 +1,4 @@
-"""Continuous actions, which Stable-Baselines3 keeps in [-1, 1] and other writers keep in the environment's units."""
+"""Continuous actions, which an algorithm has in [-1, 1] and an episode set holds in the environment's units."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,6 @@ from typing import Any
 from gymnasium import spaces
 
 from replaydb._core.arrays import Array
-
-ADVICE = (
-    "Stable-Baselines3 expects actions scaled to [-1, 1]. If the set holds them in the environment's own units, "
-    'as RecordEpisodes writes them, pass "scale_actions": True in replay_buffer_kwargs.'
-)
 
 
 @dataclass(frozen=True)
@@ -21,7 +16,7 @@ class ActionRange:
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "ActionRange | None":
         """None for a space whose actions are the same in both units."""
-        if not isinstance(space, spaces.Box) or not space.is_bounded():
+        if not isinstance(space, spaces.Box) or not space.is_bounded() or space.low.dtype.kind != "f":
             return None
         if (space.low == -1).all() and (space.high == 1).all():
             return None

@@ -1,8 +1,7 @@
 """ReplayBuffer: the stock buffer's interface and samples, on an episode set."""
 
 import os
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from types import EllipsisType as Omitted
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -19,29 +19,26 @@ from replaydb._core import arguments, settings
 from replaydb._core.arrays import Array
 from replaydb._core.sizes import Size
 from replaydb._errors import Empty, InvalidInput, InvalidType, NotFound
-from replaydb._handles.batch import Batch
 from replaydb._handles.store import Store
 from replaydb._handles.waiting import DEFAULT_TIMEOUT
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
-from replaydb.sb3._actions import ADVICE, ActionRange
+from replaydb.sb3 import _older
+from replaydb.sb3._actions import ActionRange
 from replaydb.sb3._ahead import DrawnAhead, seed
-from replaydb.sb3._algorithm import DefaultGamma, calling_algorithm, warn_if_gamma_differs
-from replaydb.sb3._copying import batches_of, copy_steps, stock_transitions
-from replaydb.sb3._limits import apply_limits
+from replaydb.sb3._algorithm import Loading, attach, calling_algorithm
+from replaydb.sb3._copying import stock_transitions
+from replaydb.sb3._limits import Room
 from replaydb.sb3._runs import Runs
 from replaydb.sb3._saving import SavedBuffer
 from replaydb.sb3._stored import each
 from replaydb.sb3._streams import Streams, UsualStep
 
-_DEFAULT_GAMMA = DefaultGamma(0.99)
-_ROUNDING = 1e-4  # by which a scaled action may lie outside [-1, 1]
-
 
 class ReplayBuffer(SavedBuffer):
     """Stable-Baselines3's replay buffer on a store, so that its transitions outlive the process.
 
-    It stands in for the stock ReplayBuffer, DictReplayBuffer and, given `n_steps`, NStepReplayBuffer. The file
-    is opened at first use, and what the episode set `name` already holds is kept.
+    It stands in for the stock ReplayBuffer, DictReplayBuffer and NStepReplayBuffer. The file is opened at first use.
+    The episode set `name` holds actions in the environment's units, and an algorithm has them in [-1, 1].
 
     >>> from stable_baselines3 import DQN
     >>> buffer = {"replay_buffer_class": replaydb.sb3.ReplayBuffer, "replay_buffer_kwargs": {"path": db}}
@@ -50,62 +47,129 @@ class ReplayBuffer(SavedBuffer):
 
     Args:
         path: The store's file, or an open Store.
-        n_steps, gamma: For n-step returns. `gamma` is the algorithm's unless it is given.
+        n_steps, gamma: For n-step returns. They are the algorithm's, or with no algorithm 1 and 0.99, unless given.
         budget, frame_stack, stack_axis: As in `Store.episodes`.
         memory_limit: As in `replaydb.open`.
         timeout: The seconds that a call waits for a rate limit.
-        snapshot: Whether `save_replay_buffer` saves the transitions, and not only where they are.
-        resume: Whether a new model is meant to start with what the set holds. Otherwise that is warned of.
-        evict_others: Whether `buffer_size` applies to a set that others have filled. By default it warns, and
-            applies only if their steps fit.
-        scale_actions: Whether the set holds continuous actions in the environment's units, and not in [-1, 1].
+        snapshot: Whether `save_replay_buffer` saves the transitions. If not, the save loads only while the set is
+            as it was.
+        resume: Whether a new model is meant to start with what the set holds.
+        evict_others: Whether `buffer_size` also counts, and evicts, the steps that other writers put in the set.
+        shrink: Whether a `buffer_size` or `budget` below what the set holds deletes the oldest steps.
 
     Raises:
-        InvalidInput: At first use, if the set holds observations or actions of another shape.
+        InvalidInput: At first use, if the set holds observations or actions of another shape, or holds steps that
+            call for `resume` or `shrink`.
     """
 
-    _checks_actions = False  # whether an algorithm samples, which needs them in [-1, 1]
+    n_steps: int
+    gamma: float
+    _given: Mapping[str, Any] = {}  # those of n_steps and gamma that the user gave
+    _has_added = False
+    _has_n_step_returns = True
 
     def __init__(
         self, buffer_size: int, observation_space: spaces.Space[Any], action_space: spaces.Space[Any],
         device: torch.device | str = "auto", n_envs: int = 1, optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True, *, path: str | os.PathLike[str] | Store | None = None,
-        name: str = "replay", n_steps: int = 1, gamma: float = _DEFAULT_GAMMA, budget: Size | Omitted | None = ...,
-        frame_stack: int | Omitted = ..., stack_axis: Literal[0, -1] | Omitted = ...,
-        memory_limit: Size = DEFAULT_MEMORY_LIMIT, timeout: float | None = DEFAULT_TIMEOUT, snapshot: bool = False,
-        resume: bool = False, evict_others: bool | None = None, scale_actions: bool = False,
+        name: str = "replay", n_steps: int | None = None, gamma: float | None = None,
+        budget: Size | Omitted | None = ..., frame_stack: int | Omitted = ...,
+        stack_axis: Literal[0, -1] | Omitted = ..., memory_limit: Size = DEFAULT_MEMORY_LIMIT,
+        timeout: float | None = DEFAULT_TIMEOUT, snapshot: bool = True, resume: bool = False,
+        evict_others: bool = False, shrink: bool = False, **unknown: Any,
     ) -> None:  # fmt: skip
+        algorithm = calling_algorithm("_setup_model")
+        if algorithm is not None and (algorithm.replay_buffer, algorithm.replay_buffer_class) != (None, type(self)):
+            algorithm = None  # this is a second buffer of its own making
+        if loading := algorithm and Loading.of(algorithm):
+            self._had_env_units = _older.drop_options(unknown)
+        if unknown:
+            raise InvalidType(f"The buffer has no option {min(unknown)!r}. Take it out of replay_buffer_kwargs.")
         if path is None:
             raise InvalidInput('The buffer needs a file: pass replay_buffer_kwargs={"path": "run.duckdb"}.')
         # The stock ReplayBuffer's own __init__ is what allocates the arrays.
         buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
-        self.buffer_size = max(arguments.whole("buffer_size", buffer_size) // n_envs, 1)
+        self._resize(arguments.whole("buffer_size", buffer_size), n_envs)
         self.optimize_memory_usage = optimize_memory_usage  # each observation is stored once anyway
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = arguments.whole("n_steps", n_steps, 1)
-        self.gamma = float(arguments.number("gamma", gamma, 0, 1))
+        self.n_steps = 1 if n_steps is None else arguments.whole("n_steps", n_steps, 1)
+        self.gamma = 0.99 if gamma is None else float(arguments.number("gamma", gamma, 0, 1))
+        self._given = {key: value for key, value in (("n_steps", n_steps), ("gamma", gamma)) if value is not None}
         self._name, self._timeout = arguments.label("name", name), arguments.seconds("timeout", timeout)
         self._settings = settings.checked({"budget": budget, "frame_stack": frame_stack, "stack_axis": stack_axis})
-        self._memory_limit, self._was_used = memory_limit, False
         self._has_dict_obs = isinstance(observation_space, spaces.Dict)
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
-        self._location = path if isinstance(path, Store) else resolved(path)
         self._takes_snapshots, self._resumes = arguments.flag("snapshot", snapshot), arguments.flag("resume", resume)
-        self._evict_others = None if evict_others is None else arguments.flag("evict_others", evict_others)
-        self._scale_actions = arguments.flag("scale_actions", scale_actions)
+        self._evicts_others = arguments.flag("evict_others", evict_others or False)
+        self._shrinks = arguments.flag("shrink", shrink)
+        self._opening = {"memory_limit": memory_limit}
+        self._location = path if isinstance(path, Store) else resolved(path)
         self._forget_connection()
-        if (algorithm := calling_algorithm("_setup_model")) is not None:
-            if isinstance(gamma, DefaultGamma):
-                self.gamma = algorithm.gamma
-            warn_if_gamma_differs(self.gamma, self.n_steps, algorithm)
-            self._trained_steps, self._checks_actions = algorithm.num_timesteps, True
-            self._watch_for_replacement(algorithm)
+        if algorithm is not None:
+            self._join_model(algorithm, loading or None, path)
+
+    # The algorithm
+
+    def _join_model(self, algorithm: OffPolicyAlgorithm, loading: Loading | None, path: Any) -> None:
+        """As the buffer that a model makes for itself, whose options are saved with it."""
+        options = {key: value for key, value in algorithm.replay_buffer_kwargs.items() if key != "shrink"}
+        if isinstance(path, Store) and not isinstance(location := self._plain_location()[0], Store):
+            options["path"] = str(location)
+        if loading:
+            _older.drop_options(options)
+            self._follow_bookmark(loading, path, trained=algorithm.num_timesteps > 0)
+        if loading and "replay_buffer_kwargs" not in loading.overridden:
+            for key in self._given.keys() & loading.overridden:
+                options[key] = getattr(algorithm, key)
+                setattr(self, key, options[key])
+            if "n_steps" not in loading.overridden and ("n_steps" in self._given or not self._has_n_step_returns):
+                algorithm.n_steps = 1  # as it was trained, even if the two were once allowed to differ
+            self._given = {key: options[key] for key in self._given}
+        else:
+            self._check_agrees_with(algorithm)
+        algorithm.replay_buffer_kwargs = options
+        self._serve(algorithm)
+
+    def _check_agrees_with(self, algorithm: OffPolicyAlgorithm) -> None:
+        in_use = {"n_steps": algorithm.n_steps > 1, "gamma": max(algorithm.n_steps, self.n_steps) > 1}
+        for key, value in self._given.items():
+            if in_use[key] and value != getattr(algorithm, key):
+                raise InvalidInput(
+                    f"The buffer was given {key}={value}, but the algorithm has {key}={getattr(algorithm, key)}. "
+                    "Give it to the algorithm alone, and the buffer follows."
+                )
+
+    def _serve(self, algorithm: OffPolicyAlgorithm) -> None:
+        if algorithm.n_steps > 1:
+            if not self._has_n_step_returns:
+                raise InvalidInput(f"{type(self).__name__} has no n-step returns. Leave out n_steps.")
+            self.n_steps = algorithm.n_steps
+        if "gamma" not in self._given:
+            self.gamma = algorithm.gamma
+        self._serves = True
+        self._scale_from_now_on()
+        attach(algorithm)
+
+    def _scale_from_now_on(self) -> None:
+        """Unless a loop of the user's own has filled it, and expects its actions back as it gave them."""
+        if not self._scales and not self._has_added:
+            self._scales, self._episodes = True, None
+
+    def _look_for_algorithm(self) -> None:
+        """For a buffer that was made by hand, and may have been given to a model."""
+        if (algorithm := calling_algorithm("_store_transition", "train")) is None:
+            return
+        if algorithm.replay_buffer is self:
+            self._check_agrees_with(algorithm)
+            self._serve(algorithm)
+        else:
+            self._scale_from_now_on()
 
     # The stock buffer's counters, which count steps of all environments at once
 
     def size(self) -> int:
         """How many steps of all the environments at once it holds, as the stock buffer counts."""
-        return min(len(self.episodes) // self.n_envs, self.buffer_size)
+        return min(self._count() // self.n_envs, self.buffer_size)
 
     @property
     def full(self) -> bool:
@@ -134,19 +198,13 @@ class ReplayBuffer(SavedBuffer):
             raise InvalidInput(f"{name} follows from what the store holds, and cannot be set. reset() empties it.")
 
     @property
-    def _reset_key(self) -> str:
-        return f"replaydb.sb3/{self._name}/evicted_before_reset"
-
-    @property
     def dones(self) -> "_Interrupter":  # type: ignore[override]
         """Under `optimize_memory_usage`, `learn` assigns to this in order to cut the last trajectory."""
         return _Interrupter(self._streams)
 
     def reset(self) -> None:
         """Delete every transition."""
-        if self._streams is not None:
-            self._streams.interrupt()
-        self._streams = self._ahead = None
+        self._stop_writing()
         self.episodes.clear()
         if (evicted := self.episodes.stats().evicted) or self._reset_key in self.store.state:
             self.store.state[self._reset_key] = evicted
@@ -158,8 +216,9 @@ class ReplayBuffer(SavedBuffer):
     ) -> None:
         """Add one step of every environment, with the stock buffer's arguments. It commits within a second."""
         streams = self._start_writing() if self._streams is None else self._streams
+        self._make_room(len(streams))
         if streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos):
-            step = action[0, ...].copy(), reward[0], next_obs[0, ...].copy(), False, False
+            step = self._stored_actions(action[0, ...].copy()), reward[0], next_obs[0, ...].copy(), False, False
             if streams.carry_on(obs, *step[:3]):
                 if self._ahead is not None:
                     self._ahead.note((obs[0, ...].copy(), *step))
@@ -170,8 +229,7 @@ class ReplayBuffer(SavedBuffer):
         count = len(streams)
         before, after = self._per_env("obs", obs, count), self._per_env("next_obs", next_obs, count)
         actions = _column("action", action, self._action_dtype, (count, *(self.action_space.shape or ())))
-        if self._scale_actions and self._action_range:
-            actions = self._action_range.unscaled(actions)
+        actions = self._stored_actions(actions)
         rewards = _column("reward", reward, np.float32, (count,))
         dones = _column("done", done, bool, (count,)).tolist()
         for index in range(count):  # all beginnings first, so that steps are evicted in the order they came
@@ -192,23 +250,25 @@ class ReplayBuffer(SavedBuffer):
         return None
 
     def _start_writing(self) -> Streams:
+        if not self._serves:
+            self._look_for_algorithm()
+        self._check_resuming()
         episodes, capacity = self.episodes, self.buffer_size * self.n_envs
-        budget = self._settings.get("budget", ...)
-        of_others = apply_limits(self.store, episodes, capacity, budget, self._evict_others)
-        if not of_others and not (self._resumes or self._trained_steps) and (held := len(episodes)):
-            warnings.warn(
-                f"A new buffer starts with the {held:,} steps that {self._place} already holds. In "
-                'replay_buffer_kwargs, pass "resume": True if that is meant, or another "path" or "name".',
-                stacklevel=3,
-            )
-        self._resumes = True
-        self._streams = Streams(episodes, self.n_envs, self.n_steps, capacity, self._timeout)
-        if self.n_envs == 1 and not (self._has_dict_obs or self._scale_actions) and self._fields_of({}) is None:
-            self._streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
+        streams = Streams(episodes, self.n_envs, self.n_steps, capacity, self._timeout)
+        room = Room(self.store, episodes, streams, capacity, self._evicts_others)
+        room.apply(max(self._most_steps, capacity), self._settings.get("budget", ...), self._shrinks)
+        self._join_run()
+        if self.n_envs == 1 and not self._has_dict_obs and self._fields_of({}) is None:
+            streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
+        self._streams, self._room, self._has_added = streams, room, True
         self._ahead = DrawnAhead(episodes, self._timeout) if self.n_steps == 1 else None
-        if of_others and self._may_hold_unscaled_actions:
-            self._warn_of_actions(f"{self._place} holds actions that others wrote.")
-        return self._streams
+        return streams
+
+    def _make_room(self, count: int) -> None:
+        assert self._room is not None
+        self._room.make(count)
+        if self._room.shared:
+            self._ahead = None  # it counts on steps going only by eviction
 
     def _per_env(self, name: str, obs: Any, count: int) -> list[Any]:
         space: Any = self.observation_space
@@ -226,9 +286,7 @@ class ReplayBuffer(SavedBuffer):
     def copy_from(self, other: buffers.ReplayBuffer) -> int:
         """Add every transition of another buffer, oldest first, commit them, and return how many there were.
 
-        `other` is a stock buffer or one of replaydb's, with any number of environments, and is left as it is:
-
-            model.replay_buffer.copy_from(load_from_pkl("stock_buffer.pkl"))
+        `other` is a stock buffer or one of replaydb's, with any number of environments, and is left as it is.
 
         Raises:
             InvalidInput: If its observations or actions have another shape, or it is on this same set.
@@ -239,14 +297,15 @@ class ReplayBuffer(SavedBuffer):
                 "stable_baselines3.common.save_util.load_from_pkl(path)."
             )
         self._check_same_spaces(other, "The other buffer's")
-        if not isinstance(other, SavedBuffer):
-            return self._copy_stock(other)
-        if other._place == self._place:
+        if isinstance(other, SavedBuffer) and other._snapshot is None and other._place == self._place:
             raise InvalidInput(f"Both buffers are {self._place}, so there is nothing to copy.")
-        return self._copy_steps(batches_of(other.episodes), other._scale_actions)
+        self._streams or self._start_writing()
+        self._make_room(other._count() if isinstance(other, SavedBuffer) else other.size() * other.n_envs)
+        if self._ahead is not None:  # what it has fetched knows nothing of these steps
+            self._ahead = DrawnAhead(self.episodes, self._timeout)
+        return self._copy(other)
 
     def _copy_stock(self, stock: buffers.ReplayBuffer) -> int:
-        self._streams or self._start_writing()
         streams, copied = Streams(self.episodes, stock.n_envs, 1, 0, self._timeout), 0
         try:
             for transition in stock_transitions(stock):
@@ -254,18 +313,6 @@ class ReplayBuffer(SavedBuffer):
                 copied += stock.n_envs
         finally:
             streams.interrupt()
-        self.store.flush()
-        return copied
-
-    def _copy_steps(self, batches: Iterable[Batch], in_env_units: bool) -> int:
-        self._streams or self._start_writing()
-        convert: Any = np.asarray
-        if self._action_range and in_env_units != self._scale_actions:
-            convert = self._action_range.scaled if in_env_units else self._action_range.unscaled
-        if self._ahead is not None:  # what it has fetched knows nothing of these steps
-            self._ahead = DrawnAhead(self.episodes, self._timeout)
-        copied = copy_steps(batches, self.episodes, convert, self._timeout)
-        self.store.flush()
         return copied
 
     # Continuous actions
@@ -274,32 +321,32 @@ class ReplayBuffer(SavedBuffer):
     def _action_range(self) -> ActionRange | None:
         return ActionRange.of(self.action_space)
 
-    @property
-    def _may_hold_unscaled_actions(self) -> bool:
-        return self._checks_actions and not self._scale_actions and self._action_range is not None
-
-    def _warn_of_actions(self, finding: str) -> None:
-        warnings.warn(f"{finding} {ADVICE}", stacklevel=2)
+    def _stored_actions(self, actions: Array) -> Array:
+        return self._action_range.unscaled(actions) if self._scales and self._action_range else actions
 
     def _actions(self, stored: Array) -> Array:
         actions = stored.astype(self._action_dtype, copy=False)
-        if self._scale_actions and self._action_range:
+        if self._scales and self._action_range:
             actions = self._action_range.scaled(actions)
-        elif self._may_hold_unscaled_actions and np.abs(actions).max(initial=0) > 1 + _ROUNDING:
-            self._checks_actions = False  # once is enough
-            self._warn_of_actions(f"{self._place} holds actions outside [-1, 1].")
         return actions.reshape(-1, self.action_dim)
 
     # Sampling
 
+    def _start_sampling(self, batch_size: int) -> int:
+        if not self._serves:
+            self._look_for_algorithm()
+        if self._serves and not self._resumes:
+            self._check_resuming()
+        return arguments.whole("batch_size", batch_size)
+
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw from all that the episode set holds, whichever process wrote it."""
-        n = arguments.whole("batch_size", batch_size)
+        n = self._start_sampling(batch_size)
         if self.n_steps == 1:
             steps = self._ahead.sample(n) if self._ahead else self.episodes.sample(n, rng=seed(), timeout=self._timeout)
             rewards = self._normalize_reward(steps["reward"].astype(np.float32, copy=False).reshape(-1, 1), env)
             return self._tensors(steps, rewards, None, env)
-        batch = self.episodes.sequences(n, self.n_steps, seed(), pad=True, timeout=self._timeout)
+        batch = self.episodes.sequences(n, self.n_steps, rng=seed(), pad=True, timeout=self._timeout)
         runs = Runs.of_sequences(batch)
         if self._streams is not None and (sequels := self._streams.sequels):
             episode_of = batch["episode"][:, 0].tolist()

@@ -1,16 +1,20 @@
-"""Copying transitions into an episode set: from another set, or from a stock buffer's arrays."""
+"""Copying transitions into an episode set: from another set, from a snapshot, or from a stock buffer's arrays."""
 
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 
 from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import flatten
 from replaydb._handles.batch import Batch
 from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.episodes.writer import EpisodeWriter
+from replaydb.sb3._streams import OWN_STREAMS
 
 _BATCH_BYTES = 2**24
 _STEP = ("action", "reward", "next_obs", "terminated", "truncated")
@@ -20,36 +24,66 @@ def batches_of(episodes: Episodes) -> Iterator[Batch]:
     """Every step held now, oldest first, in bounded memory."""
     if not len(ids := episodes.ids()):
         return
-    newest = episodes.get(ids[-1:])
-    step_bytes = sum(column.nbytes for column in newest.values() if isinstance(column, np.ndarray))
-    if isinstance(obs := newest["obs"], dict):
-        step_bytes += 2 * sum(column.nbytes for column in obs.values())
+    step_bytes = sum(column.nbytes for column in episodes.get(ids[-1:])._raw.values())
     size = max(1, _BATCH_BYTES // step_bytes)
     for start in range(0, len(ids), size):
         yield episodes.get(ids[start : start + size], skip_missing=True)
 
 
+def packed(batch: Batch) -> dict[str, Any]:
+    """A compressed part of a snapshot. It holds plain values, so that a saved buffer names no private class."""
+    data = pickle.dumps((batch._raw, batch.ids, {path: batch._absent(path) for path in batch._raw}))
+    return {"size": len(data), "data": pa.compress(data, "zstd", asbytes=True)}
+
+
+def unpacked(part: dict[str, Any]) -> Batch:
+    columns, ids, absent = pickle.loads(pa.decompress(part["data"], part["size"], "zstd"))
+    return Batch(columns, ids, absent.__getitem__)
+
+
+def holds_just(episodes: Episodes, batches: Iterable[Batch], convert_action: Callable[[Array], Array]) -> bool:
+    """Whether the set holds these transitions, in this order, and no others."""
+    ids, seen = episodes.ids(), 0
+    for batch in batches:
+        if seen + len(batch) > len(ids):
+            return False
+        held = episodes.get(ids[seen : seen + len(batch)], skip_missing=True)
+        ours, theirs = (dict(flatten({name: part[name] for name in ("obs", *_STEP)})) for part in (held, batch))
+        theirs["action",] = convert_action(theirs["action",])
+        if not all(np.array_equal(ours.get(path, ()), column, equal_nan=True) for path, column in theirs.items()):
+            return False
+        seen += len(batch)
+    return seen == len(ids)
+
+
 def copy_steps(
-    batches: Iterable[Batch], target: Episodes, convert_action: Callable[[Array], Array], timeout: float | None
-) -> int:
-    """Write the steps in their order, each episode as an episode, and return how many there were."""
-    writers: dict[int, EpisodeWriter] = {}  # by the source's episode, while it is unfinished
+    batches: Iterable[Batch], streams: Mapping[int, str], target: Episodes, convert_action: Callable[[Array], Array],
+    timeout: float | None,
+) -> int:  # fmt: skip
+    """Write the steps in their order, each episode as an episode, and return how many there were.
+
+    `streams` has those of other writers' episodes. The rest become the buffer's own.
+    """
+    writers: dict[int, tuple[EpisodeWriter, int]] = {}  # with its next step, by the source's unfinished episode
     copied = 0
     try:
         for batch in batches:
             for row in batch.rows():
-                episode, obs, _ = int(row.pop("episode")), row.pop("obs"), row.pop("step")
+                episode, obs, step = int(row.pop("episode")), row.pop("obs"), int(row.pop("step"))
                 action, reward, next_obs, terminated, truncated = map(row.pop, _STEP)
                 if episode not in writers:
-                    writers[episode] = target.writer("copied")
-                    writers[episode].reset(obs)
-                step = (convert_action(action), reward, next_obs, bool(terminated), bool(truncated))
-                writers[episode].step(*step, fields=row or None, timeout=timeout)
+                    writers[episode] = target.writer(streams.get(episode, f"{OWN_STREAMS}copied")), -1
+                writer, expected = writers[episode]
+                if step != expected:  # it is the first, or those between were evicted while the source was read
+                    writer.reset(obs)
+                writers[episode] = writer, step + 1
+                outcome = (convert_action(action), reward, next_obs, bool(terminated), bool(truncated))
+                writer.step(*outcome, fields=row or None, timeout=timeout)
                 if terminated or truncated:
                     del writers[episode]
             copied += len(batch)
     finally:
-        for writer in writers.values():
+        for writer, _ in writers.values():
             writer.close()
     return copied
 

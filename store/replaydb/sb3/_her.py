@@ -12,7 +12,7 @@ from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, 
 
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
-from replaydb._core.rows.fields import flatten, nest
+from replaydb._core.rows.fields import nest
 from replaydb._errors import Empty, InvalidInput, InvalidType
 from replaydb._handles.batch import Batch
 from replaydb._handles.episodes.hindsight import ACHIEVED, DESIRED, Hindsight
@@ -43,6 +43,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         Empty: From `sample`, until an episode has ended.
     """
 
+    _has_n_step_returns = False
+
     def __init__(
         self, buffer_size: int, observation_space: spaces.Dict, action_space: spaces.Space[Any], env: VecEnv,
         device: torch.device | str = "auto", n_envs: int = 1, optimize_memory_usage: bool = False,
@@ -50,8 +52,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         goal_selection_strategy: GoalSelectionStrategy | str = "future", copy_info_dict: bool = False, **options: Any,
     ) -> None:  # fmt: skip
         _check_goals(observation_space)
-        if options.get("n_steps", 1) != 1:
-            raise InvalidInput("HerReplayBuffer has no n-step returns, as in Stable-Baselines3. Leave out n_steps.")
+        if options.get("n_steps") not in (None, 1):
+            raise InvalidInput("HerReplayBuffer has no n-step returns. Leave out n_steps.")
         self.env = env
         self.n_sampled_goal = arguments.whole("n_sampled_goal", n_sampled_goal)
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
@@ -86,7 +88,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions of episodes that have ended, whoever wrote them. The last of the batch have new goals."""
-        n = arguments.whole("batch_size", batch_size)
+        n = self._start_sampling(batch_size)
         relabelled = int(self.her_ratio * n)
         batch = self._draw(n, relabelled)
         rewards = batch["reward"].astype(np.float32).reshape(-1, 1)
@@ -147,7 +149,7 @@ def _strategy(given: GoalSelectionStrategy | str) -> GoalSelectionStrategy:
 
 def _infos(batch: Batch, count: int) -> list[dict[str, Any]]:
     """Of the last `count` transitions, each with the keys that its own step had."""
-    columns = [(path, values, batch.present(_INFO, *path)) for path, values in flatten(batch[_INFO])]
+    columns = [(path[1:], values, batch.present(*path)) for path, values in batch._raw.items() if path[0] == _INFO]
     return [
         nest((path, values[row]) for path, values, present in columns if present[row])
         for row in range(len(batch) - count, len(batch))

@@ -1,146 +1,245 @@
-"""SavedBuffer: what a buffer's pickle holds, and where it writes once loaded. Loading deletes no transition."""
+"""SavedBuffer: what a buffer's pickle holds, and how one is loaded. Loading deletes no transition."""
 
 import abc
 import itertools
+import logging
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from replaydb._errors import InvalidInput
+from replaydb._core.arrays import Array
+from replaydb._errors import Error, FileMissing, InvalidInput
 from replaydb._handles.batch import Batch
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.store import Store
-from replaydb.sb3 import _snapshot
-from replaydb.sb3._algorithm import calling_algorithm, warn_if_gamma_differs
-from replaydb.sb3._copying import batches_of
+from replaydb.sb3 import _older
+from replaydb.sb3._algorithm import calling_algorithm
+from replaydb.sb3._copying import batches_of, copy_steps, holds_just, packed, unpacked
+from replaydb.sb3._limits import held_episodes
 from replaydb.sb3._stored import CONNECTION, StoredBuffer, shape_of
-
-# What a loaded buffer takes from the model's own when it moves into that one's place.
-_OF_THE_MODEL = (
-    "_location", "_name", "_memory_limit", "_timeout", "_takes_snapshots", "_scale_actions", "_evict_others",
-    "buffer_size", "n_envs", "n_steps", "gamma",
-)  # fmt: skip
 
 
 class SavedBuffer(StoredBuffer):
-    """The part of `ReplayBuffer` behind `save_replay_buffer` and `load_replay_buffer`."""
+    """The part of `ReplayBuffer` behind `save_replay_buffer` and `load_replay_buffer`.
 
-    n_steps: int
-    gamma: float
-    _takes_snapshots = _scale_actions = _resumes = False
-    _evict_others: bool | None = None
+    Unpickling touches no store. A snapshot stays in `_snapshot` until a model loads it or the buffer is used.
+    """
+
+    _timeout: float | None
+    _most_steps: int  # buffer_size as the user gave it, over all environments
+    _takes_snapshots = True
+    _shrinks = False
+    _serves = False  # whether it has met its algorithm
+    _snapshot: dict[str, Any] | None = None
+    _added_at_save: int | None = None  # of a save that only points to its set: the steps ever added to that
+    _follows_its_set = False  # whether such a save stands for what the set holds now
 
     @abc.abstractmethod
-    def _copy_steps(self, batches: Iterable[Batch], in_env_units: bool) -> int: ...
+    def _serve(self, algorithm: OffPolicyAlgorithm) -> None: ...
+
+    @abc.abstractmethod
+    def _stored_actions(self, actions: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _copy_stock(self, stock: buffers.ReplayBuffer) -> int: ...
+
+    def _resize(self, most_steps: int, n_envs: int) -> None:
+        self._most_steps, self.n_envs, self.buffer_size = most_steps, n_envs, max(most_steps // n_envs, 1)
+
+    @property
+    def _reset_key(self) -> str:
+        return f"replaydb.sb3/{self._name}/evicted_before_reset"
+
+    def _ever_added(self) -> int:
+        stats = self.episodes.stats()
+        return stats.rows + stats.evicted
+
+    # Saving
 
     def __getstate__(self) -> dict[str, Any]:
-        """It commits, and saves where the transitions are and, under `snapshot`, a copy of them."""
-        state = self.__dict__ | dict.fromkeys(CONNECTION)
-        state.pop("_action_range", None)  # a cache, of a private class
-        if self._takes_snapshots:
-            state["_saved_steps"] = _snapshot.take(self.episodes)
-        elif self._episodes is not None:
-            state["_saved_count"] = _ever_added(self._episodes)
+        """It commits, and saves where the transitions are and, unless `snapshot` is off, a copy of them."""
+        saved: dict[str, Any] = {"_snapshot": self._snapshot, "_added_at_save": None, "_follows_its_set": False}
+        if self._snapshot is None and self._takes_snapshots:
+            saved["_snapshot"] = self._take_snapshot()
+        elif self._snapshot is None:
+            saved["_added_at_save"] = self._ever_added()
         if self._store is not None:
             self._store.flush()
+        state = self.__dict__ | dict.fromkeys(CONNECTION) | saved
+        state["_location"], state["_opening"] = self._plain_location()
+        for name in ("_action_range", "_serves", "_shrinks", "_given", "_has_added", "_places", "_had_env_units"):
+            state.pop(name, None)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        snapshot, count = state.pop("_saved_steps", None), state.pop("_saved_count", None)
-        self.__dict__.update(state)
-        self._resumes, self._trained_steps = True, 0
-        algorithm = calling_algorithm("load_replay_buffer")
-        replaced = algorithm and algorithm.replay_buffer
-        own = replaced if isinstance(replaced, SavedBuffer) else None
-        if algorithm is not None:
-            self._check_same_spaces(algorithm, "The model's")
-        if own is not None and own._store is not None:
-            own._store.flush()  # what follows goes by what its set holds
-        if snapshot is not None:
-            self._restore_snapshot(snapshot, own, algorithm)
-        elif own is not None and own._place != self._place:
-            self._branch_into(own, algorithm)
-        elif algorithm is not None:
-            self._carry_on(count, told_where=own is not None)
-        if own is not None:
-            own.close()
-        if algorithm is not None:
-            self.buffer_size = max(self.buffer_size * self.n_envs // algorithm.n_envs, 1)
-            self.n_envs = algorithm.n_envs
-            warn_if_gamma_differs(self.gamma, self.n_steps, algorithm)
-            self._watch_for_replacement(algorithm)
+    def _take_snapshot(self) -> dict[str, Any]:
+        parts, count = [], 0
+        for batch in batches_of(self.episodes):
+            parts.append(packed(batch))
+            count += len(batch)
+        about = {"streams": self._others_streams(), "stacking": self._stacking(), "pos": self.pos}
+        return about | {"parts": parts, "count": count, "as_sampled": self._serves and not self._scales}
+
+    # What a buffer gives to one that copies it
+
+    def _batches(self) -> Iterator[Batch]:
+        return batches_of(self.episodes) if self._snapshot is None else map(unpacked, self._snapshot["parts"])
+
+    def _count(self) -> int:
+        if self._snapshot is None:
+            return len(self.episodes)
+        return self._snapshot["count"] or sum(map(len, self._batches()))
+
+    def _others_streams(self) -> dict[int, str]:
+        if self._snapshot is not None:
+            return dict(self._snapshot["streams"])
+        if not len(self.episodes):
+            return {}
+        held = held_episodes(self.store, self.episodes)
+        return dict(zip(*(held[name][~held["own"]].tolist() for name in ("episode", "stream")), strict=True))
+
+    def _stacking(self) -> dict[str, Any]:
+        if self._snapshot is not None:
+            return dict(self._snapshot["stacking"])
+        stored = self.episodes._encoder.current().settings
+        return {"frame_stack": stored.frame_stack, "stack_axis": stored.stack_axis}
+
+    def _action_converter(self, other: "SavedBuffer") -> Any:
+        as_sampled = other._snapshot is not None and other._snapshot["as_sampled"]
+        return self._stored_actions if as_sampled else lambda actions: actions
+
+    def _copy(self, other: buffers.ReplayBuffer) -> int:
+        """Add every transition of another buffer, whatever the limits, and commit."""
+        if isinstance(other, SavedBuffer):
+            convert = self._action_converter(other)
+            copied = copy_steps(other._batches(), other._others_streams(), self.episodes, convert, self._timeout)
+        else:
+            copied = self._copy_stock(other)
+        self.store.flush()
+        return copied
 
     def _check_same_spaces(self, other: Any, whose: str) -> None:
         for name in ("observation_space", "action_space"):
             if (ours := shape_of(getattr(self, name))) != (theirs := shape_of(getattr(other, name))):
                 raise InvalidInput(f"{whose} {name} has shape {theirs}, but that of {self._place} has {ours}.")
 
-    def _carry_on(self, saved_count: int | None, told_where: bool) -> None:
-        if not told_where:
-            _warn(
-                f"The model now writes to {self._place}, and evicts what is there as its buffer fills. To leave that "
-                'as it is, build the model with replay_buffer_class=replaydb.sb3.ReplayBuffer and its own "path".'
-            )
-        if saved_count is not None and (since := _ever_added(self.episodes) - saved_count) > 0:
-            _warn(
-                f"The saved buffer only points to {self._place}, which has taken {since:,} steps since. For "
-                'checkpoints that keep their own transitions, pass "snapshot": True in replay_buffer_kwargs.'
-            )
+    # Loading
 
-    def _branch_into(self, own: "SavedBuffer", algorithm: OffPolicyAlgorithm | None) -> None:
-        """The pickle points to another run's set, which is copied and left as it is."""
-        source, opened = self.episodes, None if self.store is self._location else self.store
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(_older.buffer_state(state), _resumes=True)
+        self._forget_connection()
+        self._location, self._opening = self._plain_location()
+        if self._snapshot is not None:
+            self._was_used = False  # a snapshot needs no file
+            if isinstance(self._location, Path):
+                self._look_in([self._location])
+        algorithm = calling_algorithm("load_replay_buffer")
+        if algorithm is not None and not isinstance(algorithm.replay_buffer, SavedBuffer):
+            self._check_same_spaces(algorithm, "The model's")
+            self._resize(self._most_steps, algorithm.n_envs)
+            self._serve(algorithm)
+            saved = self._set_aside()
+            saved._check_unchanged()
+            self._move_in(saved)  # a model built with a stock buffer was never told to write to the saved set
+
+    def _set_aside(self) -> "SavedBuffer":
+        """A buffer that has what this one was unpickled with."""
+        saved = object.__new__(type(self))
+        saved.__dict__.update(self.__dict__)
+        saved._forget_connection()
+        self._snapshot = None
+        return saved
+
+    def _open(self) -> None:
+        if self._snapshot is None:
+            return super()._open()
+        saved = self._set_aside()
         try:
-            self._forget_connection()
-            self._move_in(batches_of(source), f"what {self._place} holds now", own, algorithm)
-        finally:
-            if opened is not None:
-                opened.close()
+            if not self._holds_just(saved):
+                self._move_in(saved)
+        except BaseException:
+            self._snapshot, self._episodes = saved._snapshot, None
+            raise
 
-    def _restore_snapshot(
-        self, snapshot: _snapshot.Snapshot, own: "SavedBuffer | None", algorithm: OffPolicyAlgorithm | None
-    ) -> None:
-        self._was_used = False  # a snapshot needs no file
-        if (own is not None and own._place != self._place) or not _snapshot.is_current(snapshot, self.episodes):
-            self.close()
-            self._move_in(_snapshot.batches_in(snapshot), "the snapshot", own, algorithm)
-
-    def _move_in(
-        self, batches: Iterable[Batch], origin: str, own: "SavedBuffer | None", algorithm: OffPolicyAlgorithm | None
-    ) -> None:
-        """Become the model's own buffer, on a set that holds these steps and no others."""
-        in_env_units = self._scale_actions
-        if own is not None:
-            self.__dict__.update({name: getattr(own, name) for name in _OF_THE_MODEL})
-            self._settings = self._settings | own._settings
-        self._was_used, wanted = False, self._name
-        self._name = _unused_name(self.store, wanted)
-        copied = self._copy_steps(batches, in_env_units)
-        self.close()
-        if algorithm is not None and own is not None:  # so that model.save names the set that is written
+    def _load(self, saved: buffers.ReplayBuffer, algorithm: OffPolicyAlgorithm) -> None:
+        """Hold what a stock buffer or one of these held when it was saved, and nothing else."""
+        self._check_same_spaces(saved, "The saved buffer's")
+        self._stop_writing()
+        self._snapshot = None
+        try:
+            self.store  # noqa: B018
+        except FileMissing:
+            self._was_used = False  # the save is all that is needed
+        if not (isinstance(saved, SavedBuffer) and self._holds_just(saved)):
+            self._move_in(saved)
+        self._resumes = True
+        self._resize(max(self._most_steps, saved.buffer_size * saved.n_envs), self.n_envs)
+        algorithm.buffer_size = self._most_steps
+        if issubclass(algorithm.replay_buffer_class or object, SavedBuffer):
             algorithm.replay_buffer_kwargs = algorithm.replay_buffer_kwargs | {"name": self._name}
-        _warn(
-            f"The buffer now writes to {self._place}, after a copy of {origin}: {copied:,} steps."
-            + f" The set {wanted!r} was not empty, and is left as it was." * (self._name != wanted)
-        )
 
+    def _holds_just(self, saved: "SavedBuffer") -> bool:
+        store = self.store  # first, since finding it may settle the name
+        exists = self._name in store
+        if saved._snapshot is not None:
+            return exists and holds_just(self.episodes, saved._batches(), self._action_converter(saved))
+        ours, theirs = self._plain_location()[0], saved._location
+        moved = isinstance(ours, Path) and isinstance(theirs, Path) and ours.name == theirs.name and not theirs.exists()
+        same = saved._place == self._place or (moved and saved._name == self._name)
+        if same := same and exists and saved._is_its_run(store, self._name):
+            saved._location = store
+            if saved._had_env_units is not None:
+                self._had_env_units = saved._had_env_units
+        saved._scales = self._scales
+        saved._check_unchanged()
+        return same
 
-def _ever_added(episodes: Episodes) -> int:
-    stats = episodes.stats()
-    return stats.rows + stats.evicted
+    def _check_unchanged(self) -> None:
+        """For a save that only points to its set."""
+        if self._added_at_save is None or self._ever_added() == self._added_at_save:
+            return
+        changed = f"The saved buffer only points to {self._place}, which has changed since"
+        if not self._follows_its_set:
+            self.close()
+            raise InvalidInput(
+                f'{changed}. To go on with what it holds now, load only the model. Without "snapshot": False in '
+                "replay_buffer_kwargs, a saved buffer holds its transitions."
+            )
+        warnings.warn(f"{changed}. An earlier release saved it, so you get what the set holds now.", stacklevel=2)
 
-
-def _unused_name(store: Store, name: str) -> str:
-    """`name` if that set is empty or absent, and otherwise the first free one of `name_restored_1`..."""
-    held = {stats.name: stats.rows for stats in store.stats()}
-    if not held.get(name):
-        return name
-    stem = re.sub(r"_restored_\d+$", "", name)
-    return next(free for number in itertools.count(1) if (free := f"{stem}_restored_{number}") not in held)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    def _move_in(self, saved: buffers.ReplayBuffer) -> None:
+        """Copy it into this buffer's set if that is empty, and otherwise into a new one beside it."""
+        store, before = self.store, (self._name, self._run, self._was_used)
+        ours = saved if isinstance(saved, SavedBuffer) else None
+        count = ours._count() if ours else saved.size() * saved.n_envs
+        stacking = ours._stacking() if ours else {}
+        if self._name in store:
+            stacking, stats = self._stacking(), self.episodes.stats()
+            if stats.rows or stats.budget is not None or (stats.capacity or count) < count:
+                stem = re.sub(r"_restored_\d+$", "", self._name)
+                self._name = next(n for i in itertools.count(1) if (n := f"{stem}_restored_{i}") not in store)
+        self._settings, self._episodes, self._run = stacking | self._settings, None, None
+        is_new = self._name not in store
+        try:
+            self._join_run()
+            self._copy(saved)
+        except BaseException:  # half a copy must not pass for the save
+            with suppress(Error):
+                store.drop(self._name) if is_new else store[self._name].clear()
+            (self._name, self._run, self._was_used), self._episodes = before, None
+            raise
+        finally:
+            if ours:
+                ours.close()
+        pos = saved.pos if ours is None else ours._snapshot["pos"] if ours._snapshot else 0
+        if (skipped := self._ever_added() - pos * saved.n_envs) and count >= saved.buffer_size * saved.n_envs:
+            store.state[self._reset_key] = skipped
+        if self._name != before[0]:
+            logging.getLogger("replaydb").warning(
+                "The loaded buffer goes on in %s. The set %r stays as it was, until you drop it.",
+                self._place,
+                before[0],
+            )

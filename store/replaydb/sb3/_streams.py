@@ -9,6 +9,9 @@ from gymnasium import spaces
 from replaydb._core.arrays import Array
 from replaydb._handles.episodes.episode_set import Episodes
 
+OWN_STREAMS = "sb3-"  # the start of their names, by which a buffer tells its steps from those of other writers
+CAPACITIES = "sb3-capacity"  # of the state: the capacity that a buffer last gave to each set
+
 
 class UsualStep:
     """What an algorithm with one environment passes to `add` nearly every time, which needs no converting."""
@@ -37,7 +40,7 @@ class Streams:
     def __init__(self, episodes: Episodes, n_envs: int, n_steps: int, capacity: int, timeout: float | None) -> None:
         self.sequels: OrderedDict[int, list[int]] = OrderedDict()
         self.usual: UsualStep | None = None
-        self._writers = [episodes.writer(f"env-{index}") for index in range(n_envs)]
+        self._writers = [episodes.writer(f"{OWN_STREAMS}{index}") for index in range(n_envs)]
         self._reached: list[Any] = [None] * n_envs  # the bytes of each open episode's last observation
         self._unfilled: list[list[list[int]]] = [[] for _ in range(n_envs)]
         self._sequel_length, self._capacity, self._timeout = n_steps - 1, capacity, timeout
@@ -87,6 +90,12 @@ class Streams:
         writer.step(action, reward, next_obs, timeout=self._timeout)
         self._reached[0] = next_obs.tobytes()
         return True
+
+    def cut(self, episodes: set[int]) -> None:
+        """Where one of these episodes is open, the next step begins another."""
+        for index, writer in enumerate(self._writers):
+            if writer.episode in episodes:
+                self._reached[index] = None
 
     def interrupt(self) -> None:
         for writer, unfilled in zip(self._writers, self._unfilled, strict=True):
