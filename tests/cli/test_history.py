@@ -21,7 +21,7 @@ def test_top_with_a_condition_ranks_evicted_results_too(cli, store, name, search
     assert [(row["action"]["depth"], row["score"], row["cost"]) for row in found] == [(10, 0.9, 20), (6, 0.5, 12)]
     assert cli("top", store, name, "--where", "cost > ?::INT", "-p", 11, "--json").json() == found
     plain = cli("top", store, name, "--json")
-    assert plain.json()[0]["score"] == 0.2 and "the best result, 0.9, is not in the pool" in plain.err
+    assert plain.json()[0]["score"] == 0.9 and plain.err == ""
 
 
 def test_export_writes_the_history_or_says_what_it_left_out(cli, db, store, name, search, tmp_path):

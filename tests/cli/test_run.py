@@ -183,14 +183,16 @@ def test_a_program_that_fails_everywhere_ends_and_blames_no_slot(cli, db, name, 
     assert ran.code == 1 and "Slot" not in ran.out and attempts(db, name) == ["failed"] * 16
 
 
-def test_a_changed_program_is_pointed_out_and_its_results_can_be_redone(cli, db, store, name, arguments, tmp_path):
+def test_a_changed_program_is_refused_and_its_results_can_be_redone(cli, db, store, name, arguments, tmp_path):
     (script := tmp_path / "score.sh").write_text('cat >> "$1"; echo 1')
     command = arguments(['{"b": 1.0, "a": 2}'], ["sh", "score.sh", "log"])
     assert cli(*command).err == cli(*command).err == ""  # its log has changed, and it has not
     script.write_text('cat >> "$1"; echo 2')
-    warning = cli(*command).err
-    assert "1 result of" in warning and "different program" in warning and db[name].stats().best == 1
-    assert cli(*shlex.split(warning.partition("or run: replaydb ")[2])).code == 0
+    refused = cli(*command)
+    assert (refused.code, refused.out) == (1, "") and "1 result of" in refused.err and "different prog" in refused.err
+    assert cli("run", store, "--into", name, "--same-scores", "--", "sh", "score.sh", "log").code == 0
+    assert db[name].stats().best == 1
+    assert cli(*shlex.split(refused.err.partition("with: replaydb ")[2])).code == 0
     assert cli("run", store, "--into", name, "--", "sh", "score.sh", "log").err == "" and db[name].stats().best == 2
     assert lines(tmp_path / "log") == ['{"b": 1.0, "a": 2}', '{"b":1.0,"a":2}']
 
@@ -200,3 +202,29 @@ def test_an_object_gives_a_searchs_objectives(cli, db, name, arguments):
     answers = ['{"loss": 1, "ms": 2, "n": 5}', '{"loss": 0, "ms": null}', '{"loss": 0}', "3"]
     assert cli(*arguments(answers, "cat", "--retries", 0)).code == 1
     assert (search.pareto()["n"].tolist(), search.stats().evaluated, search.stats().queued) == ([5], 2, 2)
+
+
+def test_one_and_its_float_are_two_candidates_and_a_failure_keeps_its_members(cli, db, name, arguments):
+    assert cli(*arguments(["1", "1.0"], """read n; echo "{\\"score\\": null, \\"given\\": \\"$n\\"}" """)).code == 0
+    assert [db[name].lookup(action).fields["given"] for action in (1, 1.0)] == ["1", "1.0"]
+
+
+def test_the_program_is_given_no_token_and_none_is_stored(cli, db, name, arguments, tmp_path, monkeypatch):
+    token, other = "made-up-token-0123456789", "made-up-token-for-readers"
+    (tmp_path / "token").write_text(other + "\n")
+    for variable, value in [
+        ("REPLAYDB_TOKEN", token),
+        ("ALIAS", f"x{token}"),
+        ("REPLAYDB_READONLY_TOKEN_FILE", "token"),
+    ]:
+        monkeypatch.setenv(variable, value)
+    assert cli(*arguments([1], "env > seen; cat token >&2; echo 1")).code == 0
+    seen = (tmp_path / "seen").read_text()
+    assert "REPLAYDB_SLOT" in seen and token not in seen and "_TOKEN_FILE=token" not in seen
+    assert db[name].lookup(1).fields == {"stderr": "[token]\n"}
+
+
+def test_a_lower_limit_needs_shrink(cli, db, name, arguments):
+    assert cli(*arguments(range(4), "cat")).code == 0
+    assert "--shrink" in cli(*arguments(range(4), "cat", "--capacity", 2)).err and len(db[name]) == 4
+    assert cli(*arguments(range(4), "cat", "--capacity", 2, "--shrink")).code == 0 and len(db[name]) == 2

@@ -74,7 +74,8 @@ def test_parameters_are_typed_columns(site):
     search.record("baseline", 0)
     db = site.reopen()
     found = db["s"].history()
-    assert found["params"]["opt"]["lr"].tolist() == [1, 1, 1, 0.5, 0] and found["params"]["depth"].dtype == np.int64
+    assert found["params"]["opt"]["lr"] == pytest.approx([1, 1, 1, 0.5, math.nan], nan_ok=True)
+    assert found.filled(("params", "depth"), -1).tolist() == [2, 10, 7, 30, -1]
     assert found.present("params", "opt", "name").tolist() == [True] * 3 + [False] * 2
 
 
@@ -90,7 +91,7 @@ def test_sql_compares_parameters_as_numbers(db):
         {"depth": 5.5, "kind": "it's", "opt": {"lr": None}, "A/B": None, "a/b_2": True, "layers": [1, 2]}
     ]
     assert column(db, "SELECT rank FROM history.s WHERE params.kind = '2'") == [0.2]
-    assert search.top_k(5, "params.depth < 8")["score"].tolist() == [7]
+    assert search.top_k(5, "params.depth < 8")["score"].tolist() == [7, 2]
     db.search("vectors").record_many([[1, 2], [3, 4.5]], [0, 1])
     assert column(db, "SELECT params[2] FROM history.vectors ORDER BY score") == [2, 4.5]
     for wrong in ("params.nothing > 1", "true) UNION ALL SELECT NULL, 1, 1 WHERE (true"):
@@ -110,7 +111,7 @@ def test_a_field_keeps_its_name_beside_the_historys_own_columns(db):
 def test_an_action_comes_back_as_it_was_first_given(site):
     first, alias = (
         {"n": 2, "max_features": 1.0, "in": [{"b": 0.0, "a": 3}]},
-        {"in": [{"a": 3.0, "b": 0}], "max_features": 1, "n": 2},
+        {"in": [{"a": 3, "b": -0.0}], "max_features": 1.0, "n": 2},
     )
     search = site.db.search("s", fields={"cost": "int64"}, capacity=3)
     search.enqueue([first, alias])
@@ -125,7 +126,7 @@ def test_an_action_comes_back_as_it_was_first_given(site):
     with search.take() as job:
         assert [repr(action) for action in [*seen, job.action]] == [repr(first)] * 6
     assert list(search.fields) == ["action_str", "score", "rank", "on_policy", "cost"]
-    assert column(site.db, "SELECT action_str FROM meta.queue") == ['{"in":[{"a":3,"b":0}],"max_features":1,"n":2}']
+    assert column(site.db, "SELECT action_str FROM meta.queue") == ['{"in":[{"a":3,"b":0.0}],"max_features":1.0,"n":2}']
 
 
 def test_an_evicted_neighbour_comes_back_as_it_was_given(db):
@@ -133,7 +134,7 @@ def test_an_evicted_neighbour_comes_back_as_it_was_given(db):
     search.record_many([{"x": float(n)} for n in range(20)], range(20), {"v": vectors})
     found = search.nearest(vectors[0], 1)
     assert (repr(found["action"][0]), found.compressed[0]) == ("{'x': 0.0}", True)
-    search.invalidate([{"x": 0}])
+    search.invalidate([{"x": 0.0}])
     assert search.nearest(vectors[0], 1)["action"][0] != {"x": 0}
 
 
@@ -179,7 +180,7 @@ def test_withdrawn_results_stay_on_record_and_are_evaluated_again(site):
 
 @pytest.mark.only_on("in_process")
 def test_a_bad_invalidation_changes_nothing(db):
-    search = db.search("s", history="brief")
+    search = db.search("s", history="brief", capacity=9)
     with pytest.warns(UserWarning, match="actions of over"):
         search.record_many(["x" * 2000] * 2, [1, 1], replay=False)
     for options in ({}, {"actions": "a"}, {"actions": [], "where": "true"}, {"where": "true", "requeue": True}):
@@ -233,7 +234,7 @@ def test_repeats_pay_only_for_missing_draws_and_rank_by_the_mean(site):
         "repeats": [1, 5], "spread": [None, spread],
     }  # fmt: skip
     assert (search.stats().best, search.stats().evaluated, search.history()["spread"][1]) == (0.8, 2, spread)
-    assert search.top_k(1)["score"] == pytest.approx([0.5])
+    assert search.top_k(2)["score"] == pytest.approx([0.8, 0.5])
     search.record("lucky", 9)  # a correction replaces every draw
     assert search.evaluate("lucky", lambda action: 1, repeats=2) == 5
 
@@ -272,8 +273,8 @@ def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
     search.record("child", 2.5)
     search.invalidate(["left"])
     search.record("root", 0, parents=["child"])  # a cycle
-    found = site.reopen()["s"].lineage({"last": 1})
-    assert actions(found) == [{"last": 1.0}, "child", "root", "right", "left"] and found["n"][2] == 7
+    found = site.reopen()["s"].lineage({"last": 1.0})
+    assert actions(found) == [{"last": 1.0}, "child", "root", "right", "left"] and found.filled("n", 0)[2] == 7
     assert found.to_arrow()["status"].to_pylist() == ["done", "done", "done", "failed", "withdrawn"]
     assert found["parents"][1] == found.ids[3:].tolist() and actions(site.db["s"].lineage("other")) == ["other"]
     with pytest.raises(replaydb.NotFound, match="unscored"):

@@ -31,7 +31,7 @@ def test_a_score_outlives_the_refusal_of_its_state(db):
     assert db.sql("SELECT score, x FROM s").to_pylist() == [{"score": 0.7, "x": 3}]
 
 
-@pytest.mark.parametrize("odd", [{"curve": [1.0] * 3}, {"rank": 1}, {"model": object()}, {3: 4}, {"big": bytes(10**5)}])
+@pytest.mark.parametrize("odd", [{"curve": [[1.0]]}, {"rank": 1}, {"model": object()}, {3: 4}, {"big": bytes(10**5)}])
 def test_only_the_field_that_does_not_fit_is_left_out(db, odd):
     search = db.search("s", budget=50_000)
     search.record("first", 0.0, {"curve": [1.0] * 2})

@@ -15,11 +15,11 @@ def actions(batch):
 
 def test_actions_that_mean_the_same_share_a_key_and_others_do_not(db):
     search = db.search("s")
-    distinct = [[1, 11], [11, 1], "1", 1, True, None, [1], {"a": 1, "b": [2.5]}, 0.1]
+    distinct = [[1, 11], [11, 1], "1", 1, True, None, 1.0, {"a": 1, "b": [2.5]}, 0.1]
     for score, action in enumerate(distinct):
         search.record(action, score)
     assert [search.lookup(action).score for action in distinct] == list(range(9))
-    for alias, score in [((1, 11.0), 0), (np.array([11, 1], "uint8"), 1), (1.0, 3), ({"b": (2.5,), "a": 1.0}, 7)]:
+    for alias, score in [((1, 11), 0), (np.array([11, 1], "u1"), 1), (np.half(1), 6), ({"b": (2.5,), "a": 1}, 7)]:
         assert search.lookup(alias).score == score and alias in search
     best = search.top_k(2)
     assert best["action_str"].tolist() == ["0.1", '{"a":1,"b":[2.5]}'] and actions(best) == distinct[:-3:-1]
@@ -99,7 +99,9 @@ def test_replay_false_skips_only_the_pool_and_lookup_only_skips_the_rest(db):
     assert (len(search), "a" in search, actions(search.recent(5)), search.is_hard()) == (0, False, ["a"], False)
     search.record("b", 1)
     search.record("b", 2, replay=False)
-    assert search.top_k(1)["score"] == [2]
+    assert actions(search.top_k(9)) == ["a", "b"] and "b" in search
+    search.record("c", 1)
+    assert actions(search.replay(9)) == ["c"]
 
 
 def test_the_window_holds_the_last_on_policy_records(site):
@@ -110,8 +112,8 @@ def test_the_window_holds_the_last_on_policy_records(site):
     assert search.evaluate("a", lambda action: 1 / 0, on_policy=True) == 1
     search = site.reopen().search("s")
     assert actions(search.recent(4)) == ["a", "b", "a"] and actions(search.recent(2)) == ["b", "a"]
-    assert search.recent(2)["n"][0] == ord("b") and len(search.recent(0)) == 0
-    site.db.search("s", window=2).record("c", 1, on_policy=True)
+    assert search.recent(2)["n"].tolist() == [ord("b"), ord("a")] and len(search.recent(0)) == 0
+    site.db.search("s", window=2, shrink=True).record("c", 1, on_policy=True)
     assert actions(search.recent(9)) == ["a", "c"]
 
 

@@ -52,7 +52,7 @@ def test_the_front_is_evicted_last(site, count):
     for n in range(200, 250):
         search.record(n, dict(zip(goal, points[n], strict=True)))
     assert set(actions(search.pareto())) == front and all(n in search for n in front)
-    search = site.reopen().search("f", capacity=3)  # the limit wins, and the history still has the answer
+    search = site.reopen().search("f", capacity=3, shrink=True)  # the limit wins, and the history still has the answer
     assert len(search) <= 3 and set(actions(search.pareto())) == front
 
 
@@ -131,7 +131,8 @@ def test_when_the_limit_wins_every_niche_still_keeps_its_first(db):
     search = db.search("s", niche="cell", capacity=5)
     for n in range(20):
         search.record(n, n + 100 * (n % 5), {"cell": n % 5})
-    assert actions(search.elites(9)) == [19, 18, 17, 16, 15]
+    assert sorted(actions(search.to_dict())) == [15, 16, 17, 18, 19]
+    assert actions(search.elites(2)) == [19, 14, 18, 13, 17, 12, 16, 11, 15, 10]
 
 
 @pytest.mark.only_on("in_process")

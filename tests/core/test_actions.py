@@ -1,14 +1,15 @@
 """Action strings are part of the format, so their exact text is pinned."""
 
+import hashlib
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import replaydb
-from replaydb._core.actions import canonical, digest
+from replaydb._core.actions import canonical, digest, without_floats
 from replaydb._core.sizes import format_size, parse_size
 
 JSON = st.recursive(
@@ -24,7 +25,7 @@ JSON = st.recursive(
         ([1, 11], "[1,11]"),
         ([True, 1], "[true,1]"),
         ([2**70], "[1180591620717411303424]"),
-        (np.array([[1.0, -0.0], [0.5, 1e-7]]), "[[1,0],[0.5,1e-07]]"),
+        (np.array([[1.0, -0.0], [0.5, 1e-7]]), "[[1.0,0.0],[0.5,1e-07]]"),
         ({"b": np.float32(0.5), "a": (np.int8(1), np.True_, None)}, '{"a":[1,true,null],"b":0.5}'),
         ("é\n", '"é\\n"'),
         ([], "[]"),
@@ -43,6 +44,23 @@ def test_the_digest_is_blake2b_128():
 def test_the_text_decodes_to_an_equal_action_with_the_same_text(action):
     decoded = json.loads(canonical(action))
     assert decoded == action and canonical(decoded) == canonical(action)
+
+
+def with_integers(value):
+    if isinstance(value, dict):
+        return {key: with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(JSON)
+@example(['1.0 "e+5" \\', 10.0, -1.25e22, 1.01, 1e-7, {"2.0": 1e300}])
+def test_whole_floats_change_the_digest_but_not_the_shard_that_earlier_releases_chose(action):
+    text, old_text = canonical(action), canonical(with_integers(action))
+    assert without_floats(text) == old_text and (digest(text) == digest(old_text)) == (text == old_text)
+    assert digest(text)[:8] == hashlib.blake2b(old_text, digest_size=16).digest()[:8]
 
 
 @pytest.mark.slow

@@ -166,6 +166,9 @@ class Trial:
         pool = search.to_dict()
         held = {action["n"]: score for action, score in zip(pool["action"], pool["score"], strict=True)}
         assert len(held) == stats.rows <= CAPACITY and held == {n: counted[n].mean(0) for n in held}
+        ranked = [n for n in model.parents if n in counted]  # ties go by an action's first result
+        ranked.sort(key=lambda n: -counted[n].mean(0))
+        assert [action["n"] for action in search.top_k(CAPACITY + 3)["action"]] == ranked[: CAPACITY + 3]
         if self.has_objectives:
             assert {action["n"] for action in search.pareto()["action"]} == model.front() <= held.keys()
         if counted:
@@ -222,3 +225,14 @@ def test_it_agrees_across_kills_of_the_owner(tmp_path):
             trial.compare(search)
             trial.compare_history(db)
         assert search.stats().evicted > 0 and db.check() == []
+
+
+@pytest.mark.slow
+def test_a_withdrawal_covers_a_running_job_across_a_kill_of_the_owner(tmp_path):
+    with replaydb.open(path := tmp_path / "store.duckdb") as db:
+        job = (search := db.search("s")).claim("a")
+        search.invalidate(where="score > ?", params=[5])
+        kill(owner_pid(path))
+        with pytest.raises(replaydb.ClaimLost, match="invalidate"):
+            job.done(9)
+        assert search.evaluate("a", len) == 1

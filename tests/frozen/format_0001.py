@@ -85,7 +85,7 @@ def verify(db):
     assert priorities == {"x": [9, 2, 3, 4], "_priority": [1, 0, 3, 0]}
 
     search = db["search"]
-    assert [search.lookup(action).score for action in ((1, 11.0), {"a": 1.5}, "test only")] == [4, 8, 1]
+    assert [search.lookup(action).score for action in ((1, 11), {"a": 1.5}, "test only")] == [4, 8, 1]
     assert search.lookup("nan").status == "failed" and search.lookup("flaky") is None and search.stats().queued == 1
     assert db.sql("SELECT action_str, rank, use FROM search ORDER BY score").to_pydict() == {
         "action_str": ["[1,11]", '"late"'],

@@ -88,7 +88,7 @@ def verify(db):
     tuning = db["tuning"]
     child = tuning.history("params.depth > 5")["action"][0]
     assert repr(child) == "{'depth': 7.0, 'act': 'gelu'}" and tuning.lineage(child)["score"].tolist() == [0.875, 0.5]
-    assert tuning.lookup({"depth": 1, "act": "relu"}).fields == {"note": "first"}
+    assert tuning.lookup({"depth": 1.0, "act": "relu"}).fields == {"note": "first"}
     assert tuning.lookup("exploit") is None and (tuning.stats().best, tuning.stats().queued) == (0.875, 2)
     assert db.sql("SELECT score FROM meta.attempts WHERE status = 'withdrawn'")["score"].to_pylist() == [9]
     others = db.sql("SELECT score, repeats, lookup_only FROM history.tuning WHERE score IN (0.0625, 0.5) ORDER BY 1")

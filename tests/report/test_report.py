@@ -101,7 +101,14 @@ def test_the_best_results_that_stand_are_listed_even_if_evicted(db):
     page = page_of(db, "corrected")
     db.drop("corrected")
     assert "best so far, 0.6" in words(panel(page, "Best so far"))
-    assert [column(panel(page, "Best results"), n) for n in (1, 2)] == [["0.6", "0.1"], ["7", "9"]]
+    assert [column(panel(page, "Top 2"), n) for n in (1, 2)] == [["0.6", "0.1"], ["7", "9"]]
+
+
+def test_a_programs_stderr_is_left_out_but_a_standard_error_is_not(db):
+    db.search("logged").record("a", 1, {"stderr": "key=made-up", "fit": {"stderr": 0.125}})
+    top = words(panel(page_of(db, "logged"), "Top 1"))
+    assert "made-up" not in page_of(db, "logged") and "0.125" in top
+    db.drop("logged")
 
 
 def test_the_front_is_drawn_and_listed(db):

@@ -104,7 +104,7 @@ def _jobs(reading: Reading) -> Rows:
             "search": printable(job.collection[:24]),
             "worker": printable(job.worker[-24:]),
             duration: f"{job.seconds:,.1f} s",
-            "action": printable((job.action_str or "(over 1 KiB)")[:_LONGEST_ACTION]),
+            "action": printable((job.action_str or "(too long to show)")[:_LONGEST_ACTION]),
         }
         for job in reading.jobs
     ]

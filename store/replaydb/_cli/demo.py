@@ -13,6 +13,7 @@ from rich.table import Table
 
 import replaydb
 from replaydb._cli.app import FAILED, INTERRUPTED, app, err, out, say, warn
+from replaydb._cli.options import ShrinkOption
 from replaydb._core.sizes import format_size, parse_size
 from replaydb.demo._graph_file import read_graph
 from replaydb.demo._placement import Graph, Placement
@@ -22,7 +23,7 @@ from replaydb.demo.search import run
 _NAME, _GRAPH_KEY = "placement", "placement/graph"
 _FIRST_BUDGET = "100kB"  # small enough for the default run to evict
 _BAR_WIDTH = 24
-_QUERY = "SELECT score, loads FROM placement ORDER BY score LIMIT 5"
+_QUERY = "SELECT score, loads FROM history.placement ORDER BY score LIMIT 5"
 
 
 @app.command()
@@ -36,13 +37,15 @@ def demo(
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help=f"Bytes of samples to keep. A new file gets {_FIRST_BUDGET}.")
     ] = None,
+    shrink: ShrinkOption = False,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="With one worker, a seed repeats a run.")] = 0,
 ) -> None:
     """Search for a placement of a neural network's layers on devices. Run it again to resume."""
     problem = transformer() if graph is None else read_graph(graph)
     limit = None if budget is None else parse_size("--budget", budget)
     with replaydb.open(path) as db:
-        search = _open_search(db, problem, "the built-in transformer" if graph is None else repr(graph.name), limit)
+        source = "the built-in transformer" if graph is None else repr(graph.name)
+        search = _open_search(db, problem, source, limit, shrink)
         before = search.stats().evaluated
         resuming = f", resuming after {before:,} evaluations" if before else ""
         say(f"Placing {len(problem.sizes):,} layers on {problem.devices} devices{resuming}.")
@@ -59,12 +62,11 @@ def demo(
     _show_totals(stats, before, evaluations, saved)
     say(f"\nTry: replaydb sql {shlex.quote(path)} {shlex.quote(_QUERY)}")
     if not found:
-        cause = "No placement tried fits the accelerators' memory. Raise maxSizePerFPGA, maxCPUs or --evaluations."
-        warn(cause if len(best) else "The budget holds no sample. Raise --budget.")
+        warn("No placement tried fits the accelerators' memory. Raise maxSizePerFPGA, maxCPUs or --evaluations.")
         raise typer.Exit(FAILED)
 
 
-def _open_search(db: replaydb.Store, graph: Graph, source: str, budget: int | None) -> replaydb.Search:
+def _open_search(db: replaydb.Store, graph: Graph, source: str, budget: int | None, shrink: bool) -> replaydb.Search:
     """Scores of different graphs must not mix, so the file remembers which one it is for."""
     if _NAME not in db:
         db.state[_GRAPH_KEY] = {"source": source, "fingerprint": graph.fingerprint()}
@@ -76,7 +78,7 @@ def _open_search(db: replaydb.Store, graph: Graph, source: str, budget: int | No
             f"This store was started with a different graph ({known.get('source')}, as it was then). "
             "Resume with that graph, or give another PATH."
         )
-    return db.search(_NAME, goal="min", budget=budget or ...)
+    return db.search(_NAME, goal="min", budget=budget or ..., shrink=shrink)
 
 
 def _run_with_progress(search: replaydb.Search, graph: Graph, total: int, workers: int, seed: int) -> int:

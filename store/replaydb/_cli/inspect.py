@@ -26,7 +26,6 @@ from replaydb._cli.tables import (
 from replaydb._cli.text import counted
 from replaydb._core.sizes import format_size
 from replaydb._handles import display
-from replaydb._handles.params import Params
 from replaydb._handles.store import SQL_TIMEOUT
 from replaydb._handles.studies.stored import StoredStudy
 from replaydb._protocol import DEFAULT_MEMORY_LIMIT
@@ -117,7 +116,7 @@ def top(
     json: JsonOption = False,
     csv: CsvOption = False,
 ) -> None:
-    """Show the best rows of a search, a study or a scored buffer, best first."""
+    """Show the best results of a search, evicted or not, or the best rows of a study or a scored buffer."""
     format, params = chosen_format(format, json, csv), param or None
     with replaydb.open(store, readonly=True) as db:
         name = _only_scored(db) if name is None else name
@@ -128,11 +127,7 @@ def top(
             raise replaydb.InvalidInput(
                 f"{collection.name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY."
             )
-        batch = (
-            _best_of_search(collection, k, where, params)
-            if isinstance(collection, replaydb.Search)
-            else collection.top_k(k, where, params)
-        )
+        batch = collection.top_k(k, where, params)
     columns: dict[str, list[Any]] = {"_id": batch.ids.tolist()}
     rows = list(batch.rows())
     for field in sorted(batch, key=lambda field: field != score):
@@ -143,16 +138,6 @@ def top(
             for unused in [field for field in _OFTEN_UNUSED if field in columns and not any(columns[field])]:
                 del columns[unused]
     print_rows(list(columns), zip(*columns.values(), strict=True), format)
-
-
-def _best_of_search(search: replaydb.Search, k: int, where: str | None, params: Params) -> replaydb.Batch:
-    """A condition selects among all results, so that eviction does not bias the answer."""
-    if where is not None or params is not None:
-        return search._best_results(k, where, params)
-    batch, best = search.top_k(k), search.stats().best
-    if k and best is not None and best not in batch["score"][:1]:
-        warn(f"Note: the best result, {best}, is not in the pool. --where true ranks all results, evicted or not.")
-    return batch
 
 
 def _only_scored(db: replaydb.Store) -> str:

@@ -26,6 +26,7 @@ class Policy(StrEnum):
 BudgetOption = Annotated[str | None, typer.Option(metavar="SIZE", help="The collection's byte limit, such as 2GiB.")]
 CapacityOption = Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="The collection's limit in rows.")]
 EvictOption = Annotated[Policy | None, typer.Option(help="Which rows go first when a limit is reached.")]
+ShrinkOption = Annotated[bool, typer.Option("--shrink", help="Allow a limit below what is held, and evict the rest.")]
 WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition.")]
 ParamOption = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ?, as text.")

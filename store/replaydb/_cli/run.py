@@ -14,7 +14,7 @@ import typer
 
 import replaydb
 from replaydb._cli.app import FAILED, INTERRUPTED, JsonOption, StoreArgument, app, open_existing, say, warn
-from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, History, given
+from replaydb._cli.options import BudgetOption, CapacityOption, EvictOption, Goal, History, ShrinkOption, given
 from replaydb._cli.progress import progress_bar
 from replaydb._cli.tables import print_json
 from replaydb._cli.text import counted
@@ -43,9 +43,13 @@ def run(
     budget: BudgetOption = None,
     capacity: CapacityOption = None,
     evict: EvictOption = None,
+    shrink: ShrinkOption = False,
     history: Annotated[
         History | None, typer.Option(help="How much of each result outlives eviction; standard for a new search.")
     ] = None,
+    same_scores: Annotated[
+        bool, typer.Option("--same-scores", help="Say that the programs which made earlier results score as this does.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Evaluate candidates with any program. Run it again to resume, or in several places to share the work.
@@ -53,6 +57,7 @@ def run(
     The command gets one candidate on standard input, and prints a score or a JSON object as its last line.
     """
     from replaydb._runner.candidates import read_candidates
+    from replaydb._runner.fingerprint import fingerprint
     from replaydb._runner.process import check_command
     from replaydb._runner.runner import Plan, Runner
 
@@ -65,17 +70,16 @@ def run(
     with replaydb.open(store) if candidates else open_existing(store) as db:
         if not candidates and into not in db:
             raise replaydb.NotFound(f"The store has no search {into!r} to go on with. Give candidates with --from.")
-        search = db.search(into, **changes)
-        runner = Runner(db, search, candidates, plan, _teller())
-        if others := runner.results_of_other_programs():
-            redo = ["replaydb", "invalidate", store, into, "--where", f"program != '{runner.program}'", "--requeue"]
-            warn(
-                f"Warning: {counted(others, 'result')} of {into!r} came from a different program: the command or its "
-                f"script has changed. They are not evaluated again. Use another --into, or run: {_shown(redo)}"
-            )
+        program = fingerprint(command, score)
+        if not same_scores:
+            _refuse_other_programs(db, store, into, program)
+        search = db.search(into, **changes, shrink=shrink)
+        runner = Runner(db, search, candidates, plan, program, _teller())
         runner.enqueue()
         with _stopped_by_signals(runner.stop), progress_bar("Evaluating") as show:
             runner.run(lambda: _show_progress(show, search.stats(), runner.failed_attempts))
+        if not same_scores:  # another may have shared the queue
+            _refuse_other_programs(db, store, into, program)
         stats, stopped = search.stats(), runner.stop.is_set()
         report = {
             "name": into, "evaluated_now": runner.evaluated, "no_score": runner.no_score,
@@ -93,6 +97,17 @@ def run(
                 "To see why, query: SELECT action_str, error FROM meta.attempts WHERE status IN ('failed', 'lost')"
             )
     raise typer.Exit(INTERRUPTED if stopped else FAILED if stats.queued else 0)
+
+
+def _refuse_other_programs(db: replaydb.Store, store: str, name: str, program: str) -> None:
+    query = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND program != ?"
+    if others := db.sql(query, [name, program], timeout=None)[0][0].as_py():
+        redo = ["replaydb", "invalidate", store, name, "--where", f"program != '{program}'", "--requeue"]
+        raise replaydb.InvalidInput(
+            f"{counted(others, 'result')} of {name!r} came from a different program: the command or its script has "
+            "changed. Use another --into, pass --same-scores if the change cannot alter a score, or queue them again "
+            f"with: {_shown(redo)}"
+        )
 
 
 def _shown(command: list[str]) -> str:
@@ -140,8 +155,6 @@ def _show_progress(show: Callable[..., None], stats: replaydb.Stats, failures: i
 
 def _best(search: replaydb.Search) -> dict[str, Any] | None:
     top = search.top_k(1)
-    if search.stats().best not in (None, *top["score"]):  # it has been evicted
-        top = search._best_results(1)
     return {"action": top["action"][0], "score": float(top["score"][0])} if len(top) else None
 
 

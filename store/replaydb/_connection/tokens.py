@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from replaydb._errors import AccessDenied, InvalidInput, InvalidType
 
 VARIABLE = "REPLAYDB_TOKEN"
 READONLY_VARIABLE = "REPLAYDB_READONLY_TOKEN"
+VARIABLES = (VARIABLE, READONLY_VARIABLE, f"{VARIABLE}_FILE", f"{READONLY_VARIABLE}_FILE")
 SHORTEST, LONGEST = 16, 1024
 
 
@@ -68,6 +70,17 @@ def find(given: str | os.PathLike[str] | None, variable: str = VARIABLE) -> Toke
             return Token(_key(stream.read(2 * LONGEST), f"The token in {path}"), path)
     except OSError as error:  # without the path, which might be a token in the wrong place
         raise AccessDenied(f"The token's file cannot be read: {error.strerror}. Check its path.") from None
+
+
+def in_environment() -> list[str]:
+    """The text of every token that the environment holds or names."""
+    found = []
+    for variable in (VARIABLE, READONLY_VARIABLE):
+        found.append(os.environ.get(variable, ""))
+        if os.path.isfile(file := os.path.expanduser(os.environ.get(f"{variable}_FILE", ""))):
+            with suppress(OSError), open(file, errors="replace") as stream:
+                found.append(stream.read(2 * LONGEST))
+    return [token for token in map(str.strip, found) if len(token) >= SHORTEST]
 
 
 def _key(token: bytes, what: str) -> bytes:

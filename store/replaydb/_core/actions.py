@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,10 +18,13 @@ from replaydb._errors import InvalidInput, InvalidType
 MAX_ACTION_BYTES = 16 * 2**20
 MAX_ACTION_DEPTH = 64
 DIGEST_BYTES = 16
+STEM_BYTES = 10  # with which the digests of 1 and 1.0 both start
 
 _ONLY_INTS = {int}
 _encode_ints = msgspec.json.Encoder().encode
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode
+_MAY_HAVE_WHOLE_FLOAT = re.compile(rb"\.0(?!\d)|e\+")
+_STRING_OR_WHOLE_FLOAT = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|\.0(?!\d)|(\d(?:\.\d{1,17})?e\+\d{1,3})')
 
 
 def canonical(action: Any) -> bytes:
@@ -63,20 +67,12 @@ class _Simplifier:
         self._values = 0  # a list may hold one list many times, so size is counted and not assumed
 
     def plain(self, value: Any, depth: int) -> Any:
-        spelling = self._spelling
-        if value is None or isinstance(value, str | bool):
-            return value
-        if isinstance(value, int):
-            if spelling:
-                spelling.letters.append("i")
+        if value is None or isinstance(value, str | int):
             return value
         if isinstance(value, float):
             if not math.isfinite(value):
                 raise InvalidInput(f"An action cannot hold {value}, which JSON lacks. Use None or text.")
-            if spelling:
-                spelling.letters.append("f")
-                spelling.has_whole_float |= value.is_integer()
-            return int(value) if value.is_integer() else float(value)
+            return float(value) + 0.0  # which clears -0.0
         if depth >= MAX_ACTION_DEPTH:
             raise InvalidInput(f"The action nests more than {MAX_ACTION_DEPTH} deep, or contains itself.")
         if isinstance(value, list | tuple):
@@ -86,8 +82,8 @@ class _Simplifier:
             self._count(len(value))
             if not all(isinstance(key, str) for key in value):
                 raise InvalidType(f"An action's dict keys must be text; got {brief(list(value))}.")
-            if spelling:
-                spelling.note_keys(list(value))
+            if self._spelling:
+                self._spelling.note_keys(list(value))
             return {key: self.plain(item, depth + 1) for key, item in value.items()}
         if hasattr(value, "columns"):
             raise InvalidType("An action cannot hold a table. Convert it to a dict or an array.")
@@ -104,8 +100,21 @@ class _Simplifier:
             raise _too_large()
 
 
+def without_floats(action: bytes) -> bytes:
+    """The same canonical JSON with whole floats as integers, which is how the first two formats wrote it."""
+    if not _MAY_HAVE_WHOLE_FLOAT.search(action):
+        return action
+    return _STRING_OR_WHOLE_FLOAT.sub(lambda found: b"%.0f" % float(found[2]) if found[2] else found[1] or b"", action)
+
+
 def digest(action: bytes) -> bytes:
-    return hashlib.blake2b(action, digest_size=DIGEST_BYTES).digest()
+    """Actions that differ only in whole floats share a stem, and so a shard, with each other and with old results."""
+    own, plain = _hash(action), without_floats(action)
+    return own if plain == action else _hash(plain)[:STEM_BYTES] + own[STEM_BYTES:]
+
+
+def _hash(text: bytes) -> bytes:
+    return hashlib.blake2b(text, digest_size=DIGEST_BYTES).digest()
 
 
 def split_digests(joined: bytes) -> list[bytes]:

@@ -129,11 +129,11 @@ class OpenStore:
         self.spools.forget(holder.client)
         return bool(claims or leases or episodes or trials)
 
-    def select(self, client: str, sql: str, params: Any) -> Any:
+    def select(self, client: str, sql: str, params: Any, tables: dict[str, bytes] | None = None) -> Any:
         """Run a query that holds a user's condition or expression on every write so far. Gives an Arrow table."""
         self.write_back(self.queries.mentions(sql))
         with self.committer.acknowledged(self.committer.latest, live=True) as missing:
-            return self.queries.table(client, sql, params, missing)
+            return self.queries.table(client, sql, params, missing, tables)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""

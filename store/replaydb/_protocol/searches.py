@@ -51,6 +51,7 @@ class Results(Message):
     stands: bytes  # bool
     repeats: bytes  # int64
     spreads: bytes  # float64
+    any_spelling: bytes  # bool: it is not known which of its whole numbers were floats
     types: str  # of the actions' parameters, as JSON
     at_once: int  # how many it is wise to ask for
 
@@ -97,7 +98,6 @@ class ListResults(Request[Listed]):
     slow = True
     name: str
     filter: Filter | None = None
-    best: Count | None = None  # only so many of those that count, best first
 
 
 class BestResults(Request[Drawn]):
@@ -184,6 +184,11 @@ class Record(Change[Texts | None]):
     repeat: bool = False  # each is one more draw of its action's result
     parents: list[Parents] = []  # of each row, if any has some
     program: Token | None = None
+    # These serve imports. Each list is empty, or has an entry for each row.
+    draws: list[tuple[Annotated[int, Meta(ge=1, le=2**31)], float]] = []  # how many its score is the mean of; spread
+    any_spelling: list[bool] = []  # its action, written without floats, answers for either spelling
+    finished: list[Annotated[int, Meta(ge=0, le=2**57)]] = []  # microseconds since 1970; 0 is now
+    fresh: bool = False  # Busy, if one of the actions has a score
 
     def patience(self) -> float:
         return math.inf  # these results have been paid for

@@ -143,8 +143,6 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
         if subject.settings.objectives:
             yield partial(front.listing, subject, k)
         yield partial(panels.top_rows, subject, score, k)
-        if subject.kind == "search" and stats.rows < stats.evaluated:
-            yield partial(panels.top_results, subject, score, k)
 
 
 def _totals(stats: Stats) -> list[Tile]:

@@ -96,17 +96,17 @@ def activity(subject: Querier, source: str, ended: str, noun: str) -> Markup:
     return panel("Worker activity", charts.lanes(list(lanes.items()), _TIME_SPANS, seconds, "Worker activity"), note)
 
 
-def top_rows(subject: Subject, score: Spec, k: int, evicted_too: bool = False) -> Markup:
+def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
     is_search = subject.kind == "search"
     hidden = {"action_str", "on_policy", "rank" * (subject.settings.reference is None)} if is_search else set()
     others = [spec for spec in subject.specs if spec.path != score.path and spec.path[0] not in hidden]
-    shown = [spec for spec in others if spec.dtype != "bytes" and not spec.compress and spec.elements <= 64]
+    shown = [spec for spec in others if _is_shown(spec)]
     shown = [score, *shown[:_MOST_COLUMNS]]
     column, order = subject.column(score.path), "ASC" if subject.settings.goal == "min" else "DESC"
     selected = [_preview(subject, spec) for spec in shown] + ["left(v.action_str, 1001)" if is_search else "v._id"]
     rows = subject.rows(
-        f"SELECT {', '.join(selected)} FROM {subject.results if evicted_too else subject.view} v "
-        f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, v._seq LIMIT {k}"
+        f"SELECT {', '.join(selected)} FROM {subject.results if is_search else subject.view} v "
+        f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, v.{'_id' if is_search else '_seq'} LIMIT {k}"
     )
     cells = [
         [place, *map(_cell, values), parts.code(last or "") if is_search else last]
@@ -114,19 +114,15 @@ def top_rows(subject: Subject, score: Spec, k: int, evicted_too: bool = False) -
     ]
     body = table(["#", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
     more = len(others) - len(shown) + 1
-    note = ("From the history." if evicted_too else "Of the rows held now.") + f" Fields left out: {more:,}." * bool(
-        more
-    )
-    title = "Best results, evicted or not" if evicted_too else f"Top {len(rows) or k}"
-    return panel(title, body if rows else nothing("No scored row is held."), note, wide=True)
+    note = ("Evicted or not." if is_search else "Of the rows held now.") + f" Fields left out: {more:,}." * bool(more)
+    empty = nothing("No result has a score yet." if is_search else "No scored row is held.")
+    return panel(f"Top {len(rows) or k}", body if rows else empty, note, wide=True)
 
 
-def top_results(subject: Subject, score: Spec, k: int) -> Markup:
-    """Nothing, unless the pool lacks some of the best."""
-    order = "ASC" if subject.settings.goal == "min" else "DESC"
-    best = f"SELECT _bytes FROM {subject.results} ORDER BY score {order}, _seq LIMIT {k}"
-    lacking = subject.rows(f"FROM ({best}) WHERE _bytes IS NULL")
-    return top_rows(subject, score, k, evicted_too=True) if lacking else Markup()
+def _is_shown(spec: Spec) -> bool:
+    """A report is made to be passed on, and a program's stderr may hold anything that was in its environment."""
+    is_log = spec.path[-1].lower() == "stderr" and not spec.numeric
+    return spec.dtype != "bytes" and not spec.compress and spec.elements <= 64 and not is_log
 
 
 def _preview(subject: Subject, spec: Spec) -> str:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from replaydb import _platform
+from replaydb._connection import tokens
 from replaydb._errors import InvalidInput
 
 STDOUT_BYTES = 2**20  # kept from the end of each stream
@@ -56,15 +57,24 @@ def check_command(command: Sequence[str]) -> None:
 
 
 class Launcher:
-    """Any number of threads may call `run`. Setting `stop` ends the commands that are running."""
+    """Any number of threads may call `run`. Setting `stop` ends the commands that are running.
+
+    A command may run code that nobody has read, so it is given no token of the store's.
+    """
 
     def __init__(self, command: Sequence[str], timeout: float | None, stop: threading.Event) -> None:
         self._command, self._timeout, self._stop = list(command), timeout, stop
+        self._secrets = tokens.in_environment()
+        self._environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in tokens.VARIABLES and not any(secret in value for secret in self._secrets)
+        }
         self._guard = None
         if sys.platform != "win32":
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _GUARD], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL, bufsize=0, **_platform.detached(),
+                stderr=subprocess.DEVNULL, bufsize=0, env=self._environment, **_platform.detached(),
             )  # fmt: skip
 
     def close(self) -> None:
@@ -84,11 +94,20 @@ class Launcher:
             _end_group(process, force=True)
             process.wait()
             self._tell_guard(f"-{process.pid}\n")
-        text = stdout.text().rstrip()
+        text = self._without_secrets(stdout).rstrip()
         last_line = text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
         if stdout.cut and len(last_line) == len(text):
             problem = problem or f"the last line of output is longer than {STDOUT_BYTES >> 20} MiB"
-        return Outcome(problem, _without_colour(last_line).strip(), "[...]" * stderr.cut + stderr.text())
+        return Outcome(
+            problem, _without_colour(last_line).strip(), "[...]" * stderr.cut + self._without_secrets(stderr)
+        )
+
+    def _without_secrets(self, output: "_Tail") -> str:
+        """A command may come by a token itself, as from its file, and what it prints is stored for all readers."""
+        text = output.text()
+        for secret in self._secrets:
+            text = text.replace(secret, "[token]")
+        return text
 
     def _start(self, candidate: bytes, slot: int) -> "subprocess.Popen[bytes]":
         with tempfile.TemporaryFile() as stdin:  # a pipe would block on a command that does not read
@@ -97,7 +116,7 @@ class Launcher:
             try:
                 return subprocess.Popen(
                     self._command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0,
-                    env=os.environ | {"REPLAYDB_SLOT": str(slot)}, **_platform.detached(),
+                    env=self._environment | {"REPLAYDB_SLOT": str(slot)}, **_platform.detached(),
                 )  # fmt: skip
             except OSError as error:
                 raise InvalidInput(

@@ -13,7 +13,6 @@ from replaydb._handles.search import Job, Search
 from replaydb._handles.store import Store
 from replaydb._runner.answers import OUTPUT, Answer, Unreadable, read_answer
 from replaydb._runner.candidates import Candidates
-from replaydb._runner.fingerprint import fingerprint
 from replaydb._runner.process import Launcher
 from replaydb._runner.slots import Slots
 
@@ -27,7 +26,6 @@ _SETBACKS = """
             > coalesce(max(finished) FILTER (status = 'withdrawn') OVER (PARTITION BY digest), '-infinity'))
     GROUP BY digest
 """
-_OTHER_PROGRAMS = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND program != ?"
 
 
 @dataclass(frozen=True)
@@ -42,18 +40,17 @@ class Plan:
 class Runner:
     """`tell` is given a line for each failed attempt, and for anything else that the user should know."""
 
-    def __init__(self, db: Store, search: Search, candidates: Candidates, plan: Plan, tell: Callable[[str], None]):
+    def __init__(
+        self, db: Store, search: Search, candidates: Candidates, plan: Plan, program: str, tell: Callable[[str], None]
+    ) -> None:
         self.evaluated = self.no_score = self.failed_attempts = 0
         self.stop = threading.Event()
         self._db, self._search, self._candidates, self._plan, self._tell = db, search, candidates, plan, tell
         self._counting = threading.Lock()
         self._told_of_misfit = False
         self.slots = Slots(plan.jobs)
-        self.program = search._recorder.program = fingerprint(plan.command, plan.score_key)
+        search._recorder.program = program
         search._recorder.tell = lambda note: tell(f"Note: {note.replace('history=' + repr('full'), '--history full')}")
-
-    def results_of_other_programs(self) -> int:
-        return int(self._db.sql(_OTHER_PROGRAMS, [self._search.name, self.program], timeout=None)[0][0].as_py())
 
     def enqueue(self) -> None:
         self._search.enqueue(map(json.loads, self._candidates.values()))
@@ -152,20 +149,19 @@ class Runner:
         self._tell(f"{action[:80].decode(errors='ignore')} failed: {problem}{last_words}")
 
     def _record(self, job: Job, answer: Answer, stderr: str) -> None:
-        if no_score := answer.has_no_score:
-            job.fail(f"the command gave no score: {answer.line[:1000]}\n{stderr}".rstrip())
-        else:
-            self._record_score(job, answer, stderr)
+        no_score = answer.has_no_score
+        error = f"the command gave no score: {answer.line[:1000]}\n{stderr}".rstrip() if no_score else None
+        self._record_score(job, answer, stderr, error)
         with self._counting:
             self.evaluated += 1
             self.no_score += no_score
 
-    def _record_score(self, job: Job, answer: Answer, stderr: str) -> None:
+    def _record_score(self, job: Job, answer: Answer, stderr: str, failure: str | None) -> None:
         """The score has been paid for, so fields that do not fit must not lose it."""
         *richer, plainest = answer.storable_forms(stderr)
         for fields in richer:
             try:
-                job.done(answer.score, fields)
+                job._finish(answer.score, fields, False, True, None, failure)
                 return
             except InvalidInput as error:
                 if not self._told_of_misfit:
@@ -173,4 +169,4 @@ class Runner:
                     self._tell(
                         f"Note: {error} Such results keep their score and, if it fits, their line in {OUTPUT!r}."
                     )
-        job.done(answer.score, plainest)
+        job._finish(answer.score, plainest, False, True, None, failure)

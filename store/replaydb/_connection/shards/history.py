@@ -12,13 +12,13 @@ from replaydb import _protocol as p
 from replaydb._connection.shards.catalog import Catalog
 from replaydb._connection.shards.group import Group
 from replaydb._connection.shards.placing import Placer
-from replaydb._connection.shards.reading import joined, joined_values
+from replaydb._connection.shards.reading import joined, joined_values, no_expressions
 from replaydb._core import score_keys
 from replaydb._core.actions import split_digests
 from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._core.search import fronts, parameters
-from replaydb._core.search.niches import leaders, niche_keys
+from replaydb._core.search.niches import elites, niche_keys
 from replaydb._core.settings import Settings
 from replaydb._errors import InvalidInput
 
@@ -29,12 +29,13 @@ def joined_results(parts: Sequence[p.Results], order: Array | None = None) -> p.
         return parts[0]
     rows = joined([part.rows for part in parts])
     order = np.arange(len(rows)) if order is None else order
-    stands, repeats, spreads = (
+    stands, repeats, spreads, any_spelling = (
         joined_values([getattr(part, name) for part in parts], dtype)[order].tobytes()
-        for name, dtype in (("stands", "bool"), ("repeats", "int64"), ("spreads", "float64"))
+        for name, dtype in (("stands", "bool"), ("repeats", "int64"), ("spreads", "float64"), ("any_spelling", "bool"))
     )
     types = json.dumps(functools.reduce(parameters.combined, (json.loads(part.types) for part in parts)))
-    return p.Results(rows.take(order).pack(), stands, repeats, spreads, types, min(part.at_once for part in parts))
+    at_once = min(part.at_once for part in parts)
+    return p.Results(rows.take(order).pack(), stands, repeats, spreads, any_spelling, types, at_once)
 
 
 class ShardHistory:
@@ -48,8 +49,6 @@ class ShardHistory:
         return offsets or {0: []}
 
     def list_results(self, request: p.ListResults) -> p.Listed:
-        if request.best is not None:
-            raise InvalidInput("Shards cannot rank their history. Use top_k, or merge them into one file first.")
         parts = self._group.all(request)
         times = joined_values([part.times for part in parts], "int64")
         order = times.argsort(kind="stable")
@@ -94,10 +93,7 @@ class ShardHistory:
         return sum(self._group.some(self._placer.by_action(request)))
 
     def refuse_expression(self, request: p.TopBy | p.WeightedSample) -> None:
-        call = "top_k(by=)" if isinstance(request, p.TopBy) else "sample(weight=)"
-        raise InvalidInput(
-            f"{call} does not work on shards. Choose ids with db.sql and pass them to get, or merge them."
-        )
+        raise no_expressions("top_k(by=)" if isinstance(request, p.TopBy) else "sample(weight=)")
 
     def elites(self, request: p.Elites) -> p.Drawn:
         rows = joined([drawn.rows for drawn in self._group.all(request)])
@@ -111,7 +107,4 @@ def _elites(rows: Rows, settings: Settings, count: int) -> Array:
     """As on one store, niches go in the order of their best rows."""
     score, keys = (settings.score or "",), niche_keys(rows, settings.niche or ())
     merits = score_keys.merits(rows.stored(score), rows.absent(score), settings.goal)
-    chosen = leaders(keys, merits, count)
-    best = chosen[keys[chosen].searchsorted(keys[chosen])]
-    ordered: Array = chosen[np.lexsort((best, merits[best]))]
-    return ordered
+    return elites(keys, merits, count)

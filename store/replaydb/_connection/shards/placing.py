@@ -91,8 +91,9 @@ class Placer:
         """Without the state, which lives on the first shard."""
         shards = np.array([self.of_action(action) for action in Rows.unpack(request.rows).stored(("action_str",))])
         parts = {shard: replace(request, rows=rows, state={}) for shard, rows in _split(request.rows, shards).items()}
-        for shard, part in parts.items() if request.parents else ():
-            part.parents = [request.parents[n] for n in np.flatnonzero(shards == shard)]
+        for name in ("parents", "draws", "any_spelling", "finished"):
+            for shard, part in parts.items() if (values := getattr(request, name)) else ():
+                setattr(part, name, [values[n] for n in np.flatnonzero(shards == shard)])
         return parts
 
     def by_action(self, request: WithActions) -> dict[int, WithActions]:

@@ -15,7 +15,8 @@ from replaydb._core import score_keys
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.rows.fields import merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
-from replaydb._errors import NotFound, QueryFailed
+from replaydb._core.search.columns import stretched
+from replaydb._errors import InvalidInput, NotFound, QueryFailed
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _SUBQUERY = re.compile(r"\bselect\b|\(\s*(from|with|table)\b", re.IGNORECASE)
@@ -31,10 +32,14 @@ def check_filter(filter: p.Filter) -> None:
         raise QueryFailed("In where=, _seq would be each shard's own. Use _id, which is the order across shards.")
 
 
+def no_expressions(call: str) -> InvalidInput:
+    return InvalidInput(f"{call} does not work on shards. Choose ids with db.sql and pass them to get, or merge them.")
+
+
 def joined(parts: Sequence[Packed]) -> Rows:
     """A shard may be a moment ahead of the others in learning a field."""
     layouts = [Layout.named(key).specs for key in dict.fromkeys(part.layout for part in parts)]
-    layout = Layout.of(functools.reduce(merge, layouts))
+    layout = Layout.of(functools.reduce(lambda held, more: stretched(merge(held, more), more), layouts))
     return Rows.concatenate([Rows.unpack(part).conformed(layout) for part in parts])
 
 
@@ -82,7 +87,9 @@ class ShardReader:
         order = held.argsort()
         return pooled.pick(order[held.searchsorted(wanted[found], sorter=order)])
 
-    def top_k(self, request: p.TopK) -> p.Drawn:
+    def top_k(self, request: p.TopK | p.BestResults) -> p.Drawn:
+        if isinstance(request, p.BestResults) and request.by is not None:
+            raise no_expressions("top_k(by=)")
         rows = joined([drawn.rows for drawn in self._group.all(replace(request, use=False))])
         if len(rows):
             settings = self._catalog.settings(request.name)

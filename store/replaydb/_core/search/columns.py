@@ -29,4 +29,5 @@ def stretched(specs: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, .
 
 
 def _may_stretch(spec: Spec) -> bool:
-    return bool(spec.shape) and not spec.compress and 0 not in spec.shape[1:]
+    is_image = spec.dtype == "uint8" and spec.nbytes > 8192 and not spec.ragged  # stored as bytes, and not as a list
+    return bool(spec.shape) and not (spec.compress or is_image or 0 in spec.shape[1:])

@@ -1,9 +1,11 @@
-"""An action's form: what its canonical JSON forgets of how it was given. Forms are part of the file format.
+"""An action's form: the order of its keys, which its canonical JSON forgets. Forms are part of the file format.
 
-A form is text in parts that are separated by ";". The first has a letter for each number in the action as it was
-given, "i" for an integer and "f" for a float, and its last letter stands for all further numbers. Each later part
-belongs to one dict, outer before inner, and lists the places of its keys in sorted order. A part is empty where the
-canonical JSON says it all, so most actions of one search share one short form, or have none.
+A form is text in parts that are separated by ";". Each part after the first belongs to one dict, outer before inner,
+and lists the places of its keys in sorted order. It is empty where they were given in that order, so most actions of
+one search share one short form, or have none.
+
+The first part is empty. In the second format it had a letter for each number, "i" for an integer and "f" for a float,
+of which the last stood for all further numbers.
 """
 
 from collections.abc import Iterator
@@ -14,11 +16,9 @@ import msgspec
 
 
 class Spelling:
-    """Notes an action's numbers and dicts in the order in which they were given."""
+    """Notes the keys of an action's dicts in the order in which they were given."""
 
     def __init__(self) -> None:
-        self.letters: list[str] = []
-        self.has_whole_float = False
         self._orders: list[str] = []
 
     def note_keys(self, keys: list[str]) -> None:
@@ -29,8 +29,7 @@ class Spelling:
             self._orders.append(",".join([places[key] for key in keys]))
 
     def form(self) -> str:
-        letters = "".join(self.letters) if self.has_whole_float else ""
-        return ";".join([letters.rstrip(letters[-1:]) + letters[-1:], *self._orders]).rstrip(";")
+        return ";".join(["", *self._orders]).rstrip(";")
 
 
 def as_given(text: str | bytes, form: str) -> Any:

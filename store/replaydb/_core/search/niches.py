@@ -44,3 +44,11 @@ def leaders(keys: Array, merits: Array, count: int) -> Array:
     ordered = keys[order]
     first: Array = order[(np.arange(len(order)) - ordered.searchsorted(ordered) < count) & (ordered != NO_NICHE)]
     return first
+
+
+def elites(keys: Array, merits: Array, count: int) -> Array:
+    """The same, with the niches in the order of their best rows."""
+    chosen = leaders(keys, merits, count)
+    best = chosen[keys[chosen].searchsorted(keys[chosen])]
+    ordered: Array = chosen[np.lexsort((best, merits[best]))]
+    return ordered

@@ -33,6 +33,12 @@ class DigestNumbers:
                 found = self._numbers.item(at)
         return found
 
+    def starting_with(self, prefix: bytes) -> list[bytes]:
+        """Of those that it was made with. Later ones may be left out."""
+        start = self._digests.searchsorted(prefix)
+        stop = self._digests.searchsorted(prefix.ljust(16, b"\xff"), "right")
+        return [self._digests[at : at + 1].tobytes() for at in range(start, stop)]
+
     def add(self, digest: bytes) -> int:
         """The digest must be new."""
         self._latest[digest] = self.end

@@ -7,14 +7,18 @@ import numpy as np
 from replaydb import _protocol as p
 from replaydb._core import actions
 from replaydb._core.rows import cells
-from replaydb._core.settings import OWN_FIELDS
+from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import FORM, OWN_FIELDS
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.handlers.rows import received, wait_until
 from replaydb._engine.handlers.state import write_state
-from replaydb._engine.kinds.search import ledger
+from replaydb._engine.kinds.search import doubts, ledger
+from replaydb._engine.kinds.search.archive import Details
+from replaydb._engine.kinds.search.claims import Doubt, Running
 from replaydb._engine.kinds.search.ledger import Attempt
-from replaydb._engine.kinds.search.recording import ACTION
-from replaydb._errors import ClaimLost, InvalidInput
+from replaydb._engine.kinds.search.recording import ACTION, SCORE
+from replaydb._engine.kinds.search.results import Draws
+from replaydb._errors import ClaimLost, InvalidInput, QueryFailed, Timeout
 
 
 def check_actions(encoded: list[bytes], forms: Sequence[str] = ()) -> None:
@@ -26,7 +30,7 @@ def check_actions(encoded: list[bytes], forms: Sequence[str] = ()) -> None:
 @handles(p.Lookup)
 def lookup(call: Call, request: p.Lookup) -> p.Known | None:
     search = call.store.registry.search(request.name)
-    if (ordinal := search.results.standing(request.digest)) is None:
+    if (ordinal := search.results.find(request.digest)) is None:
         return None
     known = search.jobs.known(ordinal)
     if request.fields and search.has_fields(ordinal):
@@ -111,6 +115,7 @@ def record(call: Call, request: p.Record) -> p.Texts | None:
     with store.lock:
         if store.filters.retesting:
             store.filters.await_retests([request.name])
+        _refuse_if_withdrawn(call, request)
         claims = store.registry.claims
         unknown = request.token not in claims.by_token
         maybe_done = claims.has_ended(request.token) or (unknown and (request.claimed or call.again))
@@ -126,29 +131,79 @@ def record(call: Call, request: p.Record) -> p.Texts | None:
     return p.Texts([note]) if note else None
 
 
+def _refuse_if_withdrawn(call: Call, request: p.Record) -> None:
+    """It needs the lock, and releases it to test a condition. On its return, none is left untested."""
+    store, tested = call.store, 0
+    while (claim := store.registry.claims.by_token.get(request.token)) and tested < len(claim.doubts):
+        search, doubt = store.registry.search(request.name), claim.doubts[tested]
+        rows, tested = search.conformed(received(call, search, request.rows)), tested + 1
+        _check_claim(call, request, claim, rows)
+        if doubt.filter and not _meets(call, doubt, *doubts.query(search, rows, request, claim, doubt)):
+            continue
+        if request.token in store.registry.claims.by_token:
+            search, action = store.registry.search(request.name), rows.stored(ACTION)[0]
+            store.registry.claims.end(claim.token)
+            attempt = claim.attempt(request.error, request.program)
+            search.ledger.void(claim.digest, action, rows.stored(SCORE).item(), attempt, doubt.token)
+            if doubt.requeue:
+                forms = [rows.stored(FORM)[0].decode()] if FORM in rows.layout.number else []
+                search.jobs.enqueue([action], forms, None)
+        raise ClaimLost(
+            "This job began before a call of invalidate that withdraws its result, so the result does not stand and "
+            "its state was not saved. meta.attempts has its score. Evaluate the action again."
+        )
+
+
+def _meets(call: Call, doubt: Doubt, sql: str, tables: dict[str, bytes]) -> bool:
+    store = call.store
+    store.lock.release()
+    try:
+        return bool(store.select(call.client.holder.client, sql, doubt.filter and doubt.filter.params, tables))
+    except (QueryFailed, Timeout) as error:  # in doubt it does not stand, but no result has a field that is unknown
+        return not str(error).startswith("Binder Error")
+    finally:
+        store.lock.acquire()
+
+
+def _check_claim(call: Call, request: p.Record, claim: Running | None, rows: Rows) -> Running:
+    if not request.claimed:
+        raise InvalidInput("The token belongs to a claim.")
+    if claim is None or claim.holder.client != call.client.holder.client:
+        raise ClaimLost(
+            "This claim has ended: it was released or withdrawn, its lease ran out, or it belongs to another process. "
+            "The result was not recorded. To keep it all the same, use search.record()."
+        )
+    digests = [actions.digest(action) for action in rows.stored(ACTION)]
+    if (call.store.registry.entry(request.name).id, digests) != (claim.collection, [claim.digest]):
+        raise InvalidInput("The result is not for the action that was claimed.")
+    return claim
+
+
+def _details(request: p.Record, count: int) -> list[Details]:
+    draws = [Draws(*some) if some[0] > 1 else None for some in request.draws]
+    given = (request.parents, draws, request.any_spelling, request.finished)
+    if not any(given):
+        return [Details()] * count
+    if {len(some) for some in given} - {0, count} or any(len(some) % actions.DIGEST_BYTES for some in request.parents):
+        raise InvalidInput("The parents, draws or times do not match the results.")
+    columns = (some or [default] * count for some, default in zip(given, Details(), strict=True))
+    return list(map(Details._make, zip(*columns, strict=True)))
+
+
 def apply_record(call: Call, request: p.Record) -> str:
     """Returns a note on what the history left out, if anything. It needs the lock."""
     search, claims = call.store.registry.search(request.name), call.store.registry.claims
     rows = search.conformed(received(call, search, request.rows))
     running = claims.by_token.get(request.token)
-    if request.claimed:
-        if running is None or running.holder.client != call.client.holder.client:
-            raise ClaimLost(
-                "This claim has ended: it was released, its lease ran out, or it belongs to another process. "
-                "The result was not recorded. To keep it all the same, use search.record()."
-            )
-        digests = [actions.digest(action) for action in rows.stored(ACTION)]
-        if (search.entry.id, digests) != (running.collection, [running.digest]):
-            raise InvalidInput("The result is not for the action that was claimed.")
-        attempt = running.attempt(request.error, request.program)
-    elif running:
-        raise InvalidInput("The token belongs to a claim.")
+    if request.claimed or running:
+        attempt = _check_claim(call, request, running, rows).attempt(request.error, request.program)
     else:
         source = "lookup" if request.lookup_only else "record"
         attempt = Attempt(
             call.client.holder.worker, request.token, source, error=request.error, program=request.program
         )
-    note = search.record(rows, attempt, request.replay and not request.lookup_only, request.repeat, request.parents)
+    replay, details = request.replay and not request.lookup_only, _details(request, len(rows))
+    note = search.record(rows, details, attempt, replay=replay, repeat=request.repeat, fresh=request.fresh)
     claims.end(request.token)
     write_state(call, p.SetState(p.USER_STATE, request.state))
     return note

@@ -8,6 +8,8 @@ from replaydb import _protocol as p
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._engine.dispatch import Call, handles
 from replaydb._engine.kinds.buffer import LiveBuffer
+from replaydb._engine.kinds.search.collection import LiveSearch
+from replaydb._engine.kinds.search.results import COUNTS
 from replaydb._engine.query import joins
 from replaydb._engine.query.unknown_fields import awaits_first_row, run_or_too_early
 from replaydb._engine.selectors.weighted import best_by, draw_weighted
@@ -22,6 +24,9 @@ def elites(call: Call, request: p.Elites) -> p.Drawn:
             f"elites needs niches. Name the field that holds them: db.{collection.entry.kind}({request.name!r}, "
             "niche=...)."
         )
+    if isinstance(collection, LiveSearch):
+        best = collection.ledger.leaders.best(request.count, COUNTS, by_niche=True)
+        return collection.deliver_results(best, not call.client.readonly)
     positions = collection.niches.elites(min(request.count, len(collection)))
     return p.Drawn(collection.deliver(positions, not call.client.readonly).pack())
 
@@ -53,14 +58,18 @@ def _values(call: Call, request: p.TopBy | p.WeightedSample, option: str) -> _Va
 
 
 def _query_values(call: Call, request: p.TopBy | p.WeightedSample, collection: LiveBuffer, option: str) -> _Values:
-    store, entry, expression, where = call.store, collection.entry, request.expression, request.filter.where
-    source = joins.source(entry, store.queries.mentions, expression, where)
-    query = f"SELECT _seq, (\n{expression}\n)::DOUBLE FROM {source} WHERE (\n{where}\n)"
-    found = store.select(call.client.holder.client, query, request.filter.params)
+    source = joins.source(collection.entry, call.store.queries.mentions, request.expression, request.filter.where)
+    return _Values(collection, *ranking_values(call, source, request.expression, request.filter, option))
+
+
+def ranking_values(call: Call, source: str, expression: str, filter: p.Filter, option: str) -> tuple[Array, Array]:
+    """The sorted `_seq` of the source's rows that pass the filter, and the expression's value for each."""
+    query = f"SELECT _seq, (\n{expression}\n)::DOUBLE FROM {source} WHERE (\n{filter.where}\n)"
+    found = call.store.select(call.client.holder.client, query, filter.params)
     if [str(kind) for kind in found.schema.types] == ["int64", "double"] and not found.column(0).null_count:
         seqs, first = np.unique(found.column(0).to_numpy(), return_index=True)
         if len(seqs) == len(found):
-            return _Values(collection, seqs, found.column(1).to_numpy()[first])
+            return seqs, found.column(1).to_numpy()[first]
     raise QueryFailed(f"{option} must be one SQL expression with a number for each row, such as 'score - 0.1 * cost'.")
 
 

@@ -113,7 +113,7 @@ class Recount:
                 yield f"{total} is {getattr(live, total)} in memory but {getattr(stored, total)} in the file."
         # A buffer that never evicts keeps rows that were on their way when its limit was set or their room was lost.
         for total, limit in () if entry.settings.evict == "none" else (("bytes", "budget"), ("rows", "capacity")):
-            if getattr(stored, total) > (getattr(stored, limit) or float("inf")):
+            if getattr(stored, total) > (getattr(stored, limit) or float("inf")) and not self._was_respelled(entry):
                 yield f"{getattr(stored, total):,} {total} exceed the {limit} of {getattr(stored, limit):,}."
         if entry.kind == "study":
             yield from study_totals.problems(self._cursor, entry)
@@ -126,6 +126,11 @@ class Recount:
                 yield f"{rows.repeated:,} ids or arrival numbers are used twice."
             if rows.highest_id >= next_id:
                 yield f"id {rows.highest_id} was never reserved, so it could be given out again."
+
+    def _was_respelled(self, entry: Entry) -> bool:
+        """An upgrade lengthens actions with whole floats and evicts nothing. The next result makes the pool fit."""
+        query = f"SELECT bool_and(old_spelling IS NOT NULL) FROM {history.RESULTS} WHERE collection = {entry.id}"
+        return bool(self._cursor.one(query))
 
     def _code_problems(self, entry: Entry) -> Iterator[str]:
         mine, codes = f"WHERE collection = {entry.id}", name_of(schema.codes)

@@ -131,7 +131,7 @@ class Restorer:
             entry = self._copy(old, shift)
             registry.adopt(entry)
             for claim in claims.get(entry.name, []) if entry.kind == "search" else ():  # so that no paid result is lost
-                registry.claims.grant(claim.token, entry.id, claim.digest, claim.action, claim.holder)
+                registry.claims.grant(replace(claim, collection=entry.id))
         if names is None:
             state = name_of(schema.state)
             self._run(f"DELETE FROM {state}; INSERT INTO {state} BY NAME FROM {self._backup.alias}.{state}")

@@ -1,27 +1,23 @@
-"""A condition or an expression on a search's pool may also name a few columns of its history."""
+"""A condition or an expression on a search's pool may also name the columns of its history."""
 
 from collections.abc import Callable
 
-from replaydb._core.search.columns import added_names
+from replaydb._core.search.columns import ADDED, added_names
 from replaydb._core.sql_text import fold, quote
 from replaydb._engine.query.mentions import Mentions
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.views import history
 from replaydb._protocol import Filter
 
-_JOINED = ("params", "children", "repeats", "spread", "program")
-
 MentionsOf = Callable[[str], Mentions]
 
 
 def history_columns(entry: Entry, mentions: MentionsOf, *expressions: str) -> dict[str, str]:
     """Those that the expressions name, each with what it is called in this search."""
-    if entry.kind != "search" or not any(name in text.lower() for text in expressions for name in _JOINED):
+    if entry.kind != "search" or not any(name in text.lower() for text in expressions for name in ADDED):
         return {}
     words = mentions("SELECT " + ", ".join(f"(\n{text}\n)" for text in expressions)).words
-    return {
-        column: name for column, name in added_names(entry.specs).items() if column in _JOINED and fold(name) in words
-    }
+    return {column: name for column, name in added_names(entry.specs).items() if fold(name) in words}
 
 
 def source(entry: Entry, mentions: MentionsOf, *expressions: str) -> str:

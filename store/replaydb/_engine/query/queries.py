@@ -136,9 +136,11 @@ class Queries:
         seqs.sort()
         return seqs.compress(np.diff(seqs, prepend=seqs[0] - 1) != 0)
 
-    def table(self, client: str, sql: str, params: Any, missing: Sequence[AnyChange]) -> Any:
+    def table(
+        self, client: str, sql: str, params: Any, missing: Sequence[AnyChange], tables: dict[str, bytes] | None = None
+    ) -> Any:
         """A whole result in memory, under the limits and the token of a filter."""
-        with self._guarded(client, Query(client, sql, params, {}, FILTER_SECONDS), missing) as running:
+        with self._guarded(client, Query(client, sql, params, tables or {}, FILTER_SECONDS), missing) as running:
             return _batches(running.reader.cursor, sql, params).read_all()
 
     def cancel(self, token: str) -> None:

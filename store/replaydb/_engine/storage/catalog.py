@@ -68,7 +68,7 @@ def _dropped_study(cursor: Cursor) -> int:
 
 
 def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]) -> Entry:
-    """Store these settings and fields. `specs` starts with the old fields, of which some may have widened."""
+    """Store these settings and fields. `specs` starts with the old fields, which may have widened or stretched."""
     kept = {(column.spec.path, column.spec.dtype): column for column in old.columns}
     taken, columns = {column.name for column in old.columns}, []
     for spec in specs:
@@ -86,6 +86,11 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
         if before.name != after.name and after in stored:
             for table in [entry.table_name] + [history.TABLE] * (entry.kind == "search"):
                 _widen(cursor, table, entry, before, after)
+        if after.spec.ragged and not before.spec.ragged:  # a search's arrays are lists already
+            cursor.execute(
+                f"UPDATE {entry.table_name} SET variable_bytes = variable_bytes + {after.stored_size()} "
+                f"WHERE collection = {entry.id}"
+            )
     if settings.reference != old.settings.reference:
         _rerank(cursor, entry)
     _write_entry(cursor, entry)

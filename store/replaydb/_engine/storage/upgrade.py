@@ -8,7 +8,7 @@ import duckdb
 import msgspec
 
 from replaydb._core import state_codec
-from replaydb._engine.storage import catalog, schema, store_file, views
+from replaydb._engine.storage import catalog, old_searches, schema, store_file, views
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.views import history
 from replaydb._errors import BadFile, StorageFailed
@@ -83,6 +83,7 @@ def finish(cursor: Cursor) -> None:
     """The steps that rewrite data, which must follow the recovery of an old commit log. It needs a transaction."""
     if not is_unfinished(cursor):
         return
+    old_searches.rewrite(cursor)
     for entry in catalog.load(cursor).values():
         if entry.has_groups:
             catalog.fill_groups(cursor, entry)

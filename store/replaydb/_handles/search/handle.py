@@ -34,8 +34,8 @@ _evaluating: set[tuple[int, str, str, bytes]] = set()
 class Search(SearchReading):
     """Scored actions, each paid for once across processes and restarts. Get one from `Store.search`.
 
-    An action is a JSON-like value or an array, and equal ones are the same whatever the order of their keys. The
-    history has every result. The pool has those that fit the limits, and is what `len`, `in`, `top_k` and `sample` see.
+    An action is a JSON-like value or an array. The order of its keys does not matter, but 1 and 1.0 differ. The history
+    has every result, and `top_k` ranks them all. The pool has those that fit the limits, for `len`, `in` and `sample`.
 
     >>> search = db.search("tuning", goal="min")
     >>> for x in (3, 1, 2):
@@ -71,6 +71,7 @@ class Search(SearchReading):
             fields, on_policy, replay, state, parents: As in `record`.
 
         Raises:
+            ClaimLost: If an `invalidate` that came while `fn` ran covers its result, which then does not stand.
             GaveUp: If `max_attempts` workers have died while evaluating this action.
             InvalidInput: If a Result's fields or state cannot be stored. Its score is recorded all the same.
             Timeout: If the wait takes too long.
@@ -204,7 +205,8 @@ class Search(SearchReading):
     ) -> int:
         """Withdraw results, so that their actions can be evaluated again, and return how many there were.
 
-        They leave the pool, the history and the best score. Their attempts stay in `meta.attempts` as withdrawn.
+        They leave the pool, the history and the best score. Their attempts stay in `meta.attempts` as withdrawn. A job
+        that is running now has its result withdrawn when it arrives, if this call would have withdrawn it.
 
         >>> search = db.search("tuning")
         >>> search.record_many([{"depth": 2}, {"depth": 9}], [0.6, 1.0])

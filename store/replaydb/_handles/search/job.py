@@ -53,12 +53,20 @@ class Job:
         0.9
 
         Raises:
-            ClaimLost: If the job had ended. Nothing is recorded.
-            InvalidInput: If the result cannot be stored. The job is still held.
+            ClaimLost: If the job had ended, or an `invalidate` since it began covers this result. It does not stand.
+            InvalidInput: If some of the result cannot be stored. The score and the rest are recorded all the same.
+                Only if there is no usable score is the job still held.
         """
-        if parents is not None:
-            self._parents = parent_digests(parents, self._action[0])
-        return self._finish(score, fields, on_policy, replay, state, None)
+        result, lost = score if isinstance(score, Result) else Result(score), ["its parents"]
+        try:
+            if parents is not None:
+                self._parents = parent_digests(parents, self._action[0])
+            lost = []
+            return self._finish(score, fields, on_policy, replay, state, None)
+        except InvalidInput as error:
+            refusal = error
+        whole = Result(result.score, _both(fields, result.fields), _both(state, result.state))
+        return self._salvage(refusal, whole, None, on_policy, replay, None, lost)
 
     def _check_room(self, values: Values) -> None:
         self._recorder.check_room(self._action, values)
@@ -67,17 +75,26 @@ class Job:
         self, result: Score | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True,
         state: Fields = None,
     ) -> Score:  # fmt: skip
-        """For a caller that cannot try again: a score that has been paid for outlives the refusal of the rest.
-
-        Raises InvalidInput if anything was left out. The job has ended if the score was recorded.
-        """
+        """Like `done`, for `fields` and `state` that were checked before the evaluation."""
         try:
             return self._finish(result, fields, on_policy, replay, state, None)
         except InvalidInput as error:
             if not isinstance(result, Result | Mapping):
                 raise
             refusal = error
-        for remainder, lost in remainders(result if isinstance(result, Result) else Result(result), self._recorder):
+        whole = result if isinstance(result, Result) else Result(result)
+        return self._salvage(refusal, whole, fields, on_policy, replay, state, [])
+
+    def _salvage(
+        self, refusal: InvalidInput, result: Result, fields: Fields, on_policy: bool, replay: bool, state: Fields,
+        left_out: list[str],
+    ) -> Score:  # fmt: skip
+        """A score that has been paid for outlives the refusal of the rest.
+
+        Raises InvalidInput if anything was left out. The job has ended if the score was recorded.
+        """
+        for remainder, more in remainders(result, self._recorder):
+            lost = left_out + more
             message = f"{refusal} The score, {remainder.score}, was recorded without {' and '.join(lost)}."
             try:
                 score = self._finish(remainder, fields, on_policy, replay, state, message if lost else None)
@@ -164,6 +181,13 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self._action[0][:60].decode(errors='ignore')} of {self._name!r}>"
+
+
+def _both(given: Fields, own: Fields) -> Fields:
+    """An option of `done` with the same part of its Result. One that is no dict is passed on to be refused."""
+    if isinstance(given, Mapping) and isinstance(own, Mapping):
+        return {**given, **own}
+    return own if given is None or (own is not None and isinstance(given, Mapping)) else given
 
 
 def _is_failure(error: BaseException) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from replaydb import _protocol as p
-from replaydb._connection.shards.history import joined_results
 from replaydb._core import arguments
 from replaydb._core.actions import DIGEST_BYTES, canonical, digest, ranks, split_digests
 from replaydb._core.arguments import Rng
@@ -16,7 +15,7 @@ from replaydb._core.search.columns import added_names
 from replaydb._core.settings import OWN_FIELDS
 from replaydb._errors import InvalidInput, NotFound
 from replaydb._handles.batch import Batch
-from replaydb._handles.params import Params, filter_of
+from replaydb._handles.params import Params, expression, filter_of, plain_params
 from replaydb._handles.results import Result
 from replaydb._handles.search import batches
 from replaydb._handles.search.recorder import warn
@@ -69,12 +68,29 @@ class SearchReading(Table):
         listed = self._connection.call(p.ListResults(self.name, self._history_filter(where, params)))
         return batches.results(list(self._pieces(listed.digests)))
 
-    def _best_results(self, k: int, where: str | None = None, params: Params = None) -> Batch:
-        """Like `top_k`, among all the results that count."""
-        listed = self._connection.call(
-            p.ListResults(self.name, self._history_filter(where, params), arguments.whole("k", k))
-        )
-        return batches.samples(Rows.unpack(joined_results(list(self._pieces(listed.digests))).rows))
+    def top_k(self, k: int, where: str | None = None, params: Params = None, *, by: str | None = None) -> Batch:
+        """The best `k` of all the results that stand, evicted or not, best first. Ties go to the earlier action.
+
+        Failures and results that are only to be looked up are left out. An evicted one has the fields that the
+        history keeps.
+
+        >>> search = db.search("tuning", capacity=1)
+        >>> search.record_many(["fast", "slow"], [0.8, 0.9], {"cost": [1, 50]})
+        >>> search.top_k(2)["action"].tolist(), search.top_k(1, by="score - 0.01 * cost")["action"][0]
+        (['slow', 'fast'], 'fast')
+
+        Args:
+            where: A SQL condition on the view `history.NAME`.
+            by: A SQL expression that stands in for the score, in the goal's direction.
+            params: The values of the `?` in `by` and then in `where`.
+        """
+        request = p.BestResults(self.name, arguments.whole("k", k))
+        if by is None:
+            request.filter = filter_of(where, params)
+        else:
+            request.by = expression("by", by)
+            request.filter = p.Filter("true" if where is None else expression("where", where), plain_params(params))
+        return self._batch(self._connection.call(request))
 
     def _count_results(self, where: str, params: Params) -> int:
         return (
@@ -153,7 +169,7 @@ class SearchReading(Table):
         self, n: int, greedy: bool = True, threshold: float | None = 0.8, rng: Rng = None, *,
         where: str | None = None, params: Params = None,
     ) -> Batch:  # fmt: skip
-        """Choose up to `n` distinct good results from the pool to train on again, and return them in random order.
+        """Choose up to `n` distinct good results to train on again, and return them in random order.
 
         >>> search = db.search("tuning", reference=10)
         >>> search.record_many(["a", "b", "c"], [9.5, 9.0, 2.0])
@@ -161,7 +177,7 @@ class SearchReading(Table):
         ['a', 'b']
 
         Args:
-            greedy: Whether to take the best that qualify. Otherwise they are drawn at random.
+            greedy: Whether to take the best that qualify, evicted or not. Otherwise they are drawn from the pool.
             threshold: The least rank that qualifies. If none does, the single best is returned. Without the setting
                 `reference` there are no ranks, and every result qualifies.
             rng: A seed or a numpy Generator.
@@ -171,12 +187,12 @@ class SearchReading(Table):
         min_rank = None if threshold is None else arguments.any_number("threshold", threshold)
         filter = filter_of(where, params)
         if greedy:
-            drawn = self._connection.call(p.TopK(self.name, n, filter, min_rank))
+            drawn = self._connection.call(p.BestResults(self.name, n, filter, to_replay=True, min_rank=min_rank))
         else:
             seed = arguments.seed_from(random)
             drawn = self._draw(p.Sample(self.name, n, seed, replace=False, filter=filter, min_rank=min_rank), None)
         if n and not len(drawn.rows):
-            drawn = self._connection.call(p.TopK(self.name, 1, filter))
+            drawn = self._connection.call(p.BestResults(self.name, 1, filter, to_replay=True))
         rows = Rows.unpack(drawn.rows)
         return batches.samples(rows.take(random.permutation(len(rows))), drawn)
 
@@ -193,8 +209,8 @@ class SearchReading(Table):
     def baseline(self, epoch: int, n: int) -> float:
         """The mean rank that a policy gradient should beat, or the mean score if there is no reference.
 
-        It is 0.0 with no on-policy record. When `epoch` is 0, or the pool is empty, it is taken over the on-policy
-        window. Later it is taken over the best max(2, 2n - 1) results, where `n` is the number that are replayed.
+        It is 0.0 with no on-policy record. When `epoch` is 0, or nothing can be replayed, it is taken over the
+        on-policy window. Later it is taken over the max(2, 2n - 1) results that a greedy `replay` would take first.
 
         >>> search = db.search("tuning")
         >>> search.record_many(["a", "b", "c"], [1, 2, 6], on_policy=True)
@@ -204,7 +220,8 @@ class SearchReading(Table):
         epoch, n = arguments.whole("epoch", epoch), arguments.whole("n", n, most=2**60)
         rows = Rows.unpack(self._connection.call(p.Recent(self.name, 2**62)).rows)
         if len(rows) and epoch:
-            best = Rows.unpack(self._connection.call(p.TopK(self.name, max(2, 2 * n - 1), use=False)).rows)
+            request = p.BestResults(self.name, max(2, 2 * n - 1), to_replay=True, use=False)
+            best = Rows.unpack(self._connection.call(request).rows)
             rows = best if len(best) else rows
         settings = self._encoder.current().settings
         values = rows.stored(("score",))[~np.isnan(rows.stored(("score",)))]

@@ -4,7 +4,8 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,15 +13,18 @@ from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import arguments
 from replaydb._core.actions import canonical, digest, spelled
-from replaydb._core.rows import packing
-from replaydb._core.rows.layout import Packed
+from replaydb._core.rows import cells, json_values, packing
+from replaydb._core.rows.fields import Path, Spec, checked_path, merge
+from replaydb._core.rows.layout import Layout, Packed
 from replaydb._core.rows.packing import Values
+from replaydb._core.search.columns import stretched
 from replaydb._core.settings import FORM, reserved_name
 from replaydb._errors import InvalidInput, InvalidType
 from replaydb._handles.encoder import Encoder
 from replaydb._handles.results import Fields, Result, Score, encoded_state, new_token, score_of, search_fields
 
 Spelled = tuple[bytes, str]  # an action's canonical JSON and its form
+T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
@@ -66,7 +70,30 @@ class Recorder:
 
     def check_room(self, action: Spelled, values: Values) -> None:
         """Refuse, before it is paid for, an evaluation whose action or fields could not be stored."""
-        self.encoder.current().row(values | _action_values(action))
+        self._row(values | _action_values(action))
+
+    def _row(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
+        return self._stretching(lambda: self.encoder.current().row(values), values.items())
+
+    def _stretching(self, pack: Callable[[], T], values: Iterable[tuple[Path, Any]]) -> T:
+        """A list that was learned with one length comes to vary when another arrives."""
+        with suppress(InvalidInput):
+            return pack()
+        self.encoder.refresh()
+        settings, offered, empty = self.encoder.settings, dict[Spec, None](), set()
+        for path, value in () if settings.declared else values:
+            if json_values.is_empty_list(value):
+                empty.add(path)
+            elif value is not None:
+                with suppress(InvalidInput):
+                    offered[cells.learn(checked_path(path), value)] = None
+        held = merge(self.encoder.packer.layout.specs, offered)
+        offered |= {Spec(spec.path, spec.dtype, (0, *spec.shape[1:])): None for spec in held if spec.path in empty}
+        if ragged := [
+            spec for spec in stretched(held, offered) if spec not in held and spec.path != (settings.embedding,)
+        ]:
+            self.encoder._define(tuple(ragged))
+        return pack()
 
     def one(
         self, action: Spelled, score: Score | Result, fields: Fields, on_policy: bool | None, state: Fields
@@ -81,7 +108,7 @@ class Recorder:
         if on_policy is not None:
             values["on_policy",] = bool(on_policy)
         entries = encoded_state(state) | encoded_state(result.state)
-        layout, record, blobs = self.encoder.row(values)
+        layout, record, blobs = self._row(values)
         rows = Packed(layout.key, self.connection.take_ids(1).to_bytes(8, "little"), record, blobs)
         return p.Record(self.name, new_token(), rows, state=entries, program=self.program)
 
@@ -96,7 +123,9 @@ class Recorder:
         if parents is not None and len(lists) != len(given):
             raise InvalidInput(f"parents must have a list for each action; got {len(lists)} for {len(given)}.")
         digests = [parent_digests(some, text) for some, (text, _) in zip(lists, given, strict=False)]
-        rows = self.encoder.current().columns(*packing.columns_of(values))
+        columns, count = packing.columns_of(values)
+        each = ((path, value) for path, column in columns.items() for value in column)
+        rows = self._stretching(lambda: self.encoder.current().columns(columns, count), each)
         rows.ids = self.connection.take_ids(len(rows)) + np.arange(len(rows))
         return p.Record(self.name, new_token(), rows.pack(), parents=digests)
 

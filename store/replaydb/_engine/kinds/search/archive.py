@@ -1,8 +1,8 @@
 """All that a search knows of its results, evicted or not: the ledger, the history of their fields, and the front."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,25 +14,41 @@ from replaydb._core.rows.layout import Rows
 from replaydb._core.search.niches import leaders, niche_keys, niche_paths
 from replaydb._core.settings import FORM
 from replaydb._engine.kinds.search.front import Front
-from replaydb._engine.kinds.search.history import LONGEST_VALUE, MOST_NUMBERS, History
+from replaydb._engine.kinds.search.history import History
 from replaydb._engine.kinds.search.ledger import Attempt, Ledger, Outcome
-from replaydb._engine.kinds.search.recording import ACTION, SCORE, Objectives, rank
+from replaydb._engine.kinds.search.recording import ACTION, ON_POLICY, SCORE, Objectives, rank
 from replaydb._engine.kinds.search.results import COUNTS, HAS_FIELDS, ONE_DRAW, REPLAYS, Draws, draws_with, mean_with
 from replaydb._engine.rows.context import Context
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
+from replaydb._engine.storage.views.history import LONGEST_VALUE, MOST_NUMBERS
+
+_REMEMBERED_BYTES = 4 * 2**20
+
+
+class Details(NamedTuple):
+    """What a result has beside its row."""
+
+    parents: bytes = b""
+    draws: Draws | None = None  # if its score is a mean already
+    any_spelling: bool = False
+    finished: int | None = None
 
 
 @dataclass(slots=True)
 class Arrivals:
-    """New results for distinct actions. The rows are in the layout that users see."""
+    """New results. The rows are in the layout that users see."""
 
     rows: Rows
     digests: list[bytes]
-    parents: Sequence[bytes]  # of each, or empty if none has any
+    details: list[Details]
     attempt: Attempt
     replay: bool
     repeat: bool  # each is one more draw of its action's result
+
+    def only(self, some: Array) -> "Arrivals":
+        digests, details = [self.digests[n] for n in some], [self.details[n] for n in some]
+        return Arrivals(self.rows.take(some), digests, details, self.attempt, self.replay, self.repeat)
 
 
 class Archive:
@@ -45,6 +61,7 @@ class Archive:
         self.front: Front | None = None
         self.left_out = ""  # what the history has had to leave out since this was last reset
         self._context, self._entry, self._settings = context, entry, entry.settings
+        self._remembered: tuple[dict[int, int], Rows] = {}, Rows.blank(entry.layout, NO_POSITIONS)  # by attempt
 
     def load(self, cursor: Cursor) -> None:
         self.ledger.load(cursor)
@@ -70,7 +87,7 @@ class Archive:
     # Writing
 
     def add(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> Array:
-        """Enter the results, whose actions have these ordinals, and give the rows their means.
+        """Enter the results, whose actions are distinct and have these ordinals, and give the rows their means.
 
         `standing` lists the offsets of those that had a result already. Returns the ordinals of other results that
         have come onto the front, since one that hid them has changed.
@@ -78,48 +95,53 @@ class Archive:
         rows, attempt, count = arrivals.rows, arrivals.attempt, len(ordinals)
         drawn = rows.stored(SCORE).tolist()
         own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.front else [None] * count
-        draws = self._average(rows, ordinals, standing) if arrivals.repeat else {}
+        draws = self._average(arrivals, ordinals, standing) if arrivals.repeat else {}
         scores, numbers = rows.stored(SCORE).tolist(), [self._context.committer.next_number() for _ in ordinals]
-        sizes = self._keep_fields(arrivals, np.array(numbers), standing) if self.history.paths else [0] * count
+        whole = self._kept_whole(arrivals, scores)
+        sizes = self._keep_fields(rows, np.array(numbers), whole) if self.history.paths else [0] * count
+        on_policy = rows.stored(ON_POLICY).tolist()
         texts, ids = rows.stored(ACTION), rows.ids.tolist()
         forms = rows.stored(FORM) if FORM in rows.layout.number else [b""] * count
         filled, first_draw = [], ONE_DRAW if arrivals.repeat else None
         for n, ordinal in enumerate(ordinals):
-            parents = arrivals.parents[n] if arrivals.parents else b""
+            parents, given_draws, any_spelling, finished = arrivals.details[n]
             if ordinal is not None and (n in draws or not parents):
                 parents = self.results.parents(ordinal) or parents
             outcome = Outcome(
-                arrivals.digests[n], ordinal, texts[n], forms[n], ids[n], drawn[n], scores[n], draws.get(n, first_draw),
-                own[n], parents, arrivals.replay, sizes[n],
+                arrivals.digests[n], ordinal, texts[n], forms[n], ids[n], drawn[n], scores[n],
+                draws.get(n, given_draws or first_draw), own[n], parents, arrivals.replay, sizes[n], whole[n],
+                on_policy[n], any_spelling, finished,
             )  # fmt: skip
             filled.append(self.ledger.finish(numbers[n], outcome, attempt))
-        self._note_long_actions(texts)
+        self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
         self._note_values(filled, rows)
         self.ledger.account()
         return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
 
-    def _average(self, rows: Rows, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
+    def _average(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
         """A draw adds to a result that has a score, and replaces a failure."""
+        rows = arrivals.rows
         draws, scores = {}, rows.stored(SCORE)
         for n in standing:
             if (ordinal := ordinals[n]) is None or math.isnan(mean := self.results.get(ordinal).score):
                 continue
-            before, draw = self.results.draws(ordinal), scores.item(n)
-            draws[n], scores[n] = draws_with(mean, before, draw), mean_with(mean, before.repeats, draw)
+            before, draw, more = self.results.draws(ordinal), scores.item(n), arrivals.details[n].draws or ONE_DRAW
+            draws[n] = draws_with(mean, before, draw, more)
+            scores[n] = mean_with(mean, before.repeats, draw, more.repeats)
             for column, path in enumerate(self.objectives.paths):
                 if path != SCORE:
                     values, mean = rows.stored(path), self.results["objectives"].item(ordinal, column)
-                    values[n] = mean_with(mean, before.repeats, values.item(n))
+                    values[n] = mean_with(mean, before.repeats, values.item(n), more.repeats)
                     scores[n] = math.nan if math.isnan(values[n]) else scores[n]
         return draws
 
-    def _keep_fields(self, arrivals: Arrivals, numbers: Array, standing: list[int]) -> list[int]:
-        """A result that may yet enter the pool, or that a failure takes out of it, has no other copy of its fields."""
-        whole, is_lookup = None, arrivals.attempt.source == "lookup"
-        if standing or is_lookup:
-            whole = np.full(len(numbers), is_lookup)
-            whole[standing] |= np.isnan(arrivals.rows.stored(SCORE)[standing])
-        sizes, left_out = self.history.write(arrivals.rows, numbers, whole)
+    def _kept_whole(self, arrivals: Arrivals, scores: list[float]) -> list[bool]:
+        """A result that does not enter the pool has no other copy of its action and fields."""
+        may_be = self._settings.history == "standard"
+        return [may_be and (not arrivals.replay or math.isnan(score)) for score in scores]
+
+    def _keep_fields(self, rows: Rows, numbers: Array, whole: list[bool]) -> list[int]:
+        sizes, left_out = self.history.write(rows, numbers, np.array(whole) if any(whole) else None)
         if left_out:
             self._note_large_fields(left_out)
         kept: list[int] = sizes.tolist()
@@ -132,8 +154,8 @@ class Archive:
             f"{LONGEST_VALUE:,} bytes), so they go when their sample is evicted. history='full' keeps everything."
         )
 
-    def _note_long_actions(self, texts: Array) -> None:
-        if max(map(len, texts)) > self.ledger.longest_action:
+    def _note_long_actions(self, texts: list[bytes]) -> None:
+        if max(map(len, texts), default=0) > self.ledger.longest_action:
             self.left_out = (
                 f"The history of {self._entry.name!r} leaves out actions of over {self.ledger.longest_action:,} bytes, "
                 "so only their scores outlive eviction. history='full' keeps everything."
@@ -148,6 +170,18 @@ class Archive:
         rows = self.history.read(results["number"][ordinals], results["id"][ordinals], with_fields, unlock=unlock)
         rows.assign(SCORE, scores)
         rank(rows, self._settings)
+        return rows
+
+    def read_often(self, ordinals: Array) -> Rows:
+        """The same for results that will be asked for again, as the best are. It may release the lock."""
+        numbers, (places, known) = self.results["number"][ordinals].tolist(), self._remembered
+        rows = Rows.blank(known.layout, self.results["id"][ordinals])
+        offsets = np.array([places.get(number, -1) for number in numbers])
+        rows.put(found := np.flatnonzero(offsets >= 0), known.take(offsets[found]))
+        if len(missing := np.flatnonzero(offsets < 0)):
+            rows.put(missing, self.read(ordinals[missing], unlock=True))
+            if rows.records.nbytes + rows.variable_bytes().sum() <= _REMEMBERED_BYTES:
+                self._remembered = {number: place for place, number in enumerate(numbers)}, rows
         return rows
 
     def belongs_in_pool(self, ordinals: Array) -> Array:
@@ -168,7 +202,7 @@ class Archive:
         found: dict[bytes, bytes] = {}
         pending = list(digests)
         while pending:
-            if (digest := pending.pop()) not in found and (ordinal := self.results.ordinals.get(digest)) is not None:
+            if (digest := pending.pop()) not in found and (ordinal := self.results.named(digest)) is not None:
                 parents = found[digest] = self.results.parents(ordinal)
                 pending += split_digests(parents)
         return found

@@ -1,17 +1,28 @@
 """The evaluations that are running now, in every search."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import msgspec
 import sqlalchemy as sa
 
-from replaydb._engine.commit.changes import ClaimEnded, ClaimGranted, now
+from replaydb._engine.commit.changes import ClaimEnded, ClaimGranted
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.kinds.holds import Holds
 from replaydb._engine.kinds.search.ledger import Attempt
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
+from replaydb._protocol import Filter
+
+
+class Doubt(msgspec.Struct, array_like=True):
+    """A call of `invalidate` that came while a job was running. It is part of the file format."""
+
+    token: str
+    time: int
+    filter: Filter | None  # None if the job's result is withdrawn whatever it is
+    requeue: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +33,7 @@ class Running:
     action: str | None
     started: int
     holder: Holder
+    doubts: tuple[Doubt, ...] = ()
 
     def attempt(self, error: str | None = None, program: str | None = None) -> Attempt:
         return Attempt(self.holder.worker, self.token, "claim", self.started, error, program)
@@ -35,15 +47,22 @@ class Claims(Holds[Running]):
         self.counts: Counter[int] = Counter()
         self._committer = committer
         self._by_action: dict[tuple[int, bytes], Running] = {}
-        for token, collection, digest, action, started, *holder, _ in cursor.all(sa.select(schema.claims)):
-            self._hold(Running(token, collection, digest, action, started, Holder(*holder)))
+        for token, collection, digest, action, started, *holder, stored in cursor.all(sa.select(schema.claims)):
+            doubts = msgspec.msgpack.decode(stored, type=tuple[Doubt, ...]) if stored else ()
+            self._hold(Running(token, collection, digest, action, started, Holder(*holder), doubts))
 
     def on(self, collection: int, digest: bytes) -> Running | None:
         return self._by_action.get((collection, digest))
 
-    def grant(self, token: str, collection: int, digest: bytes, action: str | None, holder: Holder) -> None:
-        self._hold(claim := Running(token, collection, digest, action, now(), holder))
-        self._committer.record(ClaimGranted(token, collection, digest, claim.action, claim.started, *holder))
+    def grant(self, claim: Running) -> None:
+        self._hold(claim)
+        doubts = msgspec.msgpack.encode(claim.doubts) if claim.doubts else None
+        held = claim.token, claim.collection, claim.digest, claim.action, claim.started
+        self._committer.record(ClaimGranted(*held, *claim.holder, doubts))
+
+    def doubt(self, claim: Running, doubt: Doubt) -> None:
+        self.take_back(claim.token)
+        self.grant(replace(claim, doubts=(*claim.doubts, doubt)))
 
     def _hold(self, claim: Running) -> None:
         self.by_token[claim.token] = self._by_action[claim.collection, claim.digest] = claim

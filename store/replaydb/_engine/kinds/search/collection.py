@@ -1,7 +1,7 @@
 """A search's live state: the replay pool and the on-policy window, kept in step with its archive."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -10,10 +10,11 @@ from replaydb._core import actions
 from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.embedding import check_vectors
 from replaydb._core.rows.layout import Rows
+from replaydb._core.search.niches import NO_NICHE
 from replaydb._core.settings import FORM
 from replaydb._engine.kinds.buffer import LiveBuffer
 from replaydb._engine.kinds.search import recording
-from replaydb._engine.kinds.search.archive import Archive, Arrivals
+from replaydb._engine.kinds.search.archive import Archive, Arrivals, Details
 from replaydb._engine.kinds.search.claims import Claims
 from replaydb._engine.kinds.search.jobs import Jobs
 from replaydb._engine.kinds.search.ledger import Attempt
@@ -23,10 +24,11 @@ from replaydb._engine.rows.context import Context
 from replaydb._engine.rows.index import MERIT
 from replaydb._engine.rows.rowset import RowSet
 from replaydb._engine.selectors.kept import Kept, KeptFront
+from replaydb._engine.selectors.niches import NICHE
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.entry import Entry
-from replaydb._errors import InvalidInput
-from replaydb._protocol import Drawn, Stats
+from replaydb._errors import Busy, InvalidInput
+from replaydb._protocol import MAX_BATCH_BYTES, Drawn, Stats
 
 
 class LiveSearch(LiveBuffer):
@@ -42,6 +44,10 @@ class LiveSearch(LiveBuffer):
         for part in (self.archive, self._window, self.jobs.queue):
             part.load(cursor)
         self.results = self.archive.results
+        if self.settings.niche:  # the pool may have fields that the history left out before they named a niche
+            lacking = np.flatnonzero(self.results["niche"] == NO_NICHE)
+            positions = self.index.find_ids(self.results["id"][lacking])
+            self.results["niche"][lacking[positions >= 0]] = self.index[NICHE][positions[positions >= 0]]
 
     def _kept(self) -> Kept | None:
         front = self.archive.front
@@ -62,6 +68,11 @@ class LiveSearch(LiveBuffer):
             running=self.jobs.running, queued=len(self.jobs.queue),
         )  # fmt: skip
 
+    def _excess(self) -> str | None:
+        if len(self._window) > self.settings.window:
+            return f"{len(self._window):,} on-policy records, more than window={self.settings.window}"
+        return super()._excess()
+
     def enforce_limits(self) -> None:
         super().enforce_limits()
         if (excess := len(self._window) - self.settings.window) > 0:
@@ -69,28 +80,55 @@ class LiveSearch(LiveBuffer):
 
     # Recording
 
-    def record(self, rows: Rows, attempt: Attempt, replay: bool, repeat: bool, parents: Sequence[bytes]) -> str:
-        """Returns a note on what the history had to leave out, if anything."""
+    def record(
+        self, rows: Rows, details: list[Details], attempt: Attempt, *, replay: bool, repeat: bool, fresh: bool
+    ) -> str:
+        """Returns a note on what the history had to leave out, if anything. With `fresh`, none may replace a score."""
         rows = self.conformed(rows).copy()
         if rows.any_absent(ACTION) or rows.any_absent(SCORE):
             raise InvalidInput("A result needs an action and a score.")
-        if len(parents) not in (0, len(rows)) or any(len(some) % actions.DIGEST_BYTES for some in parents):
-            raise InvalidInput("The parents do not match the results.")
         if self.archive.front:
             self.archive.objectives.check(rows)
         if self.embeddings:
             check_vectors(self.embeddings.vector.path[0], rows)
         digests = [actions.digest(action) for action in rows.stored(ACTION)]
-        self.archive.left_out = ""
+        if fresh and any(map(self._has_score, digests)):
+            raise Busy(f"Another process has just recorded one of these actions in {self.entry.name!r}. Try again.")
+        self.archive.left_out, arrivals = "", Arrivals(rows, digests, details, attempt, replay, repeat)
+        if self.results.has_old:
+            self._settle_spellings(arrivals)
         if len(set(digests)) == len(digests) > 0:
-            self._record_distinct(Arrivals(rows, digests, parents, attempt, replay, repeat))
-            return self.archive.left_out
-        for some in (recording.rounds_of_draws if repeat else recording.runs_without_repeats)(digests):
-            theirs = [parents[n] for n in some] if parents else []
-            self._record_distinct(
-                Arrivals(rows.take(some), [digests[n] for n in some], theirs, attempt, replay, repeat)
-            )
-        return self.archive.left_out
+            self._record_distinct(arrivals)
+        else:
+            for some in (recording.rounds_of_draws if repeat else recording.runs_without_repeats)(digests):
+                self._record_distinct(arrivals.only(some))
+        return self.archive.left_out if self.settings.budget or self.settings.capacity else ""
+
+    def _has_score(self, digest: bytes) -> bool:
+        return (ordinal := self.results.find(digest)) is not None and not math.isnan(self.results.get(ordinal).score)
+
+    def _settle_spellings(self, arrivals: Arrivals) -> None:
+        """A result of unknown spelling takes further draws in any. A new score replaces it, and says which it was."""
+        results, texts, replaced = self.results, arrivals.rows.stored(ACTION), dict[bytes, int]()
+        for n, (digest, details) in enumerate(zip(arrivals.digests, arrivals.details, strict=True)):
+            parents = b"".join(map(results.answering, actions.split_digests(details.parents)))
+            if (other := results.answering(digest)) != digest and arrivals.repeat:
+                arrivals.digests[n], texts[n] = other, self._text_of(other, texts[n])
+            elif other != digest and replaced.setdefault(other, n) == n:
+                parents = parents or results.parents(results.standing(other) or 0)
+            arrivals.details[n] = details._replace(parents=parents)
+        if replaced:
+            old = self.read_results(np.array([results.standing(digest) for digest in replaced]), unlock=False)
+            fill_left_out(arrivals.rows, np.array([*replaced.values()]), old, self.layout.number.keys() - {RANK, FORM})
+            self.withdraw(list(replaced), arrivals.attempt.token, False, {})
+
+    def _text_of(self, digest: bytes, action: bytes) -> bytes:
+        """The action as the result that answers for it spells it."""
+        for text in (action, actions.without_floats(action)):
+            if actions.digest(text) == digest:
+                return text
+        kept: bytes = self.read_results(np.array([self.results.standing(digest)]), unlock=False).stored(ACTION)[0]
+        return kept or action
 
     def _record_distinct(self, arrivals: Arrivals) -> None:
         rows, ordinals = arrivals.rows, [self.results.ordinals.get(digest) for digest in arrivals.digests]
@@ -180,7 +218,7 @@ class LiveSearch(LiveBuffer):
             self.enforce_limits()
 
     def revisit(self, action: bytes, form: str) -> None:
-        if (ordinal := self.results.standing(actions.digest(action))) is None:
+        if (ordinal := self.results.find(actions.digest(action))) is None:
             return
         result = self.results.get(ordinal)
         rows = Rows.blank(self.rows.layout, np.array([result.id]))
@@ -191,7 +229,10 @@ class LiveSearch(LiveBuffer):
         if self.archive.front:
             self.archive.objectives.assign(rows, self.results["objectives"][[ordinal]])
         rank(rows, self.settings)
-        self._inherit_from_pool(rows, self.index.find_ids(rows.ids))
+        self._inherit_from_pool(rows, positions := self.index.find_ids(rows.ids))
+        if positions[0] < 0 and result.flags & HAS_FIELDS:
+            old = self.archive.read(np.array([ordinal]), unlock=False)
+            fill_left_out(rows, np.array([0]), old, self.archive.history.paths)
         self._window.append(rows)
         self.enforce_limits()
 
@@ -199,11 +240,11 @@ class LiveSearch(LiveBuffer):
 
     def admit(self, action: bytes) -> None:
         """If the action's result was recorded only to be looked up, make an ordinary one of it."""
-        ordinal = self.results.standing(actions.digest(action))
+        ordinal = self.results.standing(digest := self.results.answering(actions.digest(action)))
         if ordinal is None or (result := self.results.get(ordinal)).flags & COUNTS or math.isnan(result.score):
             return
         rows = self.archive.read(ordinals := np.array([ordinal]), unlock=False)
-        rows.assign(ACTION, action)
+        rows.assign(ACTION, self._text_of(digest, action))
         self.ledger.admit(ordinal)
         if self.archive.front:
             self.archive.front.update(ordinals, all_new=True)
@@ -232,7 +273,8 @@ class LiveSearch(LiveBuffer):
         self, digests: list[bytes], ordinals: Array, given: dict[bytes, tuple[bytes, str]]
     ) -> list[tuple[bytes, str]]:
         if given:
-            return [given[digest] for digest in digests]
+            wanted = set(digests)
+            return [spelled for own, spelled in given.items() if self.results.answering(own) in wanted]
         found: list[tuple[bytes, str]] = []
         for start in range(0, len(ordinals), step := self.results_at_once()):
             rows = self.read_results(ordinals[start : start + step], unlock=False)
@@ -257,7 +299,7 @@ class LiveSearch(LiveBuffer):
 
     def _readmit(self, rows: Rows) -> None:
         rows = rows.take(np.flatnonzero(~rows.absent(ACTION) & (self.index.find_ids(rows.ids) < 0)))
-        rows.assign(ON_POLICY, False)
+        rows.assign(ON_POLICY, rows.stored(ON_POLICY))
         if self.embeddings:
             self.embeddings.compressed.forget(rows.ids)
         self.append(rows, [1] * len(rows))
@@ -266,13 +308,30 @@ class LiveSearch(LiveBuffer):
 
     def read_results(self, ordinals: Array, *, unlock: bool) -> Rows:
         """Distinct results: whole from the pool if they are held, and otherwise from the history."""
+        return self._from_both(ordinals, lambda evicted: self.archive.read(evicted, unlock=unlock))
+
+    def deliver_results(self, ordinals: Array, use: bool) -> Drawn:
+        """The same for the best ones. It is the last step of a request, since it may release the lock."""
+        positions = self.index.find_ids(self.results["id"][ordinals])
+        if positions.min(initial=0) >= 0:
+            return Drawn(self.deliver(positions, use).pack())
+        self.touch(positions[positions >= 0], use)
+        return Drawn(self._from_both(ordinals, self.archive.read_often).pack())
+
+    def _from_both(self, ordinals: Array, read_evicted: Callable[[Array], Rows]) -> Rows:
+        if len(ordinals) * self.layout.width > MAX_BATCH_BYTES:
+            raise InvalidInput(f"One call returns at most {MAX_BATCH_BYTES >> 30} GiB of rows. Query its history view.")
         rows = Rows.blank(self.layout, self.results["id"][ordinals])
         positions = self.index.find_ids(rows.ids)
         if len(held := np.flatnonzero(positions >= 0)):
             rows.put(held, self.decoded(self.rows.read(positions[held], unlock=False, admit=False)))
         if len(others := np.flatnonzero(positions < 0)):
-            rows.put(others, self.archive.read(ordinals[others], unlock=unlock))
+            rows.put(others, read_evicted(ordinals[others]))
         return rows
+
+    def pools_all(self) -> bool:
+        """Whether the pool holds every result that counts."""
+        return len(self) == self.ledger.counted
 
     def has_fields(self, ordinal: int) -> bool:
         """Whether there may be any to read."""
@@ -287,7 +346,7 @@ class LiveSearch(LiveBuffer):
         return max(1, 2**24 // (each + self.layout.width))
 
     def contains(self, digest: bytes) -> bool:
-        ordinal = self.results.standing(digest)
+        ordinal = self.results.find(digest)
         return ordinal is not None and bool(self.index.find_ids(self.results["id"][[ordinal]])[0] >= 0)
 
     def recent(self, count: int) -> Drawn:
@@ -298,6 +357,9 @@ class LiveSearch(LiveBuffer):
     def ranked_at_least(self, positions: Array, min_rank: float | None) -> Array:
         if min_rank is None or self.settings.reference is None:
             return positions
-        scores = self.scores(self.index[MERIT][positions])
-        qualified: Array = positions[actions.ranks(scores, self.settings.goal, self.settings.reference) >= min_rank]
+        qualified: Array = positions[self.reach(self.scores(self.index[MERIT][positions]), min_rank)]
         return qualified
+
+    def reach(self, scores: Array, min_rank: float) -> Array:
+        """Which of the scores rank so high. With no reference, all do."""
+        return ~(actions.ranks(scores, self.settings.goal, self.settings.reference) < min_rank)

@@ -12,16 +12,16 @@ from replaydb._core.search.niches import niche_paths
 from replaydb._core.settings import FORM, objective_fields
 from replaydb._engine.commit.changes import AttemptEnded, Place, RowsAppended
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.kinds.search.recording import ACTION
+from replaydb._engine.kinds.search.recording import ACTION, ON_POLICY
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.columns import Column
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.row_table import RowTable
 from replaydb._engine.storage.views import history
+from replaydb._engine.storage.views.history import LONGEST_VALUE, MOST_NUMBERS
 
-MOST_NUMBERS = 64  # in an array of fixed shape that a standard history keeps
-LONGEST_VALUE = 1024  # the bytes of any other value that it keeps
+_Found = dict[int, tuple[str | None, str | None, bool | None]]  # by attempt: its action, form and on_policy
 
 
 class _Part:
@@ -69,7 +69,7 @@ class History:
 
     def write(self, rows: Rows, numbers: Array, whole: Array | None) -> tuple[Array, list[Path]]:
         """Keep the results' fields. Returns the bytes that each result takes, and the fields that were left out."""
-        if self._level != "standard" or whole is None or not whole.any():
+        if whole is None:
             return self._write_usual(rows, numbers)
         sizes, some, others = np.zeros(len(rows), np.int64), np.flatnonzero(whole), np.flatnonzero(~whole)
         sizes[some] = self._append(self._whole, self._whole.of(rows.take(some)), numbers[some])
@@ -110,10 +110,10 @@ class History:
         rows = Rows.blank(self._entry.layout, ids)
         places = {number: place for place, number in enumerate(numbers.tolist())}
         in_tables = np.ones(len(numbers), bool)
-        found: dict[int, tuple[str | None, str | None]] = {}
+        found: _Found = {}
         for change in self._committer.unwritten():
             if type(change) is AttemptEnded and change.number in places:
-                found[change.number] = change.action, change.form
+                found[change.number] = change.action, change.form, change.on_policy
                 in_tables[places[change.number]] = False
             elif type(change) is RowsAppended and change.place.table == history.TABLE:
                 wanted = [(n, places[seq]) for n, seq in enumerate(memoryview(change.seqs).cast("q")) if seq in places]
@@ -127,18 +127,20 @@ class History:
             if path in rows.layout.number:
                 texts = objects([(found[number][column] or "").encode() for number in places])
                 rows.assign(path, texts, texts == b"")
+        flags = [found[number][2] for number in places]
+        rows.assign(ON_POLICY, list(map(bool, flags)), np.array([flag is None for flag in flags], bool))
         return rows
 
-    def _fetch(
-        self, rows: Rows, places: dict[int, int], numbers: Array, with_fields: Array, cursor: Cursor
-    ) -> dict[int, tuple[str | None, str | None]]:
+    def _fetch(self, rows: Rows, places: dict[int, int], numbers: Array, with_fields: Array, cursor: Cursor) -> _Found:
         if len(with_fields):
             with cursor.among("seq", np.sort(with_fields)) as (condition, _):
                 for seqs, some in self.scan(cursor, self.paths, condition):
                     rows.put(np.array([places[seq] for seq in seqs.tolist()], np.int64), some.conformed(rows.layout))
         with cursor.among("number", numbers) as (condition, _):
-            found = cursor.all(f"SELECT number, action, form FROM {name_of(schema.attempts)} WHERE {condition}")
-        return {number: (action, form) for number, action, form in found}
+            found = cursor.all(
+                f"SELECT number, action, form, on_policy FROM {name_of(schema.attempts)} WHERE {condition}"
+            )
+        return {number: (action, form, on_policy) for number, action, form, on_policy in found}
 
     def scan(self, cursor: Cursor, paths: list[Path], condition: str = "true") -> Iterator[tuple[Array, Rows]]:
         """These fields of the rows that the tables hold, with their attempts' numbers."""

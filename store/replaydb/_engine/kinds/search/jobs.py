@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from replaydb._core import actions
+from replaydb._engine.commit.changes import now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.kinds.search.claims import Claims, Running
 from replaydb._engine.kinds.search.ledger import Ledger
@@ -34,7 +35,7 @@ class Jobs:
     def claim(self, token: str, action: bytes, holder: Holder, repeats: int) -> Known | Granted | Held:
         """An action is known once it has so many draws, or has failed."""
         digest, results = actions.digest(action), self._ledger.results
-        running, ordinal = self._claims.on(self._collection, digest), results.standing(digest)
+        running, ordinal = self._claims.on(self._collection, digest), results.find(digest)
         drawn = 0 if ordinal is None else results.draws(ordinal).repeats
         if running and running.token == token:
             return Granted(b"", drawn=drawn)
@@ -69,7 +70,7 @@ class Jobs:
     def _grant(self, token: str, digest: bytes, action: bytes, holder: Holder) -> None:
         if self._claims.has_ended(token) or token in self._claims.by_token:
             raise InvalidInput("The claim's token has been used before.")
-        self._claims.grant(token, self._collection, digest, self._ledger.kept_text(action), holder)
+        self._claims.grant(Running(token, self._collection, digest, self._ledger.kept_text(action), now(), holder))
 
     def abandon(self, claim: Running, status: str, error: str | None) -> None:
         self._claims.end(claim.token)
@@ -79,7 +80,7 @@ class Jobs:
         """`forms` is empty, or has an entry for each action."""
         added = 0
         for n, action in enumerate(encoded):
-            if self._ledger.results.standing(digest := actions.digest(action)) is None:
+            if self._ledger.results.find(digest := actions.digest(action)) is None:
                 added += self.queue.add(digest, action, forms[n] if forms else "", priority)
         self._context.announce()
         return added

@@ -11,10 +11,13 @@ import pyarrow as pa
 from replaydb._core.arrays import Array
 from replaydb._core.search import parameters
 from replaydb._engine.commit.changes import ActionTypesLearned, AttemptEnded, AttemptsWithdrawn, LookupAdmitted, now
+from replaydb._engine.kinds.search.leaders import Leaders
 from replaydb._engine.kinds.search.results import (
+    ANY_SPELLING,
     COUNTS,
     HAS_FIELDS,
     HAS_FORM,
+    IS_OLD,
     ONE_DRAW,
     REPLAYS,
     STANDS,
@@ -27,7 +30,6 @@ from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.views import history
 
-LONGEST_ACTION = {"brief": 2**10, "standard": 2**16, "full": 2**62}  # by the setting `history`
 LONGEST_ERROR = 16_384
 ATTEMPT_BYTES = 128  # counted for each attempt, beside its action string, error, form, parents and fields
 SIZE_SQL = f"{ATTEMPT_BYTES} + coalesce(strlen(action), 0) + coalesce(strlen(error), 0) + coalesce(kept_bytes, 0)"
@@ -64,6 +66,10 @@ class Outcome:
     parents: bytes
     replay: bool
     field_bytes: int
+    is_whole: bool  # the history keeps all of it
+    on_policy: bool
+    any_spelling: bool
+    finished: int | None
 
 
 class Ledger:
@@ -71,7 +77,7 @@ class Ledger:
 
     def __init__(self, context: Context, entry: Entry) -> None:
         self.last_commit = 0  # the one that holds the latest result or withdrawal
-        self.longest_action = LONGEST_ACTION[entry.settings.history]
+        self.longest_action = history.LONGEST_ACTION[entry.settings.history]
         self._context, self._collection, self._settings = context, entry.id, entry.settings
         self._sign = 1 if entry.settings.goal == "max" else -1
         self._best: float | None = None
@@ -87,6 +93,10 @@ class Ledger:
         if has_extras:
             self._load_extras(cursor, mine)
         self.evaluated = int(np.count_nonzero(self.results["flags"] & STANDS))
+        self.counted = int(np.count_nonzero(self.results["flags"] & COUNTS))
+        self.last_number = int(self.results["number"].max(initial=0))
+        self.results.has_old = bool((self.results["flags"] & IS_OLD).any())
+        self.leaders = Leaders(self.results, self._settings.goal, self._context.sql_order)
         self.types = history.action_types(cursor, self._collection) if self.nbytes else None
         self.setbacks: Counter[tuple[bytes, str]] = Counter()  # lost and failed attempts since the last result
         unfinished = f"""SELECT digest, status, count(*) FROM (SELECT digest, status, number {mine}
@@ -101,7 +111,8 @@ class Ledger:
         score = "if(final, if(repeats > 1, mean, score), NULL)"
         flags = f"""final::INT * {STANDS} + ({score} IS NOT NULL AND source != 'lookup')::INT * {COUNTS}
             + coalesce(replay, source != 'lookup')::INT * {REPLAYS} + (form IS NOT NULL)::INT * {HAS_FORM}
-            + ({HAS_FIELDS_SQL})::INT * {HAS_FIELDS}"""
+            + ({HAS_FIELDS_SQL})::INT * {HAS_FIELDS} + (old_spelling IS NOT NULL)::INT * {IS_OLD}
+            + (old_spelling IS NOT DISTINCT FROM 'lost')::INT * {ANY_SPELLING}"""
         query = f"SELECT digest, coalesce({score}, 'nan'), row_id, number, {flags} {mine} AND row_id IS NOT NULL"
         digests: list[bytes] = []
         columns: dict[str, list[Array]] = {name: [np.zeros(0, np.int8)] for name in ("score", "id", "number", "flags")}
@@ -110,10 +121,11 @@ class Ledger:
             for into, column in zip(columns.values(), batch.columns[1:], strict=True):
                 into.append(column.to_numpy())
         every, stands = np.frombuffer(b"".join(digests), "S16"), np.concatenate(columns["flags"]) & STANDS
-        preferred = np.lexsort((np.concatenate(columns["number"]), stands))[
-            ::-1
-        ]  # a merge may put a withdrawn one last
-        latest = np.sort(preferred[np.unique(every[preferred], return_index=True)[1]])
+        numbers = np.concatenate(columns["number"])
+        order = np.lexsort((numbers, stands, every))  # a merge may put a withdrawn one last
+        starts = np.flatnonzero(np.append(len(order) > 0, every[order[1:]] != every[order[:-1]]))
+        latest = order[np.append(starts, len(order))[1:] - 1]
+        latest = latest[np.minimum.reduceat(numbers[order], starts).argsort()]
         self.results = Results(
             every[latest].tobytes(), len(self._settings.objectives or ()), bool(self._settings.niche)
         )
@@ -133,7 +145,8 @@ class Ledger:
 
     def ordinals_of(self, numbers: Array, order: Array) -> tuple[Array, Array]:
         """Which of these attempts are an action's latest, and their ordinals. `order` sorts the ordinals by number."""
-        latest = self.results["number"][order]
+        if not len(latest := self.results["number"][order]):
+            return order, order
         places = latest.searchsorted(numbers).clip(0, len(latest) - 1)
         found = np.flatnonzero(latest[places] == numbers)
         return found, order[places[found]]
@@ -154,6 +167,7 @@ class Ledger:
         return self._best
 
     def _count(self, score: float) -> None:
+        self.counted += 1
         if self._best is None or self._sign * score > self._sign * self._best:
             self._best = score
 
@@ -170,13 +184,21 @@ class Ledger:
         else:
             before = results.get(ordinal)
             self.evaluated += not before.flags & STANDS
+            self.counted -= bool(before.flags & COUNTS)
             self._best_is_known &= before.score != self._best
-        text, failed = self.kept_text(outcome.action), math.isnan(score)
+            self.leaders.changed([ordinal])
+            outcome.any_spelling |= bool(draws and draws.repeats > 1 and before.flags & ANY_SPELLING)
+        text = outcome.action.decode() if outcome.is_whole else self.kept_text(outcome.action)
+        failed = math.isnan(score)
         form = outcome.form.decode() if outcome.form and text else None
         if counts := not failed and attempt.source != "lookup":
             self._count(score)
         flags = STANDS | COUNTS * counts | REPLAYS * outcome.replay
         flags |= HAS_FIELDS * bool(outcome.field_bytes) | HAS_FORM * bool(form)
+        self.last_number = number
+        if outcome.any_spelling:
+            flags |= ANY_SPELLING | IS_OLD
+            results.note_stand_in(outcome.digest)
         results.set(ordinal, score, outcome.row_id, number, flags)
         results.set_draws(ordinal, draws or ONE_DRAW)
         results.set_parents(ordinal, outcome.parents)
@@ -186,6 +208,8 @@ class Ledger:
         ended.final, ended.score, ended.row_id = True, _or_null(outcome.drawn), outcome.row_id
         ended.form, ended.parents, ended.objectives = form, outcome.parents or None, outcome.objectives
         ended.replay, ended.kept_bytes = outcome.replay, len(form or "") + len(outcome.parents) + outcome.field_bytes
+        ended.on_policy, ended.old_spelling = outcome.on_policy, "lost" if outcome.any_spelling else None
+        ended.finished = outcome.finished or ended.finished
         if draws:
             ended.repeats, ended.mean = draws.repeats, _or_null(score)
             ended.spread = _or_null(draws.spread) if draws.repeats > 1 else None
@@ -203,12 +227,15 @@ class Ledger:
         score, row_id, number, flags = self.results.get(ordinal)
         self.results.set(ordinal, score, row_id, number, flags | COUNTS | REPLAYS)
         self._count(score)
+        self.leaders.changed([ordinal])
         self._context.committer.record(LookupAdmitted(number))
         self.last_commit = self._context.committer.latest
 
     def withdraw(self, digests: list[bytes], ordinals: Array, token: str) -> None:
         """The results must stand. Their actions keep their ids and parents."""
         results, committer = self.results, self._context.committer
+        self.counted -= int(np.count_nonzero(results["flags"][ordinals] & COUNTS))
+        self.leaders.changed(ordinals.tolist())
         results["flags"][ordinals] &= 0xFF ^ (STANDS | COUNTS)
         results["score"][ordinals] = np.nan
         self.evaluated -= len(ordinals)
@@ -222,6 +249,12 @@ class Ledger:
         if status != "released":
             self.setbacks[digest, status] += 1
         self._log(self._ended(self._context.committer.next_number(), digest, action, status, attempt))
+
+    def void(self, digest: bytes, action: bytes, score: float, attempt: Attempt, withdrawal: str) -> None:
+        """An attempt whose result was withdrawn before it arrived."""
+        ended = self._ended(self._context.committer.next_number(), digest, self.kept_text(action), "withdrawn", attempt)
+        ended.score, ended.withdrawal = _or_null(score), withdrawal
+        self._log(ended)
 
     def _ended(self, number: int, digest: bytes, action: str | None, status: str, attempt: Attempt) -> AttemptEnded:
         error = attempt.error and attempt.error[-LONGEST_ERROR:]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from replaydb._core.actions import STEM_BYTES
 from replaydb._engine.commit.changes import ActionDequeued, ActionQueued, now
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.storage import schema
@@ -30,12 +31,17 @@ class Queue:
         self._waiting: dict[bytes, Queued] = {}
         self._given_up: dict[bytes, Queued] = {}
         self._order: list[Queued] = []  # a heap, which also has entries that have left
+        self._any_spelling: dict[bytes, bytes] = {}  # by stem, the digests of those whose floats were not kept
 
     def load(self, cursor: Cursor) -> None:
         queue = schema.queue.c
-        stored = sa.select(queue.priority, queue.number, queue.digest, queue.action, queue.form)
-        for priority, number, digest, action, form in cursor.all(stored.where(queue.collection == self._collection)):
+        stored = sa.select(queue.priority, queue.number, queue.digest, queue.action, queue.form, queue.old_spelling)
+        for priority, number, digest, action, form, old in cursor.all(
+            stored.where(queue.collection == self._collection)
+        ):
             self._waiting[digest] = Queued(-(priority or 0.0), number, digest, action.encode(), form or "")
+            if old == "lost":
+                self._any_spelling[digest[:STEM_BYTES]] = digest
         self._order = sorted(self._waiting.values())
 
     def __len__(self) -> int:
@@ -50,18 +56,31 @@ class Queue:
 
     def add(self, digest: bytes, action: bytes, form: str, priority: float | None) -> bool:
         """Returns whether it is new. One that is queued already moves to the priority, if one is given."""
+        number = None
         if old := self.get(digest):
             if priority is None or priority == -old.urgency:
+                self._any_spelling.pop(digest[:STEM_BYTES], None)
                 return False
             self.discard(digest)
             form = old.form
-        entry = self._waiting[digest] = Queued(-(priority or 0.0), self._committer.next_number(), digest, action, form)
+        elif old := self._stand_in(digest):  # it learns its spelling, and keeps its place
+            self.discard(digest)
+            number = old.number
+        number = number or self._committer.next_number()
+        entry = self._waiting[digest] = Queued(-(priority or 0.0), number, digest, action, form)
         heapq.heappush(self._order, entry)
         queued = ActionQueued(entry.number, self._collection, digest, action.decode(), now(), form or None, priority)
         self._committer.record(queued, len(action))
         return old is None
 
+    def _stand_in(self, digest: bytes) -> Queued | None:
+        return self.get(self._any_spelling.get(digest[:STEM_BYTES], digest))
+
     def discard(self, digest: bytes) -> bool:
+        if self._any_spelling and not self.get(digest):
+            digest = self._any_spelling.get(digest[:STEM_BYTES], digest)
+        if self._any_spelling.get(digest[:STEM_BYTES]) == digest:
+            del self._any_spelling[digest[:STEM_BYTES]]
         entry = self._waiting.pop(digest, None) or self._given_up.pop(digest, None)
         if entry:
             self._committer.record(ActionDequeued(entry.number))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaydb._core.actions import DIGEST_BYTES
+from replaydb._core.actions import DIGEST_BYTES, STEM_BYTES
 from replaydb._core.arrays import Array
 from replaydb._core.structures.digests import DigestNumbers
 
@@ -15,6 +15,8 @@ COUNTS = 2  # it stands, has a score, and is not only to be looked up
 REPLAYS = 4  # it belongs in the pool
 HAS_FIELDS = 8  # in the history
 HAS_FORM = 16
+ANY_SPELLING = 32  # whether its whole numbers were floats is not known, so it answers for either
+IS_OLD = 64  # from before 1 and 1.0 differed, so a child on another shard may name it without its floats
 
 _RESULT = np.dtype([("score", "f8"), ("id", "i8"), ("number", "i8"), ("flags", "u1")])
 _DRAWS = np.dtype([("further", "u4"), ("spread", "f8")])
@@ -32,6 +34,11 @@ class Draws(NamedTuple):
     repeats: int
     spread: float  # the sample standard deviation, and 0 for one draw
 
+    @property
+    def squares(self) -> float:
+        """The sum of the squared distances from the mean."""
+        return self.spread * self.spread * (self.repeats - 1) if self.repeats > 1 else 0.0
+
 
 ONE_DRAW = Draws(1, 0.0)
 
@@ -40,10 +47,12 @@ class Results:
     """Columns with an ordinal for each action, which take 45 bytes, and more only for the features that are used."""
 
     def __init__(self, digests: bytes, objectives: int, has_niches: bool) -> None:
-        """The digests are distinct, and get the first ordinals in their order."""
+        """The digests are distinct, and get the first ordinals. Ordinals go in the order of actions' first results."""
         self.ordinals = DigestNumbers(digests)
         self._capacity = self.ordinals.end
         self._parents = bytearray()
+        self.has_old = False  # whether any has ever had one of the flags ANY_SPELLING and IS_OLD
+        self._new_stand_ins: dict[bytes, bytes] = {}  # digests by stem
         self._columns: dict[str, Array] = {"result": np.zeros(self._capacity, _RESULT)}
         if objectives:
             self._columns["objectives"] = np.zeros((self._capacity, objectives))
@@ -70,6 +79,9 @@ class Results:
     def get(self, ordinal: int) -> Summary:
         return Summary(*self._columns["result"].item(ordinal))
 
+    def note_stand_in(self, digest: bytes) -> None:
+        self.has_old, self._new_stand_ins[digest[:STEM_BYTES]] = True, digest
+
     def set(self, ordinal: int, score: float, row_id: int, number: int, flags: int) -> None:
         self._columns["result"][ordinal] = score, row_id, number, flags
 
@@ -77,6 +89,29 @@ class Results:
         """The action's ordinal, if it has a result now."""
         ordinal = self.ordinals.get(digest)
         return ordinal if ordinal is not None and self._columns["result"].item(ordinal)[3] & STANDS else None
+
+    def answering(self, digest: bytes) -> bytes:
+        """The digest of the result that answers for the action: its own, unless one of unknown spelling does."""
+        if not self.has_old or self.standing(digest) is not None:
+            return digest
+        return self._spelled_otherwise(digest, STANDS | ANY_SPELLING) or digest
+
+    def find(self, digest: bytes) -> int | None:
+        """The ordinal of the result that answers for the action."""
+        return self.standing(self.answering(digest))
+
+    def named(self, digest: bytes) -> int | None:
+        """The ordinal of a parent, even if it was withdrawn."""
+        if (ordinal := self.ordinals.get(self.answering(digest))) is None and self.has_old:
+            return self.ordinals.get(self._spelled_otherwise(digest, IS_OLD) or digest)
+        return ordinal
+
+    def _spelled_otherwise(self, digest: bytes, flags: int) -> bytes | None:
+        stem = digest[:STEM_BYTES]
+        for other in [*self.ordinals.starting_with(stem), self._new_stand_ins.get(stem, digest)]:
+            if (ordinal := self.ordinals.get(other)) is not None and self.get(ordinal).flags & flags == flags:
+                return other
+        return None
 
     def is_latest(self, digest: bytes, number: int) -> bool:
         ordinal = self.ordinals.get(digest)
@@ -111,14 +146,15 @@ class Results:
             self._parents += parents
 
 
-def mean_with(mean: float, repeats: int, draw: float) -> float:
-    """The mean of so many draws and one more."""
-    step = (draw - mean) / (repeats + 1)
-    return mean + step if math.isfinite(step) else mean * (repeats / (repeats + 1)) + draw / (repeats + 1)
+def mean_with(mean: float, repeats: int, draw: float, more: int = 1) -> float:
+    """The mean of so many draws and `more` others, whose mean is `draw`."""
+    total = repeats + more
+    step = (draw - mean) * more / total
+    return mean + step if math.isfinite(step) else mean * (repeats / total) + draw / (total / more)
 
 
-def draws_with(mean: float, draws: Draws, draw: float) -> Draws:
-    """Welford's update. The spread is NaN once a draw is not finite."""
-    repeats, spread = draws
-    squares = spread * spread * (repeats - 1) + (draw - mean) * (draw - mean) * repeats / (repeats + 1)
-    return Draws(repeats + 1, math.sqrt(squares / repeats) if math.isfinite(squares) else math.nan)
+def draws_with(mean: float, draws: Draws, draw: float, more: Draws = ONE_DRAW) -> Draws:
+    """Welford's update, in its parallel form. The spread is NaN once a draw is not finite."""
+    total = draws.repeats + more.repeats
+    squares = draws.squares + more.squares + (draw - mean) * (draw - mean) * draws.repeats * more.repeats / total
+    return Draws(total, math.sqrt(squares / (total - 1)) if math.isfinite(squares) else math.nan)

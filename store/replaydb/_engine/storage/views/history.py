@@ -24,6 +24,11 @@ from replaydb._engine.storage.views.collection import expression
 TABLE = f"{schema.ROWS_SCHEMA}.history"
 RESULTS = f"{schema.CATALOG_SCHEMA}.results"  # the view of the attempts that stand, with the mean as their score
 
+# What the history keeps.
+LONGEST_ACTION = {"brief": 2**10, "standard": 2**16, "full": 2**62}  # by the setting `history`
+MOST_NUMBERS = 64  # in an array of fixed shape, at the standard level
+LONGEST_VALUE = 1024  # the bytes of any other value
+
 _OWN = len(OWN_FIELDS["search"])
 _ADDED = {
     "status": "t.status",
@@ -72,6 +77,18 @@ def save_action_types(cursor: Cursor, collection: int, types: parameters.Type) -
 def create(cursor: Cursor, entry: Entry) -> None:
     """Give the table the entry's columns, and make its view anew."""
     add_columns(cursor, TABLE, field_columns(entry))
+    cursor.duck.execute(
+        f"""CREATE OR REPLACE VIEW {view_of(entry)} AS SELECT {selected(entry, action_types(cursor, entry.id))}
+        FROM {RESULTS} t
+        LEFT JOIN {TABLE} h ON h.collection = {entry.id} AND h.seq = t.number
+        LEFT JOIN {entry.table_name} p ON p.collection = {entry.id} AND p.part IS NULL AND p.id = t.row_id
+        LEFT JOIN {schema.CATALOG_SCHEMA}.children c ON c.collection = {entry.id} AND c.digest = t.digest
+        WHERE t.collection = {entry.id}"""
+    )
+
+
+def selected(entry: Entry, types: parameters.Type) -> str:
+    """The view's columns, from an attempt `t`, its fields in the history `h` and the pool `p`, and its children `c`."""
     _, _, rank, on_policy = (column.name for column in entry.columns[:_OWN])
     own = {
         "_id": "t.row_id",
@@ -79,7 +96,7 @@ def create(cursor: Cursor, entry: Entry) -> None:
         "action_str": "t.action",
         "score": "t.score",
         "rank": _rank(entry) or f"p.{rank}",
-        "on_policy": f"p.{on_policy}",
+        "on_policy": f"coalesce(p.{on_policy}, t.on_policy)",
     }
     system = {
         "_seq": "t.number",
@@ -88,17 +105,10 @@ def create(cursor: Cursor, entry: Entry) -> None:
         "_priority": "p.priority",
     }
     fields = nest((c.spec.path, f"coalesce({c.readable('h')}, {c.readable('p')})") for c in field_columns(entry))
-    taken, added = {*own, *system}, _ADDED | {"params": _params(action_types(cursor, entry.id))}
+    taken, added = {*own, *system}, _ADDED | {"params": _params(types)}
     named = own | {distinct_name(name, taken): expression(value) for name, value in fields.items()}
     named |= {name: added[column] for column, name in added_names(entry.specs).items()} | system
-    selected = ", ".join(f"{value} AS {quote(name)}" for name, value in named.items())
-    cursor.duck.execute(
-        f"""CREATE OR REPLACE VIEW {view_of(entry)} AS SELECT {selected} FROM {RESULTS} t
-        LEFT JOIN {TABLE} h ON h.collection = {entry.id} AND h.seq = t.number
-        LEFT JOIN {entry.table_name} p ON p.collection = {entry.id} AND p.part IS NULL AND p.id = t.row_id
-        LEFT JOIN {schema.CATALOG_SCHEMA}.children c ON c.collection = {entry.id} AND c.digest = t.digest
-        WHERE t.collection = {entry.id}"""
-    )
+    return ", ".join(f"{value} AS {quote(name)}" for name, value in named.items())
 
 
 def drop(cursor: Cursor, entry: Entry) -> None:
