@@ -95,7 +95,7 @@ def weighted_sample(call: Call, request: p.WeightedSample) -> p.Drawn | p.Held:
         rng = store.context.rng if request.seed is None else np.random.default_rng(request.seed)
         draw = draw_weighted(request, positions, weights, rng)
         collection.count_samples(p.Sample(request.name, request.count), len(draw.positions))
-        return draw.with_rows(collection.deliver(draw.positions, not call.client.readonly).pack())
+        return draw.with_rows(collection.deliver(draw.positions, use=False).pack())
 
 
 def _held(call: Call, request: p.WeightedSample) -> p.Held | None:

@@ -13,6 +13,7 @@ from replaydb._engine.kinds.episode_log import RECORD_BYTES
 from replaydb._engine.kinds.search import ledger
 from replaydb._engine.kinds.study import totals as study_totals
 from replaydb._engine.storage import schema
+from replaydb._engine.storage.columns import variable_size
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
 from replaydb._engine.storage.views import history
@@ -36,8 +37,7 @@ class Recount:
         self._parts: dict[int, dict[str | None, _Rows]] = defaultdict(dict)
         alike = defaultdict(list)
         for entry in self._entries:
-            sizes = [column.stored_size() for column in entry.columns if column.spec.variable]
-            size = " + ".join(sizes or ["0"]) if thorough else "variable_bytes"
+            size = variable_size(entry.stored_columns) if thorough else "variable_bytes"
             alike[entry.table_name, size, entry.stored_layout.fixed_bytes].append(entry.id)
             if entry.vector:
                 codes = entry.codes_table()

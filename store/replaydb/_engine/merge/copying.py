@@ -13,6 +13,7 @@ from replaydb._engine.merge.plan import Part
 from replaydb._engine.merge.recoding import RECODED, recode
 from replaydb._engine.merge.studies import copy_study
 from replaydb._engine.storage import catalog, schema
+from replaydb._engine.storage.columns import Column, variable_size
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import CODES_PART, Entry
 from replaydb._engine.storage.row_table import GROUP_COLUMN
@@ -140,7 +141,8 @@ class Copier:
         if target.has_groups:
             values[GROUP_COLUMN] = f"if({GROUP_COLUMN} = 0, 0, {GROUP_COLUMN} + {part.source.id_offset})"
         fields = "".join(f", {value} AS {name}" for name, value in values.items())
-        return f"part, seq, id, time, priority, variable_bytes, {place} AS place{fields} FROM {part.rows}"
+        size = variable_size(Column(c.spec, values[c.name], c.form) for c in target.stored_columns)
+        return f"part, seq, id, time, priority, {size} AS variable_bytes, {place} AS place{fields} FROM {part.rows}"
 
     def _rows(self) -> None:
         entry, recent = self._entry, "t.part IS NOT DISTINCT FROM 'recent'"

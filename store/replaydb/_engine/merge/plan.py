@@ -87,7 +87,7 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
             if part.entry.kind == "search" and column in history.field_columns(part.entry):
                 kept = f"{part.source.table(history.TABLE)} WHERE collection = {part.entry.id}"
                 values += f" UNION ALL SELECT {'unnest' * (column.form != 'scalar')}({column.name}) FROM {kept}"
-            widens = mine.widens and merged == Spec(mine.path, "float64", mine.shape)
+            widens = mine.widens and (merged.dtype, merged.shape) == ("float64", mine.shape)
             if not widens or cursor.all(f"FROM ({values}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"):
                 other, theirs = next((o, s) for o in parts for s in o.entry.specs if s.path == mine.path and s != mine)
                 raise conflict(f"field {mine.name!r}", other, theirs.describe(), part, mine.describe())
@@ -97,13 +97,13 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
 def _settings(cursor: Cursor, parts: Sequence[Part], specs: tuple[Spec, ...]) -> Settings:
     """Limits add up, so that every row is kept. Other settings are those of the first store."""
     settings = shard_limits.whole([part.entry.settings for part in parts])
-    if settings.budget is not None:  # a row is charged for fields that it lacks
-        width = stored_layout(Layout.of(specs), settings.embedding, settings.bits, settings.keep_exact).fixed_bytes
-        growth = sum(
-            (width - part.entry.stored_layout.fixed_bytes) * cursor.one(f"SELECT count(*) FROM {part.rows}")
-            for part in parts
-            if part.entry.stored_layout.fixed_bytes != width
-        )
+    if settings.budget is not None:  # a row may now be charged for fields that it lacks
+        merged = stored_layout(Layout.of(specs), settings.embedding, settings.bits, settings.keep_exact)
+        growth = 0
+        for part in parts:
+            paid = {spec.path for spec in part.entry.stored_layout.specs if not spec.late}
+            if more := sum(s.nbytes for s in merged.specs if not (s.variable or s.late or s.path in paid)):
+                growth += more * cursor.one(f"SELECT count(*) FROM {part.rows}")
         settings = replace(settings, budget=settings.budget + growth)
     return replace(
         settings,

@@ -10,7 +10,7 @@ from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import Kind, Settings
 from replaydb._core.sql_text import distinct_name, fold
 from replaydb._engine.storage import schema, views
-from replaydb._engine.storage.columns import Column
+from replaydb._engine.storage.columns import Column, variable_size
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import BUFFERS_TABLE, SEARCHES_TABLE, SHARED_TABLES, Entry
 from replaydb._engine.storage.row_table import GROUP_COLUMN, SYSTEM_COLUMNS_DDL, add_columns
@@ -29,10 +29,10 @@ def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
         of_fields = of_fields.where(schema.fields.c.collection == only)
         of_entries = of_entries.where(schema.collections.c.id == only)
     fields = defaultdict(list)
-    for collection, _, path, dtype, shape, compress, widens, column in cursor.all(
+    for collection, _, path, dtype, shape, compress, widens, column, late in cursor.all(
         of_fields.order_by(schema.fields.c.position)
     ):
-        spec = Spec(tuple(msgspec.json.decode(path)), dtype, tuple(msgspec.json.decode(shape)), compress, widens)
+        spec = Spec(tuple(msgspec.json.decode(path)), dtype, tuple(msgspec.json.decode(shape)), compress, widens, late)
         fields[collection].append((spec, column))
     entries = {}
     for number, name, kind, sql_name, table, settings in cursor.all(of_entries.order_by(schema.collections.c.id)):
@@ -86,11 +86,9 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
         if before.name != after.name and after in stored:
             for table in [entry.table_name] + [history.TABLE] * (entry.kind == "search"):
                 _widen(cursor, table, entry, before, after)
-        if after.spec.ragged and not before.spec.ragged:  # a search's arrays are lists already
-            cursor.execute(
-                f"UPDATE {entry.table_name} SET variable_bytes = variable_bytes + {after.stored_size()} "
-                f"WHERE collection = {entry.id}"
-            )
+    if any(after.spec.ragged and not before.spec.ragged for before, after in zip(old.columns, columns, strict=False)):
+        resized = f"variable_bytes = {variable_size(stored)}"  # a search's arrays are lists already
+        cursor.execute(f"UPDATE {entry.table_name} SET {resized} WHERE collection = {entry.id}")
     if settings.reference != old.settings.reference:
         _rerank(cursor, entry)
     _write_entry(cursor, entry)
@@ -104,9 +102,10 @@ def _write_entry(cursor: Cursor, entry: Entry) -> None:
     row = (entry.id, entry.name, entry.kind, entry.sql_name, entry.rows_table, _json(entry.settings))
     cursor.execute(sa.insert(schema.collections).values(row))
     fields = [
-        (entry.id, position, _json(spec.path), spec.dtype, _json(spec.shape), spec.compress, spec.widens, column.name)
+        (entry.id, position, _json(spec.path), spec.dtype, _json(spec.shape), spec.compress, spec.widens, column.name,
+         spec.late)
         for position, (spec, column) in enumerate(zip(entry.specs, entry.columns, strict=True))
-    ]
+    ]  # fmt: skip
     if fields:
         columns = map(list, zip(*fields, strict=True))
         cursor.insert(name_of(schema.fields), dict(zip(schema.fields.columns.keys(), columns, strict=True)))

@@ -38,7 +38,7 @@ _INT, _TEXT, _REAL, _BLOB, _BOOL = sa.BigInteger, sa.String, sa.Double, sa.Large
 collections = _table("collections", id=_INT, name=_TEXT, kind=_TEXT, sql_name=_TEXT, rows_table=_TEXT, settings=_TEXT)
 fields = _table(
     "fields", collection=_INT, position=_INT, path=_TEXT, dtype=_TEXT, shape=_TEXT, compressed=_BOOL, widens=_BOOL,
-    column_name=_TEXT,
+    column_name=_TEXT, late=_TEXT,
 )  # fmt: skip
 counters = _table("counters", name=_TEXT, value=_INT)
 receipts = _table("receipts", client=_TEXT, last_write=_INT, time=_INT, answer=_INT)

@@ -191,6 +191,7 @@ class SearchReading(Table):
         else:
             seed = arguments.seed_from(random)
             drawn = self._draw(p.Sample(self.name, n, seed, replace=False, filter=filter, min_rank=min_rank), None)
+            self._connection.call(p.Get(self.name, drawn.rows.ids, skip_missing=True))  # which counts as use
         if n and not len(drawn.rows):
             drawn = self._connection.call(p.BestResults(self.name, 1, filter, to_replay=True))
         rows = Rows.unpack(drawn.rows)

@@ -91,7 +91,7 @@ class History:
     def _append(self, part: _Part, rows: Rows, numbers: Array) -> Array:
         """A result with no fields gets no row."""
         if len(rows) == 1 and 0 in rows.records[0, rows.layout.flags_at :].tolist():  # numpy is slow for one row
-            size = rows.layout.fixed_bytes + sum([len(blob[0]) for blob in rows.blobs])
+            size = rows.layout.fixed_bytes + rows.variable_bytes().item()
             self._committer.record(
                 RowsAppended(part.place, part.columns, numbers.tobytes(), rows.pack(), 0, 0, 1.0), size
             )
