@@ -101,7 +101,9 @@ def test_replay_false_skips_only_the_pool_and_lookup_only_skips_the_rest(db):
     search.record("b", 2, replay=False)
     assert actions(search.top_k(9)) == ["a", "b"] and "b" in search
     search.record("c", 1)
-    assert actions(search.replay(9)) == ["c"]
+    assert sorted(actions(search.replay(9, threshold=None))) == ["b", "c"]
+    search.record("c", 99, lookup_only=True)
+    assert "c" not in search and actions(search.top_k(9, "score > 0")) == ["a", "b"]
 
 
 def test_the_window_holds_the_last_on_policy_records(site):

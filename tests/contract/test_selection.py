@@ -148,15 +148,15 @@ def test_an_evicted_runner_up_returns_when_its_elite_is_corrected(site):
 
 
 @pytest.mark.only_on("in_process")
-def test_bad_niches_are_refused_or_pointed_out(db):
+def test_bad_niches_are_refused(db):
     for options in ({"niche": "cell"}, {"score": "x", "niche": []}, {"score": "x", "niche": 3}):
         with pytest.raises(replaydb.InvalidInput, match="niche"):
             db.buffer("b", **options)
     with pytest.raises(replaydb.InvalidInput, match="niche="):
         db.search("plain").elites()
     db.search("s", niche="cel").record("a", 1, {"cell": 1})
-    with pytest.warns(UserWarning, match="'cel'"):
-        assert len(db["s"].elites()) == 0
+    with pytest.raises(replaydb.InvalidInput, match="'cel'"):
+        db["s"].elites()
 
 
 # Expressions

@@ -20,8 +20,8 @@ from replaydb._core.sql_text import fold, quote
 from replaydb._engine.commit.changes import AnyChange
 from replaydb._engine.commit.tables import write_changes
 from replaydb._engine.query import guard
-from replaydb._engine.query.fractions import unrounded
 from replaydb._engine.query.mentions import Mentions, mentions_of, remembering
+from replaydb._engine.query.parameters import as_meant
 from replaydb._engine.storage import schema, store_file
 from replaydb._engine.storage.cursor import Cursor
 from replaydb._engine.storage.database import Database, Reader
@@ -248,7 +248,7 @@ def _table(name: str, data: bytes) -> Any:
 
 def _batches(cursor: Cursor, sql: str, params: Any, row_bytes: int = 1) -> Any:
     rows = min(8192, max(16, PAGE_BYTES // row_bytes))
-    values = unrounded(cursor, sql, sql_times.decode(params))
+    sql, values = as_meant(cursor, sql, sql_times.decode(params))
     return cursor.duck.sql(sql, params=values or None).to_arrow_reader(rows)
 
 

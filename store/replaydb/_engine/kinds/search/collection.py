@@ -149,7 +149,7 @@ class LiveSearch(LiveBuffer):
         rank(stored, self.settings)
         for digest in arrivals.digests:
             self.jobs.queue.discard(digest)
-        self._enter(stored, positions, arrivals.replay)
+        self._enter(stored, positions, arrivals)
         self._bring_back(uncovered, niches)
 
     def _record_new(self, arrivals: Arrivals, ordinals: list[int | None]) -> None:
@@ -163,7 +163,7 @@ class LiveSearch(LiveBuffer):
         if is_plain and arrivals.replay:
             self.append(rows, [1] * len(ordinals))
         else:
-            self._enter(rows, np.full(len(ordinals), -1), arrivals.replay)
+            self._enter(rows, np.full(len(ordinals), -1), arrivals)
 
     def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, ordinals: Array) -> Rows:
         """Give the rows that had a result its form, and the fields that they leave out. Returns them as stored."""
@@ -199,20 +199,20 @@ class LiveSearch(LiveBuffer):
         forms[which], absent[which] = objects([b""]), True
         rows.assign(FORM, forms, absent)
 
-    def _enter(self, rows: Rows, positions: Array, replay: bool) -> None:
+    def _enter(self, rows: Rows, positions: Array, arrivals: Arrivals) -> None:
         """Bring the pool and the window up to date with these results, which have these positions or -1."""
         on_policy, failed = np.flatnonzero(rows.stored(ON_POLICY)), np.isnan(rows.stored(SCORE))
         if self.embeddings:
             self.embeddings.compressed.forget(rows.ids)
         if len(on_policy):
             self._window.append(rows.take(on_policy))
-        held = positions >= 0
+        held, failed = positions >= 0, failed | (arrivals.attempt.source == "lookup")  # neither belongs in the pool
         if len(withdrawn := positions[held & failed]):
             self.rows.remove(withdrawn)
         if len(changed := np.flatnonzero(held & ~failed)):
             self.rows.replace(positions[changed], rows.take(changed))
             self.evict_oversized(positions[changed])
-        if replay and len(fresh := np.flatnonzero(~held & ~failed)):
+        if arrivals.replay and len(fresh := np.flatnonzero(~held & ~failed)):
             self.append(rows.take(fresh), [1] * len(fresh))
         else:
             self.enforce_limits()
@@ -315,7 +315,8 @@ class LiveSearch(LiveBuffer):
         positions = self.index.find_ids(self.results["id"][ordinals])
         if positions.min(initial=0) >= 0:
             return Drawn(self.deliver(positions, use).pack())
-        self.touch(positions[positions >= 0], use)
+        if use and self.settings.evict == "lru" and len(held := positions[positions >= 0]):
+            self.rows.touch(held)
         return Drawn(self._from_both(ordinals, self.archive.read_often).pack())
 
     def _from_both(self, ordinals: Array, read_evicted: Callable[[Array], Rows]) -> Rows:

@@ -187,6 +187,7 @@ class Ledger:
             self.counted -= bool(before.flags & COUNTS)
             self._best_is_known &= before.score != self._best
             self.leaders.changed([ordinal])
+            outcome.replay |= attempt.source != "lookup" and before.flags & (COUNTS | REPLAYS) == COUNTS | REPLAYS
             outcome.any_spelling |= bool(draws and draws.repeats > 1 and before.flags & ANY_SPELLING)
         text = outcome.action.decode() if outcome.is_whole else self.kept_text(outcome.action)
         failed = math.isnan(score)
