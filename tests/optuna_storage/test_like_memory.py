@@ -82,7 +82,7 @@ def test_tuples_and_numpy_values_may_be_choices(storage):
     study.enqueue_trial({"layers": (8, 8), "n": np.int64(2)})
     study.optimize(objective, n_trials=6)
     first = study.trials[0]
-    assert (first.params, first.value, first.user_attrs) == ({"layers": (8, 8), "n": 2}, 18, {"curve": [0.0, 1.0]})
+    assert (first.params, first.value, first.user_attrs["curve"].tolist()) == ({"layers": (8, 8), "n": 2}, 18, [0, 1])
 
 
 def test_the_best_of_equal_trials_is_the_first_to_finish_even_after_a_restart(path):

@@ -9,9 +9,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from replaydb._core.trial_references import TRIAL_IDS_PER_STUDY as TRIAL_IDS_PER_STUDY
 from replaydb._protocol.base import Change, Count, Message, Request, Write
-
-TRIAL_IDS_PER_STUDY = 10**9  # a trial's id is its study's id times this, plus its number
 
 Direction = Literal["min", "max"]
 TrialState = Literal["WAITING", "RUNNING", "COMPLETE", "PRUNED", "FAIL"]
@@ -20,6 +19,10 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Moment = Annotated[int, Meta(ge=-(2**56), le=2**57)]  # within what a TIMESTAMP holds
 
 FINISHED_STATES = ("COMPLETE", "PRUNED", "FAIL")
+
+# SQL reads a value as plain JSON. Where that loses its type, the system attribute named EXACT + "scope:key" has the
+# exact form, and a null there means that it has none any more.
+EXACT = "$exact:"
 
 
 class Trial(Message):
@@ -101,6 +104,7 @@ class SetStudyAttr(Change[None]):
     scope: AttrScope
     key: str
     value: str
+    exact: str | None = None
 
 
 class CreateTrial(Change[int]):
@@ -183,6 +187,7 @@ class SetTrialAttr(TrialWrite):
     scope: AttrScope
     key: str
     value: str
+    exact: str | None = None
 
 
 class ReportStep(TrialWrite):

@@ -1,15 +1,16 @@
 """Storage: Optuna's interface over a store."""
 
 import copy
-import json
 import os
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Container, Sequence
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
@@ -21,20 +22,24 @@ from optuna.trial import FrozenTrial, TrialState
 
 import replaydb
 from replaydb import _protocol as p
-from replaydb._core import arguments
-from replaydb._errors import InvalidInput, NotFound
+from replaydb._core import arguments, exact_json
+from replaydb._core.trial_references import are_foreign, generation_of, moved_to, with_ids
+from replaydb._errors import InvalidInput, InvalidType, NotFound
 from replaydb._handles.studies import codec
 from replaydb._handles.studies.mirror import Mirror
-from replaydb.optuna._caller import is_ask_seeking_waiting, is_optimize
+from replaydb.optuna._caller import is_ask_seeking_waiting, is_optimize, is_seeking_unvisited, value_sampled
 from replaydb.optuna._worker import Asking, Running
 
 _logger = optuna.logging.get_logger("optuna.storages.replaydb")
+
+_DEATHS_PER_POINT = 3  # after which it is taken to be what kills the workers
+_MOST_REDONE = 100  # generations whose parents a sampler chooses again, which it does by recursion
 
 
 class Storage(BaseStorage):
     """Keeps Optuna's studies in a store, which any number of processes and threads may share.
 
-    Each study is a view in SQL by its name. Choices and attributes must be JSON values or numpy's, and anything else
+    Each study is a view in SQL by its name. Choices and attributes come back with their types, and one that cannot
     raises InvalidType.
 
     >>> import optuna
@@ -64,6 +69,7 @@ class Storage(BaseStorage):
             raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
         store._connection.call(p.ListStudies())  # a sharded or closed store is refused here, and not at first use
         self._store = store
+        exact_json.forget_classes()
         self._connect()
 
     def _connect(self) -> None:
@@ -115,11 +121,10 @@ class Storage(BaseStorage):
         self._mirrors.pop((self._connection.client, study_id), None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._connection.call(p.SetStudyAttr(_id(study_id), "user", _key(key), codec.attr_to_json("user", key, value)))
+        self._connection.call(p.SetStudyAttr(_id(study_id), "user", _key(key), *codec.attr_to_json(key, value)))
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
-        text = codec.to_json("The attribute", key, value)
-        self._connection.call(p.SetStudyAttr(_id(study_id), "system", _key(key), text))
+        self._connection.call(p.SetStudyAttr(_id(study_id), "system", _key(key), *codec.attr_to_json(key, value)))
 
     def get_study_id_from_name(self, study_name: str) -> int:
         ids = self._connection.call(p.ListStudies()).by_name
@@ -138,10 +143,24 @@ class Storage(BaseStorage):
         return [codec.DIRECTIONS[direction] for direction in self._study(study_id).directions]
 
     def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
-        return dict(json.loads(self._study(study_id).user_attrs))
+        return codec.decode_study(self._study(study_id))[0]
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
-        return dict(json.loads(self._study(study_id).system_attrs))
+        return self._attrs(self._study(study_id))[1]
+
+    def _attrs(self, study: p.Study) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`copy_study` brings parents by another storage's ids. A sampler that is not shown them chooses them again."""
+        user, system = codec.decode_study(study)
+        system = with_ids(system, moved_to(study.id))
+        parents = {found: key for key, value in system.items() if (found := generation_of(key, value))}
+        foreign = {found for found, key in parents.items() if are_foreign(system[key])}
+        for kind, generation in foreign:
+            del system[parents[kind, generation]]
+        for kind, latest in dict(sorted(parents)).items():
+            if {(kind, start := latest - _MOST_REDONE), (kind, start + 1)} <= foreign:
+                earlier = self.get_all_trials(study.id, False, (TrialState.COMPLETE,))
+                system[parents[kind, start]] = [t._trial_id for t in earlier if t.system_attrs.get(kind, start) < start]
+        return user, system
 
     def get_all_studies(self) -> list[FrozenStudy]:
         studies = []
@@ -151,7 +170,7 @@ class Storage(BaseStorage):
             except NotFound:  # deleted meanwhile
                 continue
             directions = [codec.DIRECTIONS[direction] for direction in study.directions]
-            user_attrs, system_attrs = json.loads(study.user_attrs), json.loads(study.system_attrs)
+            user_attrs, system_attrs = self._attrs(study)
             studies.append(FrozenStudy(study.name, None, user_attrs, system_attrs, study_id, directions=directions))
         return studies
 
@@ -192,7 +211,10 @@ class Storage(BaseStorage):
         self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
     ) -> None:
         described = codec.distribution_to_json(param_name, distribution)
-        value = codec.to_json("Parameter", param_name, distribution.to_external_repr(param_value_internal))
+        chosen = distribution.to_external_repr(param_value_internal)
+        if '"exact":' in described:
+            _check_unchanged(param_name, chosen, value_sampled(sys._getframe(1), param_name, chosen))
+        value = codec.to_json("Parameter", param_name, chosen)
         write = p.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
         if self._running.is_routine(write):
             return self._connection.post(write)
@@ -206,10 +228,10 @@ class Storage(BaseStorage):
         self._write(p.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(p.SetTrialAttr("", _id(trial_id), "user", _key(key), codec.attr_to_json("user", key, value)))
+        self._write(p.SetTrialAttr("", _id(trial_id), "user", _key(key), *codec.attr_to_json(key, value)))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(p.SetTrialAttr("", _id(trial_id), "system", _key(key), codec.attr_to_json("system", key, value)))
+        self._write(p.SetTrialAttr("", _id(trial_id), "system", _key(key), *codec.attr_to_json(key, value)))
 
     # Reading trials
 
@@ -247,7 +269,34 @@ class Storage(BaseStorage):
         key = self._connection.client, _id(study_id)
         mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
         trials = mirror.trials(states)
+        if is_seeking_unvisited(sys._getframe(1)):
+            trials = _without_interrupted(trials)
         return copy.deepcopy(trials) if deepcopy else trials
+
+
+def _check_unchanged(name: str, chosen: Any, sampled: Any) -> None:
+    """Earlier trials may have their choices as plain JSON. For a number of numpy's, Python's own does as well."""
+    if exact_json.is_plain(chosen, also=(tuple, np.generic)):
+        return
+    if type(sampled) is not type(chosen) or repr(sampled) != repr(chosen):
+        raise InvalidType(
+            f"Parameter {name!r} would be {sampled!r}, as this study's earlier trials have it, and not your {chosen!r}. "
+            "Suggest among the values that they have and convert the result, or start a new study."
+        )
+
+
+def _without_interrupted(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """A dead worker's trial has not tried its point, and may have only the first of its parameters."""
+
+    def point(trial: FrozenTrial, length: int | None = None) -> str:
+        return repr(trial.system_attrs.get("grid_id", list(trial.params.items())[:length]))
+
+    dead = {t.number: t for t in trials if t.state == TrialState.FAIL and "fail_reason" in t.system_attrs}
+    deadly = {where for where, count in Counter(map(point, dead.values())).items() if count >= _DEATHS_PER_POINT}
+    if deadly:
+        partial = (point(t, n) for t in trials if "grid_id" not in t.system_attrs for n in range(len(t.params)))
+        deadly -= {"[]", *partial}
+    return [trial for trial in trials if trial.number not in dead or point(trial) in deadly]
 
 
 def _now() -> int:

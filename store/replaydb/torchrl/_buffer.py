@@ -81,7 +81,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         self._store = path if isinstance(path, Store) else opening.open(path, memory_limit=memory_limit)
         try:
             evict: Any = ... if name in self._store else "fifo"
-            self._rows = self._store.buffer(name, budget, capacity, evict, alpha=alpha)
+            self._rows = self._store.buffer(name, budget=budget, capacity=capacity, evict=evict, alpha=alpha)
             super().__init__(
                 storage=Rows(self._rows, self._device), writer=Appender(self._rows, row_dims, traj_key, timeout),
                 sampler=StoreSampler(self._store, self._rows, slicing, prioritized, beta, eps, timeout),

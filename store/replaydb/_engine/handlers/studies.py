@@ -64,7 +64,7 @@ def set_study_attr(call: Call, request: p.SetStudyAttr) -> None:
     call.store.committer.admit_writer()
     with call.store.lock:
         study = call.store.registry.studies.get(request.study)
-        call.once(lambda: study.set_attr(request.scope, request.key, request.value))
+        call.once(lambda: study.set_attr(request.scope, request.key, request.value, request.exact))
     call.store.committer.commit()
 
 
@@ -154,7 +154,7 @@ def write_to_trial(call: Call, write: p.StudyWrite) -> p.Verdict:
         case p.SetTrialParam():
             return trials.set_param(trial, write.key, write.value, write.distribution)
         case p.SetTrialAttr():
-            return trials.set_attr(trial, write.scope, write.key, write.value)
+            return trials.set_attr(trial, write.scope, write.key, write.value, write.exact)
         case p.ReportStep():
             return trials.report(trial, write.step, write.value)
 

@@ -1,29 +1,37 @@
 """Copying a study. Where several stores have it, their trials follow one another and are numbered afresh."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import sqlalchemy as sa
 
+from replaydb._core.exact_json import encode
+from replaydb._core.trial_references import generation_of, key_with_id, moved_to
 from replaydb._engine.commit.changes import AnyChange, ParameterSaved, StudyAttrSet, StudyCreated
 from replaydb._engine.commit.tables import write_changes
 from replaydb._engine.kinds.study.parameters import Distribution, common_type, saved_parameter
+from replaydb._engine.kinds.study.trial import COPIED, TRIALS
 from replaydb._engine.merge.plan import Part, conflict
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.entry import Entry
-from replaydb._protocol import TRIAL_IDS_PER_STUDY
+from replaydb._protocol import EXACT, TRIAL_IDS_PER_STUDY
 
 
 def copy_study(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> None:
-    described: list[AnyChange] = [_created(cursor, entry, parts), *_attrs(cursor, entry, parts)]
+    counts = [cursor.one(f"SELECT count(*) {_of(part, schema.trials)}") for part in parts]
+    shifts = list(accumulate(counts[:-1], initial=0))
+    described: list[AnyChange] = [_created(cursor, entry, parts), *_attrs(cursor, entry, parts, shifts)]
     described += _parameters(cursor, entry, parts)
     cursor.execute("BEGIN")
     write_changes(cursor, described)
-    numbers = versions = 0
-    for part in parts:
-        _copy_trials(cursor, entry, part, numbers, versions)
-        ((count, version),) = cursor.all(f"SELECT count(*), coalesce(max(version), 0) {_of(part, schema.trials)}")
-        numbers, versions = numbers + count, versions + version
+    versions = 0
+    for part, shift in zip(parts, shifts, strict=True):
+        _copy_trials(cursor, entry, part, shift, versions)
+        _renumber_retries(cursor, entry, shift)
+        versions += cursor.one(f"SELECT coalesce(max(version), 0) {_of(part, schema.trials)}")
     cursor.execute("COMMIT")
 
 
@@ -39,15 +47,34 @@ def _created(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> StudyCreate
     return StudyCreated(entry.id, directions[0], 0)
 
 
-def _attrs(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> Iterator[StudyAttrSet]:
-    """The first store's value holds."""
+def _attrs(cursor: Cursor, entry: Entry, parts: Sequence[Part], shifts: list[int]) -> Iterator[StudyAttrSet]:
+    """The first store's value holds, except that a genetic sampler's parents are those of all the stores."""
     values: dict[tuple[str, str], str] = {}
-    for part in parts:
+    parents: dict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)  # of a generation, by the part's place
+    for place, (part, shift) in enumerate(zip(parts, shifts, strict=True)):
+        new_id, theirs = moved_to(entry.id, shift), {}
         stored = f"SELECT scope, name, value {_of(part, schema.study_attrs)} ORDER BY position"
         for scope, name, value in cursor.all(stored):
-            values.setdefault((scope, name), value)
+            if scope == "system" and (generation := generation_of(name, ids := json.loads(value))):
+                parents[generation][place] = list(map(new_id, ids))
+            elif not (name.startswith(EXACT) and tuple(name.removeprefix(EXACT).split(":", 1)) in values):
+                theirs[scope, key_with_id(name, new_id) if scope == "system" else name] = value
+        values |= {key: value for key, value in theirs.items() if key not in values}
+    for (key, number), known in sorted(parents.items()):
+        for place, (part, shift) in enumerate(zip(parts, shifts, strict=True)):
+            if place not in known:  # that store did not get so far, so all that it would choose from goes on
+                children = _completed(cursor, part, key, number - 1)
+                first = entry.id * TRIAL_IDS_PER_STUDY + shift
+                known[place] = parents.get((key, number - 1), {}).get(place, []) + [first + n for n in children]
+        name = f"{key.removesuffix(':generation')}:parent:{number}"
+        values["system", name] = encode([each for place in sorted(known) for each in known[place]])
     for position, ((scope, name), value) in enumerate(values.items()):
         yield StudyAttrSet(f"{entry.id}:{position}", entry.id, position, scope, name, value)
+
+
+def _completed(cursor: Cursor, part: Part, key: str, generation: int) -> list[int]:
+    chosen = f"SELECT number {_of(part, schema.trials)} AND state = 'COMPLETE' AND (system_attrs ->> ?) = ?"
+    return [number for (number,) in cursor.all(f"{chosen} ORDER BY number", [f"/{key}", str(generation)])]
 
 
 def _parameters(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> list[ParameterSaved]:
@@ -68,13 +95,11 @@ def _parameters(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> list[Par
 
 
 def _copy_trials(cursor: Cursor, entry: Entry, part: Part, numbers: int, versions: int) -> None:
-    """A trial that a worker held when its store closed has failed."""
     number = f"(number + {numbers})"
     cursor.execute(
-        f"""INSERT INTO {name_of(schema.trials)} SELECT * REPLACE (
+        f"""INSERT INTO {TRIALS} SELECT * REPLACE (
             {entry.id * TRIAL_IDS_PER_STUDY} + {number} AS id, {entry.id} AS collection, {number} AS number,
-            version + {versions} AS version, if(client IS NULL, state, 'FAIL') AS state,
-            if(client IS NULL, finished, started) AS finished, NULL AS client, NULL AS process
+            version + {versions} AS version, {", ".join(f"{value} AS {name}" for name, value in COPIED.items())}
         ) {_of(part, schema.trials)} ORDER BY number"""
     )
     cursor.execute(
@@ -82,3 +107,13 @@ def _copy_trials(cursor: Cursor, entry: Entry, part: Part, numbers: int, version
         SELECT concat_ws(':', {entry.id}, {number}, step), {entry.id}, {number}, step, value
         {_of(part, schema.trial_steps)}"""
     )
+
+
+def _renumber_retries(cursor: Cursor, entry: Entry, shift: int) -> None:
+    """A retry names the trials that failed before it by their numbers."""
+    mine = f"collection = {entry.id} AND number >= {shift} AND contains(system_attrs, 'retry_history')"
+    for number, text in cursor.all(f"SELECT number, system_attrs FROM {TRIALS} WHERE {mine}") if shift else ():
+        match attrs := json.loads(text):
+            case {"failed_trial": int(failed), "retry_history": list(history)}:
+                attrs |= {"failed_trial": failed + shift, "retry_history": [each + shift for each in history]}
+                cursor.all(f"UPDATE {TRIALS} SET system_attrs = ? WHERE {mine} AND number = ?", [encode(attrs), number])

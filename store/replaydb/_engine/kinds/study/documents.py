@@ -5,6 +5,7 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from replaydb._errors import InvalidInput
+from replaydb._protocol import EXACT, AttrScope
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -35,3 +36,15 @@ class Document:
         if not self.members:
             return "{}"
         return "{" + ",".join([f"{encode_basestring(key)}:{value}" for key, value in self.members.items()]) + "}"
+
+
+def assignments(
+    system: Document, scope: AttrScope, key: str, value: str, exact: str | None
+) -> list[tuple[AttrScope, str, str]]:
+    """What to set so that an attribute has this value, and no exact form but this one."""
+    made = [(scope, key, value)]
+    if (beside := f"{EXACT}{scope}:{key}") in system.members or exact is not None:
+        made.append(("system", beside, exact or "null"))
+    for _, _, text in made:
+        parsed(text)
+    return made

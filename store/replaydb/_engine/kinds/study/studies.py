@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from replaydb._engine.commit.changes import StudyAttrSet, StudyCreated
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
-from replaydb._engine.kinds.study.documents import Document, parsed
+from replaydb._engine.kinds.study.documents import Document, assignments
 from replaydb._engine.kinds.study.trials import Trials
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import Cursor
@@ -39,11 +39,11 @@ class LiveStudy:
         directions = cast(list[Direction], self.created.directions.split())
         return Study(entry.id, entry.name, entry.sql_name, directions, user, system)
 
-    def set_attr(self, scope: AttrScope, name: str, value: str) -> None:
-        parsed(value)
-        self.attrs[scope].members[name] = value
-        position, study = self._positions.setdefault((scope, name), len(self._positions)), self.entry.id
-        self._committer.record(StudyAttrSet(f"{study}:{position}", study, position, scope, name, value), len(value))
+    def set_attr(self, scope: AttrScope, key: str, value: str, exact: str | None = None) -> None:
+        for where, name, text in assignments(self.attrs["system"], scope, key, value, exact):
+            self.attrs[where].members[name] = text
+            position, study = self._positions.setdefault((where, name), len(self._positions)), self.entry.id
+            self._committer.record(StudyAttrSet(f"{study}:{position}", study, position, where, name, text), len(text))
 
 
 class Studies:

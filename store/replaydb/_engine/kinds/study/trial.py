@@ -13,6 +13,18 @@ from replaydb._protocol import FINISHED_STATES, TRIAL_IDS_PER_STUDY, Trial
 
 TRIALS = name_of(schema.trials)
 
+# The columns of a trial that is copied from a file. One that a worker held then has failed.
+_REASON = '"fail_reason":"The store was copied while the trial ran."'
+COPIED = {
+    "state": "if(client IS NULL, state, 'FAIL')",
+    "finished": "if(client IS NULL, finished, started)",
+    "system_attrs": (
+        f"if(client IS NULL, system_attrs, system_attrs[:-2] || if(system_attrs = '{{}}', '', ',') || '{_REASON}}}')"
+    ),
+    "client": "NULL",
+    "process": "NULL",
+}
+
 _TRIAL_BYTES = 128  # counted for each finished trial, beside its text and its steps
 _STEP_BYTES = 16
 _CONSTRAINTS = "constraints"  # Optuna's system attribute for a list of them, and its prefix for named ones

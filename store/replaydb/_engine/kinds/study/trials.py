@@ -11,7 +11,7 @@ from replaydb._engine.commit.changes import StepReplaced, StepReported, now
 from replaydb._engine.commit.clients import Holder
 from replaydb._engine.commit.committer import Committer
 from replaydb._engine.commit.pending import Pending
-from replaydb._engine.kinds.study.documents import parsed
+from replaydb._engine.kinds.study.documents import assignments, parsed
 from replaydb._engine.kinds.study.parameters import Parameters
 from replaydb._engine.kinds.study.totals import Totals
 from replaydb._engine.kinds.study.trial import TRIALS, LiveTrial, read_trials, size_of
@@ -144,9 +144,9 @@ class Trials:
         self._changed(trial)
         return DONE
 
-    def set_attr(self, trial: LiveTrial, scope: AttrScope, key: str, value: str) -> Verdict:
-        parsed(value)
-        trial.attrs[scope].members[key] = value
+    def set_attr(self, trial: LiveTrial, scope: AttrScope, key: str, value: str, exact: str | None) -> Verdict:
+        for where, name, text in assignments(trial.attrs["system"], scope, key, value, exact):
+            trial.attrs[where].members[name] = text
         self._changed(trial)
         return DONE
 
