@@ -30,6 +30,7 @@ from replaydb._protocol import CreateStudy, Define, Description, Open
 _ARTICLES = {"buffer": "a buffer", "search": "a search", "episodes": "an episode set", "study": "an Optuna study"}
 
 _DDL_BYTES = 2**16  # about what a view and its comments add to the write-ahead log
+_LARGEST_INSIDE = 256  # bytes; a record has room for a late field of up to this even where it is absent
 
 Plan = tuple[Kind, Settings, tuple[Spec, ...]]
 
@@ -231,14 +232,29 @@ def _with_learned(entry: Entry, offered: tuple[Spec, ...]) -> tuple[Spec, ...]:
             f"Field {new[0].name!r} is not one of the fields declared for {entry.name!r}: "
             f"{', '.join(spec.name for spec in shown_fields(entry.kind, entry.specs))}."
         )
-    return specs
+    return _with_late(entry, entry.settings, specs)
+
+
+def _with_late(entry: Entry, settings: Settings, specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+    """Mark the new fields that earlier rows may lack. The rows are not counted, so that all shards agree."""
+    if not (entry.specs and (entry.kind != "episodes" or ("reward",) in entry.layout.number)):
+        return specs
+
+    def marked(spec: Spec) -> Spec:
+        if spec.variable:
+            return spec
+        if spec.nbytes > _LARGEST_INSIDE and spec.path != (settings.embedding,) and entry.kind != "search":
+            return replace(spec, late="apart")
+        return spec if settings.evict == "none" else replace(spec, late="inside")  # a queue keeps room for updates
+
+    return specs[: len(entry.specs)] + tuple(map(marked, specs[len(entry.specs) :]))
 
 
 def _opened(entry: Entry | None, request: Open, kind: Kind) -> Plan:
     if entry and entry.kind != kind:
         raise _other_kind(entry, kind)
     changes = request.settings | ({} if request.fields is None else {"declared": True})
-    settings = settings_rules.changed(kind, entry.settings if entry else None, changes)
+    settings = settings_rules.changed(kind, entry.settings if entry else None, changes, entry.specs if entry else ())
     own = OWN_FIELDS[kind] + objective_fields(settings)
     specs = entry.specs if entry else own
     if request.fields is None:
@@ -254,4 +270,6 @@ def _opened(entry: Entry | None, request: Open, kind: Kind) -> Plan:
                 f"{'leaves it out' if wanted is None else 'says ' + wanted.describe()}. "
                 "Omit fields=, or use another name."
             )
-    return kind, settings, own + tuple(({spec.path: spec for spec in specs[len(own) :]} | declared).values())
+        declared[spec.path] = replace(wanted, late=spec.late)
+    specs = own + tuple(({spec.path: spec for spec in specs[len(own) :]} | declared).values())
+    return kind, settings, _with_late(entry, settings, specs) if entry else specs
