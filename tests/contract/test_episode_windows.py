@@ -137,8 +137,8 @@ def reach(episodes):
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 def test_hindsight_goals_follow_their_strategy(db, strategy):
     eps = db.episodes("e")
-    reach(eps)
-    batch = eps.sample(10_000, rng=0, hindsight=replaydb.Hindsight(distance, strategy=strategy))
+    with reach(eps):
+        batch = eps.sample(10_000, rng=0, hindsight=replaydb.Hindsight(distance, strategy=strategy))
     steps, goals = batch["action"], batch["obs"]["desired_goal"].astype(int)
     assert (goals[:2000] == -1).all() and (batch["reward"][:2000] == 100).all()
     assert (batch["next_obs"]["desired_goal"] == goals).all() and (batch["terminated"] == (steps == 3)).all()

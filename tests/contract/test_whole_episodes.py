@@ -89,3 +89,12 @@ def test_a_bad_episode_leaves_nothing(db, subtests):
             with pytest.raises(replaydb.InvalidInput, match=message):
                 eps.add_episode(**{"obs": np.zeros((3, 3)), "actions": [1, 2], "rewards": [0, 1]} | change)
             assert (eps.stats().episodes, eps.stats().bytes, len(eps.fields)) == (0, 0, 4)
+
+
+@pytest.mark.parametrize("flags", [True, np.array([False, True])])
+def test_an_episode_that_is_said_to_be_truncated_is_not_terminated(db, flags):
+    eps = db.episodes("e")
+    eps.add_episode([0, 1, 2], [0, 0], [0, 0], truncated=flags)
+    last = eps.sample(1, where="step = 1")
+    assert (last["terminated"][0], last["truncated"][0]) == (False, True)
+    assert db.sql("SELECT status FROM meta.episodes")["status"].to_pylist() == ["truncated"]

@@ -127,3 +127,13 @@ def test_a_loader_that_collates_rows_gives_those_as_lists_too(db, workers):
 def test_a_wrong_option_is_refused_before_any_worker_starts(rows, options):
     with pytest.raises(replaydb.InvalidInput, match=list(options)[-1]):
         ReplayDataset(rows, 4, **options)
+
+
+def test_gaps_are_nan_or_none_or_take_the_values_that_are_given_for_them(db):
+    buffer = db.buffer("gaps")
+    buffer.extend({"r": [1.0, None], "text": ["a", None], "info": {"label": [3, None], "n": [0, 1]}})
+    with pytest.raises(replaydb.InvalidInput, match="filled="):
+        next(iter(ReplayDataset(buffer, 2, one_pass=True)))
+    (item,) = ReplayDataset(buffer, 2, one_pass=True, filled={("info", "label"): -100})
+    gap = int(item["info"]["n"].argmax())
+    assert item["r"][gap].isnan() and item["text"][gap] is None and item["info"]["label"][gap] == -100
