@@ -56,7 +56,7 @@ def stores(tmp_path_factory):
 def merged(stores, tmp_path_factory):
     paths, out = stores[0], tmp_path_factory.mktemp("merged") / "out.duckdb"
     before = [path.read_bytes() for path in paths]
-    done = run_cli("merge", out, *paths)
+    done = run_cli("merge", out, *paths, "--conflicts", "latest")
     assert done.returncode == 0, done.stderr
     assert [path.read_bytes() for path in paths] == before and list(out.parent.iterdir()) == [out]
     with replaydb.open(out, in_process=True) as db:
@@ -146,7 +146,7 @@ def test_a_killed_store_is_merged_with_all_that_it_had_committed(stores, tmp_pat
         db = replaydb.open(sys.argv[1], in_process=True)
         rows = db.buffer("b")
         rows.set_priorities(rows.extend({"x": [1, 2]}), [7, 8])
-        db.search("running").claim("a")
+        job = db.search("running").claim("a")
         db.sql("FROM attempts")  # which commits the claim, as a second's wait would
         db.state["same"] = 2
         print("committed", flush=True)

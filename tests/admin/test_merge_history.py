@@ -40,7 +40,9 @@ def search(tmp_path_factory):
     with replaydb.open(c, in_process=True) as db:
         search = db.search("s", **SETTINGS)
         draw(search, "noisy", (9, 90))
-        search.record({"x": 2.5, "y": "text"}, {"loss": 8, "ms": 1}, {"n": 0.5, "cell": 1}, parents=[{"x": 1, "a": 1}])
+        search.record(
+            {"x": 2.5, "y": "text"}, {"loss": 8, "ms": 1}, {"n": 0.5, "cell": 1}, parents=[{"x": 1.0, "a": 1}]
+        )
         search.record("failed", math.nan, {"why": "diverged"})
     replaydb.merge(out, [a, b, c])
     replaydb.merge(again, [out, a])  # nothing counts twice

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Literal
 
 from replaydb._connection.address import memory_bytes, resolved
 from replaydb._connection.election import Seat
@@ -18,7 +19,8 @@ _HANDOVER_SECONDS = 3.0
 
 def merge(
     out: str | os.PathLike[str], stores: Iterable[str | os.PathLike[str]], *, partial: bool = False,
-    first_state: bool = False, memory_limit: Size = DEFAULT_MEMORY_LIMIT,
+    first_state: bool = False, conflicts: Literal["latest", "first", "mean"] | None = None,
+    memory_limit: Size = DEFAULT_MEMORY_LIMIT,
 ) -> list[Stats]:  # fmt: skip
     """Write a new store that holds all of several closed ones, and return the totals of its collections.
 
@@ -35,16 +37,20 @@ def merge(
         stores: The paths of the stores to merge. A folder stands for the shards in it.
         partial: Whether a sharded store may lack some of its shards.
         first_state: Whether a key of `db.state` that has several values keeps that of the store listed first.
+        conflicts: What stands where the stores give an action different scores: the "latest", that of the store
+            listed "first", or their "mean". By default such stores are refused.
         memory_limit: The memory that the merge may use.
 
     Raises:
-        InvalidInput: If the stores conflict. The message names the conflict, and nothing is written.
+        InvalidInput: If the stores conflict, or one is a backup or copy of another. Nothing is written.
         Busy: If one of them is open.
     """
     if isinstance(stores, str | bytes) or not isinstance(stores, Iterable):
         raise InvalidType(f"stores must be a list of paths, even for one; got {arguments.brief(stores)}.")
     target, memory = resolved(out), memory_bytes(memory_limit)
     partial, first_state = arguments.flag("partial", partial), arguments.flag("first_state", first_state)
+    if conflicts is not None:
+        arguments.one_of("conflicts", conflicts, ("latest", "first", "mean"))
     paths = [path for store in stores for path in _files_of(resolved(store))]
     if not paths:
         raise InvalidInput("There is nothing to merge. Give at least one store.")
@@ -56,7 +62,7 @@ def merge(
         for seat in map(Seat, [*paths, target]):
             seat.take("merging it", _HANDOVER_SECONDS)
             held.callback(seat.leave)
-        return merging.merge(target, paths, memory, partial=partial, first_state=first_state)
+        return merging.merge(target, paths, memory, partial=partial, first_state=first_state, conflicts=conflicts)
 
 
 def _files_of(store: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -66,8 +66,13 @@ def merge(
     first_state: Annotated[
         bool, typer.Option("--first-state", help="Where db.state differs, keep the first store's value.")
     ] = False,
+    conflicts: Annotated[
+        Literal["latest", "first", "mean"] | None, typer.Option(help="Which score stands where the stores disagree.")
+    ] = None,
     memory_limit: _Memory = DEFAULT_MEMORY_LIMIT,
 ) -> None:
     """Write one new store from several stores or shards, which are left as they are."""
-    totals = merge_stores(out, stores, partial=partial, first_state=first_state, memory_limit=memory_limit)
+    totals = merge_stores(
+        out, stores, partial=partial, first_state=first_state, conflicts=conflicts, memory_limit=memory_limit
+    )
     print(f"Merged {sum(stats.rows for stats in totals):,} rows into {out}. Collections: {len(totals):,}.")

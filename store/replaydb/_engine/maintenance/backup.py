@@ -108,6 +108,8 @@ def _copy_to(draft: Path, alias: str, database: Database, row_groups: RowGroups,
             duck.execute(f"DELETE FROM {alias}.{name_of(schema.counters)} WHERE name = '{schema.LOG_ID}'")
             if disown:
                 _disown(duck, alias)
+                counters = f"{alias}.{name_of(schema.counters)}"
+                duck.execute(f"INSERT INTO {counters} SELECT '{schema.IS_BACKUP}', 1 EXCEPT FROM {counters}")
             duck.execute(f"CHECKPOINT {alias}")
         finally:
             source.cursor.roll_back()

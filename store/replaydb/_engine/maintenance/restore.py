@@ -18,6 +18,7 @@ from replaydb._core.sql_text import distinct_name, fold, quote
 from replaydb._engine.commit import recovery, tables
 from replaydb._engine.commit.committer import Committer, RoomMade
 from replaydb._engine.kinds.registry import Registry
+from replaydb._engine.kinds.study.trial import COPIED
 from replaydb._engine.storage import catalog, row_groups, schema, store_file
 from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import Database
@@ -210,10 +211,5 @@ def _changed(table: sa.Table, collection: int, shift: int) -> dict[str, str]:
     if table is schema.episodes:
         values["status"] = "if(status = 'open', 'interrupted', status)"
     if table is schema.trials:
-        values["id"] = f"{collection * TRIAL_IDS_PER_STUDY} + number"
-        values["state"], values["finished"] = (
-            "if(client IS NULL, state, 'FAIL')",
-            "if(client IS NULL, finished, started)",
-        )
-        values["client"] = values["process"] = "NULL"
+        values |= COPIED | {"id": f"{collection * TRIAL_IDS_PER_STUDY} + number"}
     return values

@@ -6,10 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 import duckdb
+from msgspec.structs import replace
 
 from replaydb import _platform
 from replaydb._engine.maintenance.check import Recount
-from replaydb._engine.merge import plan, sources
+from replaydb._engine.merge import copies, plan, sources
 from replaydb._engine.merge.copying import Copier
 from replaydb._engine.storage import catalog, schema, store_file, upgrade
 from replaydb._engine.storage.cursor import Cursor, name_of
@@ -18,7 +19,9 @@ from replaydb._errors import BadFile, InvalidInput, StorageFailed
 from replaydb._protocol import USER_STATE, Stats
 
 
-def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool, first_state: bool) -> list[Stats]:
+def merge(
+    out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool, first_state: bool, conflicts: str | None
+) -> list[Stats]:
     """The caller holds every file's lock."""
     if out.exists():
         raise InvalidInput(f"{out} exists already. Remove it, or give another path.")
@@ -30,7 +33,7 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
             with closing(
                 store_file.connect(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s")
             ) as duck:
-                totals = _fill(Cursor(duck), files, partial, first_state)
+                totals = _fill(Cursor(duck), files, partial, first_state, conflicts)
                 duck.execute(f"CHECKPOINT {store_file.ALIAS}")
             _platform.share_like(min(paths, key=lambda path: (path.stat().st_mode & 0o077).bit_count()), draft)
             _platform.sync(draft)
@@ -40,12 +43,15 @@ def merge(out: Path, paths: Sequence[Path], memory_limit: int, *, partial: bool,
     return totals
 
 
-def _fill(cursor: Cursor, files: dict[Path, Path], partial: bool, first_state: bool) -> list[Stats]:
+def _fill(
+    cursor: Cursor, files: dict[Path, Path], partial: bool, first_state: bool, conflicts: str | None
+) -> list[Stats]:
     attached, next_id = sources.attach(cursor, files, partial)
-    plans = plan.collections(cursor, attached)  # every conflict is found before any row is copied
+    plans = plan.collections(cursor, attached)
+    copies.refuse_copies(cursor, attached, plans)
     _copy_state(cursor, attached, first_state)
     entries: dict[str, Entry] = {}
-    copier = Copier(cursor)
+    copier = Copier(cursor, conflicts)
     cursor.execute("BEGIN")
     for merged in plans:
         blank = catalog.create(cursor, entries, merged.name, merged.kind, merged.settings)
@@ -53,22 +59,38 @@ def _fill(cursor: Cursor, files: dict[Path, Path], partial: bool, first_state: b
     cursor.execute("COMMIT")
     for merged in plans:
         copier.copy(entries[merged.name], merged.parts)
-    cursor.execute(f"INSERT INTO {name_of(schema.counters)} VALUES ('next_id', ?)", [next_id])
+    cursor.execute(
+        f"INSERT INTO {name_of(schema.counters)} VALUES ('next_id', ?), ('{schema.IS_MERGED}', 1)", [next_id]
+    )
+    _make_room(cursor, entries)
     recount = Recount(cursor, entries.values(), thorough=True)
     if problem := next(recount.problems({}, next_id), None):
         raise BadFile(f"Nothing was merged, since the result would be unsound: {problem} Check each of the stores.")
     return [recount.stats(entry) for entry in entries.values()]
 
 
+def _make_room(cursor: Cursor, entries: dict[str, Entry]) -> None:
+    """A search that has just been upgraded may be a little over its budget, and a merge keeps every row."""
+    searches = [entry for entry in entries.values() if entry.kind == "search" and entry.settings.budget]
+    recount = Recount(cursor, searches, thorough=False)
+    for entry in searches:
+        if (held := recount.stats(entry).bytes) > (entry.settings.budget or held):
+            entries[entry.name] = catalog.save(cursor, entry, replace(entry.settings, budget=held), entry.specs)
+
+
 def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_state: bool) -> None:
-    """The package's own keys may name ids, so they are kept only from the store whose ids stay as they are."""
+    """The package's own keys may name ids, so they are kept only from the store whose ids stay as they are.
+
+    Every store's record of its imports is kept, so that a script which runs again does not import its files twice.
+    """
     every = " UNION ALL ".join(
         f"SELECT *, {source.number} AS source FROM {source.table(schema.state)} "
-        f"WHERE starts_with(key, '{USER_STATE}:') OR {not source.id_offset}"
+        f"WHERE starts_with(key, '{USER_STATE}:') OR starts_with(key, 'imports:') OR {not source.id_offset}"
         for source in attached
     )
     clashes = cursor.all(
-        f"SELECT key FROM ({every}) GROUP BY key HAVING count(DISTINCT value) > 1 ORDER BY key LIMIT 9"
+        f"SELECT key FROM ({every}) WHERE starts_with(key, '{USER_STATE}:') GROUP BY key "
+        "HAVING count(DISTINCT value) > 1 ORDER BY key LIMIT 9"
     )
     if clashes and not first_state:
         keys = ", ".join(repr(key.partition(":")[2]) for (key,) in clashes)
@@ -76,6 +98,7 @@ def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_st
             f"The stores have different values in db.state for {keys}. "
             "To keep those of the store listed first, pass first_state=True (--first-state)."
         )
+    cursor.execute(f"DELETE FROM {name_of(schema.state)} WHERE key IN (SELECT key FROM ({every}))")
     cursor.execute(
         f"INSERT INTO {name_of(schema.state)} SELECT key, arg_min(value, source), arg_min_null(readable, source) "
         f"FROM ({every}) GROUP BY key"

@@ -24,8 +24,8 @@ _ACTIONS = "temp.main.merged_actions"  # source, id, new_id, score, recency: an 
 
 
 class Copier:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+    def __init__(self, cursor: Cursor, conflicts: str | None) -> None:
+        self._cursor, self._conflicts = cursor, conflicts
         self._number = 0  # the tables of records share one sequence
 
     def copy(self, entry: Entry, parts: Sequence[Part]) -> None:
@@ -109,7 +109,7 @@ class Copier:
         )
         renamed = f"SELECT t.*, o.new_id FROM ({attempts}) t LEFT JOIN {results.ORIGINS} o USING (source, number)"
         self._numbered(schema.attempts, renamed, order, row_id="new_id", source="origin")
-        results.reconcile(cursor, self._entry, self._parts)
+        results.reconcile(cursor, self._entry, self._parts, self._conflicts)
         cursor.execute(
             f"""CREATE OR REPLACE TEMP TABLE {_ACTIONS} AS
             SELECT o.source, o.id, o.digest, o.new_id, max(o.new_number) AS recency, any_value(r.score) AS score

@@ -11,6 +11,7 @@ from replaydb._core.embedding import stored_layout
 from replaydb._core.rows import fields
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout
+from replaydb._core.search.columns import stretched
 from replaydb._core.settings import Kind, Settings
 from replaydb._engine.merge.sources import InputStore
 from replaydb._engine.storage.cursor import Cursor
@@ -73,6 +74,8 @@ def _check_meaning(parts: Sequence[Part]) -> None:
 def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
     every = [spec for part in parts for spec in part.entry.specs]
     specs = fields.merge((), every)
+    if (first := parts[0].entry).kind == "search":  # a result's list may have another length in each
+        specs = stretched(specs, [spec for spec in every if spec.path != (first.settings.embedding,)])
     try:
         fields.check_specs(specs)
     except InvalidInput as error:
@@ -81,6 +84,8 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
     for part in parts:
         for column in part.entry.columns:
             mine, merged = column.spec, wanted[column.spec.path]
+            if part.entry.kind == "search" and merged.ragged:
+                (mine,) = stretched((mine,), [merged])
             if (mine.dtype, mine.shape, mine.compress) == (merged.dtype, merged.shape, merged.compress):
                 continue
             values = f"SELECT {'unnest' * (column.form != 'scalar')}({column.name}) AS v FROM {part.rows}"
@@ -89,7 +94,9 @@ def _fields(cursor: Cursor, parts: Sequence[Part]) -> tuple[Spec, ...]:
                 values += f" UNION ALL SELECT {'unnest' * (column.form != 'scalar')}({column.name}) FROM {kept}"
             widens = mine.widens and (merged.dtype, merged.shape) == ("float64", mine.shape)
             if not widens or cursor.all(f"FROM ({values}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"):
-                other, theirs = next((o, s) for o in parts for s in o.entry.specs if s.path == mine.path and s != mine)
+                other, theirs = next(
+                    (o, s) for o in parts for s in o.entry.specs if s.path == mine.path and s != column.spec
+                )
                 raise conflict(f"field {mine.name!r}", other, theirs.describe(), part, mine.describe())
     return specs
 

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ import msgspec
 
 from replaydb._core.search import parameters
 from replaydb._core.settings import objective_fields
-from replaydb._engine.kinds.search.results import ONE_DRAW, draws_with, mean_with
+from replaydb._engine.kinds.search.results import ONE_DRAW, Draws, draws_with, mean_with
 from replaydb._engine.merge.plan import Part
 from replaydb._engine.storage import schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.views import history
+from replaydb._errors import InvalidInput
 
 ORIGINS = "temp.main.merged_attempts"  # source, number, id, digest, new_number and new_id of those that gave a result
 
@@ -33,13 +34,32 @@ class _Attempt(NamedTuple):
     is_draw: bool  # and not a correction
     score: float | None
     objectives: str | None
+    mean: float | None
+    spread: float | None
+    starts: bool = True  # a result, and does not add to one
+    own: Draws = ONE_DRAW  # an import may record the mean of several draws as one attempt
 
 
-def reconcile(cursor: Cursor, entry: Entry, parts: Sequence[Part]) -> None:
+class _Standing(NamedTuple):
+    """An action's result in one store."""
+
+    digest: bytes
+    source: int
+    number: int
+    action: str | None
+    score: float | None
+    objectives: str | None
+    has_repeats: bool
+    is_draw: bool
+    is_outdated: bool  # another store has this attempt too, and has since replaced it
+
+
+def reconcile(cursor: Cursor, entry: Entry, parts: Sequence[Part], conflicts: str | None) -> None:
     for part in parts:
         _copy_fields(cursor, entry, part)
     if len(parts) > 1:
         _spread_withdrawals(cursor, entry)
+        _settle_conflicts(cursor, entry, parts, conflicts)
         _pool_draws(cursor, entry)
     stored = [
         cursor.one(f"SELECT types FROM {part.source.table(schema.action_types)} WHERE collection = {part.entry.id}")
@@ -76,6 +96,68 @@ def _spread_withdrawals(cursor: Cursor, entry: Entry) -> None:
     )
 
 
+def _settle_conflicts(cursor: Cursor, entry: Entry, parts: Sequence[Part], conflicts: str | None) -> None:
+    """Draws do not conflict, nor does a result with its correction. One that loses stays as a replaced attempt."""
+    losers: list[_Standing] = []
+    averaged: list[int] = []
+    refused: list[list[_Standing]] = []
+    for results in _differing(cursor, entry):
+        rivals = [result for result in results if not result.is_outdated] or results
+        losers += [result for result in results if result.number > rivals[-1].number]
+        are_draws = all(r.is_draw and r.score is not None for r in rivals) and any(r.has_repeats for r in rivals)
+        if are_draws or len({(result.score, result.objectives) for result in rivals}) == 1:
+            continue
+        if conflicts == "latest" and not any(result.has_repeats for result in results):
+            continue  # it is last already, and there are no draws to keep apart from it
+        if conflicts is None:
+            refused.append(rivals)
+        elif conflicts == "mean":
+            losers += [result for result in rivals if result.score is None]
+            averaged += [result.number for result in rivals if result.score is not None]
+        else:
+            winner = rivals[-1] if conflicts == "latest" else min(rivals, key=lambda result: result.source)
+            losers += [result for result in results if result is not winner]
+    if refused:
+        raise _conflict(entry, parts, refused)
+    if losers:
+        with cursor.given(key=[loser.digest for loser in losers], store=[loser.source for loser in losers]):
+            lost = f"SELECT new_number FROM {ORIGINS} JOIN {GIVEN} ON (digest, source) = (key, store)"
+            cursor.execute(f"UPDATE {_ATTEMPTS} SET final = false WHERE number IN ({lost})")
+    if averaged:
+        with cursor.among("number", averaged) as (condition, params):
+            cursor.execute(
+                f"UPDATE {_ATTEMPTS} SET repeats = 1, mean = score WHERE repeats IS NULL AND {condition}", params
+            )
+
+
+def _differing(cursor: Cursor, entry: Entry) -> Iterator[list[_Standing]]:
+    """For each action whose results differ among the stores, those results from the earliest to the latest."""
+    rows = cursor.all(
+        f"""WITH every AS MATERIALIZED (
+            SELECT a.digest, o.source, a.number, left(action, 200) AS action, if(repeats > 1, mean, score) AS score,
+                objectives, repeats IS NOT NULL AS has_repeats, has_repeats OR a.source = 'claim' AS is_draw, token,
+                final AND a.number = max(a.number) FILTER (final) OVER (PARTITION BY a.digest, o.source) AS stands
+            FROM {_ATTEMPTS} a JOIN {ORIGINS} o ON o.new_number = a.number WHERE a.collection = {entry.id}),
+        replaced AS (SELECT digest, token FROM every GROUP BY digest, source, token HAVING NOT bool_or(stands))
+        SELECT * EXCLUDE (token, stands), (digest, token) IN (FROM replaced) FROM every WHERE stands
+        QUALIFY count(DISTINCT (score, objectives)) OVER (PARTITION BY digest) > 1 ORDER BY digest, number"""
+    )
+    return (list(results) for _, results in groupby(map(_Standing._make, rows), lambda result: result.digest))
+
+
+def _conflict(entry: Entry, parts: Sequence[Part], refused: list[list[_Standing]]) -> InvalidInput:
+    paths = {part.source.number: part.source.path for part in parts}
+    scores = " but ".join(
+        f"{'failed' if r.score is None else f'has {r.objectives or r.score}'} in {paths[r.source]}"
+        for r in refused[0][:3]
+    )
+    return InvalidInput(
+        f"Nothing was merged: the stores disagree about {len(refused):,} of the actions of {entry.name!r}. "
+        f"For one, {refused[0][0].action or 'an action'} {scores}. Say which stands with conflicts= (--conflicts): "
+        "'latest', 'first' for that of the store listed first, or 'mean' to treat them as draws."
+    )
+
+
 def _pool_draws(cursor: Cursor, entry: Entry) -> None:
     """An action with draws in several stores gets the mean of them all, unless its latest result is a correction."""
     changed: dict[str, list[Any]] = defaultdict(list)
@@ -107,20 +189,39 @@ def _contested(cursor: Cursor, entry: Entry) -> Iterator[list[_Attempt]]:
     rows = cursor.all(
         f"""SELECT a.digest, a.number, o.source,
             (token, finished, row_number() OVER (PARTITION BY a.digest, o.source, token, finished ORDER BY a.number)),
-            repeats, repeats IS NOT NULL OR a.source = 'claim', score, objectives
+            repeats, repeats IS NOT NULL OR a.source = 'claim', score, objectives, mean, spread
         FROM {_ATTEMPTS} a JOIN {ORIGINS} o ON o.new_number = a.number WHERE a.collection = {entry.id} AND final
         WINDOW same AS (PARTITION BY a.digest)
         QUALIFY min(o.source) OVER same < max(o.source) OVER same AND count(repeats) OVER same > 0
         ORDER BY a.digest, a.number"""
     )
-    return (list(attempts) for _, attempts in groupby(map(_Attempt._make, rows), lambda attempt: attempt.digest))
+    return (list(_with_own_draws(some)) for _, some in groupby((_Attempt(*row) for row in rows), lambda a: a.digest))
+
+
+def _with_own_draws(attempts: Iterable[_Attempt]) -> Iterator[_Attempt]:
+    """What an attempt added to its store's result is the difference between its totals and those before it."""
+    totals: dict[int, tuple[float, Draws]] = {}
+    for attempt in attempts:
+        if attempt.repeats == 0:
+            yield attempt._replace(starts=False)
+            continue
+        score = math.nan if attempt.score is None else attempt.score
+        total = Draws(attempt.repeats or 1, math.nan if attempt.spread is None else attempt.spread)
+        mean, before = totals.get(attempt.source, (math.nan, total))
+        totals[attempt.source] = score if attempt.mean is None else attempt.mean, total
+        count = total.repeats - before.repeats
+        if count < 1 or (count > 1 and attempt.mean == score):
+            yield attempt._replace(own=total)
+            continue
+        squares = total.squares - draws_with(mean, before, score, Draws(count, 0.0)).squares
+        yield attempt._replace(starts=False, own=Draws(count, math.sqrt(max(squares, 0) / max(count - 1, 1))))
 
 
 def _standing_draws(attempts: list[_Attempt]) -> list[_Attempt]:
     """Each draw once, of those that are part of a score in one store and have been replaced in none."""
     results: dict[int, list[_Attempt]] = defaultdict(list)
     for attempt in attempts:
-        if attempt.repeats in (None, 1):
+        if attempt.starts:
             results[attempt.source] = []
         if attempt.repeats != 0:
             results[attempt.source].append(attempt)
@@ -136,18 +237,21 @@ def _standing_draws(attempts: list[_Attempt]) -> list[_Attempt]:
 
 
 def _running_means(attempts: list[_Attempt]) -> Iterator[tuple[int, float | None, float | None]]:
-    mean, *further = (attempt.score or 0.0 for attempt in attempts)
-    draws = ONE_DRAW
-    yield 1, mean, None
-    for score in further:
-        mean, draws = mean_with(mean, draws.repeats, score), draws_with(mean, draws, score)
-        yield draws.repeats, None if math.isnan(mean) else mean, None if math.isnan(draws.spread) else draws.spread
+    mean, draws = attempts[0].score or 0.0, attempts[0].own
+    for attempt in attempts:
+        if attempt is not attempts[0]:
+            score, own = attempt.score or 0.0, attempt.own
+            mean, draws = mean_with(mean, draws.repeats, score, own.repeats), draws_with(mean, draws, score, own)
+        has_spread = draws.repeats > 1 and not math.isnan(draws.spread)
+        yield draws.repeats, None if math.isnan(mean) else mean, draws.spread if has_spread else None
 
 
 def _mean_objectives(attempts: list[_Attempt]) -> dict[str, float]:
     means, *further = (json.loads(attempt.objectives or "{}") for attempt in attempts)
-    for repeats, values in enumerate(further, 1):
-        means = {name: mean_with(mean, repeats, values[name]) for name, mean in means.items()}
+    repeats = attempts[0].own.repeats
+    for attempt, values in zip(attempts[1:], further, strict=True):
+        means = {name: mean_with(mean, repeats, values[name], attempt.own.repeats) for name, mean in means.items()}
+        repeats += attempt.own.repeats
     return dict(means)
 
 

@@ -22,6 +22,7 @@ class InputStore:
     entries: dict[str, Entry]
     stamp: Stamp | None
     highest_id: int
+    counters: dict[str, int]
     store: int = 0  # the same for the shards of one store, and in the order given
     id_offset: int = 0
 
@@ -62,8 +63,9 @@ def _attached(cursor: Cursor, number: int, path: Path, file: Path) -> InputStore
     if stamp is None or not stamp.number:  # only the first shard counts ids
         used.append(f"SELECT value FROM {name_of(schema.counters)} WHERE name = 'next_id'")
     highest = max(value or 0 for (value,) in cursor.all(" UNION ALL ".join(used)))
+    counters = dict(cursor.all(f"FROM {name_of(schema.counters)}"))
     cursor.execute(f"USE {store_file.ALIAS}")
-    return InputStore(number, path, entries, stamp, highest)
+    return InputStore(number, path, entries, stamp, highest, counters)
 
 
 def _check_complete(members: Sequence[InputStore], partial: bool) -> None:
