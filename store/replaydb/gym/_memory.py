@@ -17,6 +17,7 @@ from replaydb import _protocol as p
 from replaydb._core import arguments
 from replaydb._core.sizes import Size, parse_size
 from replaydb._errors import Busy, Error, InvalidInput, InvalidType
+from replaydb._handles.buffer import Buffer
 from replaydb._handles.encoder import OverBudget
 from replaydb._handles.store import Store
 from replaydb.gym._references import Reference, followed
@@ -57,6 +58,8 @@ class MemoryBounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
     Raises:
         Busy: If another open environment has the buffer that `name` or `keep_history` asks for.
     """
+
+    memory: Buffer
 
     def __init__(
         self, env: gymnasium.Env[Any, Any], db: Store, budget: Size, mode: Literal["quant", "baseline"] = "quant", *,

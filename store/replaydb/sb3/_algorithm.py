@@ -39,7 +39,7 @@ class Loading:
     """A call of an algorithm's `load`."""
 
     folder: Path | None  # of the saved model, unless it is read from an open file
-    saved_class: Any  # of its buffer
+    had_our_buffer: bool
     overridden: set[str]  # the attributes that the caller gives in place of the saved ones
     bookmark: dict[str, Any] | None
 
@@ -48,9 +48,8 @@ class Loading:
         for names in _locals_of("load"):
             if names.get("model") is algorithm:
                 saved, overridden = names["data"], {*names["kwargs"], *(names["custom_objects"] or ())}
-                return cls(
-                    _folder_of(names["path"]), saved.get("replay_buffer_class"), overridden, saved.get(_BOOKMARK)
-                )
+                ours = hasattr(saved.get("replay_buffer_class"), "_bookmark")
+                return cls(_folder_of(names["path"]), ours, overridden, saved.get(_BOOKMARK))
         return None
 
 

@@ -81,7 +81,7 @@ class ReplayBuffer(SavedBuffer):
         algorithm = calling_algorithm("_setup_model")
         if algorithm is not None and (algorithm.replay_buffer, algorithm.replay_buffer_class) != (None, type(self)):
             algorithm = None  # this is a second buffer of its own making
-        if loading := algorithm and Loading.of(algorithm):
+        if loading := Loading.of(algorithm) if algorithm else None:
             self._had_env_units = _older.drop_options(unknown)
         if unknown:
             raise InvalidType(f"The buffer has no option {min(unknown)!r}. Take it out of replay_buffer_kwargs.")
@@ -106,7 +106,7 @@ class ReplayBuffer(SavedBuffer):
         self._location = path if isinstance(path, Store) else resolved(path)
         self._forget_connection()
         if algorithm is not None:
-            self._join_model(algorithm, loading or None, path)
+            self._join_model(algorithm, loading, path)
 
     # The algorithm
 
@@ -116,15 +116,12 @@ class ReplayBuffer(SavedBuffer):
         if isinstance(path, Store) and not isinstance(location := self._plain_location()[0], Store):
             options["path"] = str(location)
         if loading:
-            _older.drop_options(options)
+            _older.update_model(algorithm, loading, options)
             self._follow_bookmark(loading, path, trained=algorithm.num_timesteps > 0)
         if loading and "replay_buffer_kwargs" not in loading.overridden:
             for key in self._given.keys() & loading.overridden:
                 options[key] = getattr(algorithm, key)
                 setattr(self, key, options[key])
-            if "n_steps" not in loading.overridden and ("n_steps" in self._given or not self._has_n_step_returns):
-                algorithm.n_steps = 1  # as it was trained, even if the two were once allowed to differ
-            self._given = {key: options[key] for key in self._given}
         else:
             self._check_agrees_with(algorithm)
         algorithm.replay_buffer_kwargs = options

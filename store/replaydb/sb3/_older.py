@@ -19,6 +19,7 @@ from replaydb._handles.episodes.episode_set import Episodes
 from replaydb._handles.state import State
 from replaydb._handles.store import Store
 from replaydb.sb3._actions import ActionRange
+from replaydb.sb3._algorithm import Loading
 from replaydb.sb3._streams import CAPACITIES
 
 # A save whose `path` was an open Store holds its address, which 0.1 kept in these modules.
@@ -34,6 +35,13 @@ _STEPS_AN_UPDATE = 2**14
 def drop_options(options: dict[str, Any]) -> bool | None:
     """Remove a saved model's options that no longer exist. Returns whether they said the set has the env's units."""
     return options.pop("scale_actions", None)  # type: ignore[no-any-return]
+
+
+def update_model(algorithm: Any, loading: Loading, options: dict[str, Any]) -> None:
+    """Its buffer had only the `n_steps` of its own `options`, and the model goes on as it was trained."""
+    drop_options(options)
+    if loading.bookmark is None and loading.had_our_buffer and "n_steps" not in loading.overridden:
+        algorithm.n_steps = options.get("n_steps", 1)
 
 
 def places_of(path: str | os.PathLike[str], folder: Path | None) -> list[Path]:
@@ -56,7 +64,14 @@ def buffer_state(state: dict[str, Any]) -> dict[str, Any]:
         return state
     in_env_units, parts = state.pop("_scale_actions", None), state.pop("_saved_steps", None)
     served = state.pop("_checks_actions", None) is not None
-    saved = {"parts": parts, "streams": {}, "stacking": {}, "as_sampled": not in_env_units, "pos": 0, "count": None}
+    saved: dict[str, Any] = {
+        "parts": parts,
+        "streams": {},
+        "stacking": {},
+        "as_sampled": not in_env_units,
+        "pos": 0,
+        "count": None,
+    }
     for gone in ("_trained_steps", "_resumes", "_takes_snapshots"):
         state.pop(gone, None)
     return state | {

@@ -88,7 +88,7 @@ class StoredBuffer(buffers.ReplayBuffer):
             self._was_used, self._resumes = bookmark["used"], self._resumes or bookmark["resumes"]
             places = [(loading.folder or Path.cwd()) / place for place in bookmark["paths"]]
             places += [] if isinstance(path, Store) else [Path(path)]
-        elif trained and isinstance(loading.saved_class, type) and issubclass(loading.saved_class, StoredBuffer):
+        elif trained and loading.had_our_buffer:
             self._resumes = True
             if told_where:
                 return
