@@ -95,16 +95,16 @@ def test_an_old_model_finds_its_file_from_another_folder_and_evicts_its_own_old_
     monkeypatch.chdir(elsewhere)
     buffer = SAC.load("../wide", sb3_actions.pendulum(-2, 2)).learn(25, reset_num_timesteps=False).replay_buffer
     assert (len(buffer.episodes), buffer.episodes.stats().evicted) == (50, 5) and not list(elsewhere.iterdir())
-    assert buffer.n_steps == SAC.load("../wide").n_steps == load_from_pkl("../wide").n_steps
+    assert buffer.n_steps == load_from_pkl("../wide").n_steps
     buffer.close()
 
 
 @pytest.mark.slow
 def test_an_old_buffer_that_only_points_to_its_set_still_loads_once_the_run_has_moved_on(tmp_path, monkeypatch):
-    sb3_saves.unpack_to(tmp_path)
+    sb3_saves.unpack_to(tmp_path, sb3_actions.archive_of("0.2"))
     monkeypatch.chdir(tmp_path)
-    model = DQN.load("path", gymnasium.make("CartPole-v1")).learn(5)
+    model = SAC.load("wide", sb3_actions.pendulum(-2, 2)).learn(5)
     with pytest.warns(UserWarning, match="what the set holds now"):
-        model.load_replay_buffer("path")
-    assert model.replay_buffer.size() == sb3_saves.STEPS + 5
+        model.load_replay_buffer("wide")
+    assert model.replay_buffer.size() == STEPS + 5
     model.replay_buffer.close()

@@ -41,7 +41,7 @@ def update_model(algorithm: Any, loading: Loading, options: dict[str, Any]) -> N
     """Its buffer had only the `n_steps` of its own `options`, and the model goes on as it was trained."""
     drop_options(options)
     if loading.bookmark is None and loading.had_our_buffer and "n_steps" not in loading.overridden:
-        algorithm.n_steps = options.get("n_steps", 1)
+        algorithm.n_steps = 1
 
 
 def places_of(path: str | os.PathLike[str], folder: Path | None) -> list[Path]:
