@@ -25,7 +25,7 @@ from replaydb.sb3._streams import CAPACITIES
 # A save whose `path` was an open Store holds its address, which 0.1 kept in these modules.
 vars(local)["LocalAddress"], vars(tcp)["TcpAddress"] = LocalAddress, TcpAddress
 
-_CONVERSIONS = "sb3-converted"  # of the state: for each set, the episodes that were judged, and the scaled ones' prints
+_CONVERSIONS = "sb3-converted"  # of the state: when the judged episodes began, and the scaled ones' prints
 _ROUNDING = 1e-4  # by which an action may lie outside its bounds
 _STEPS_AN_UPDATE = 2**14
 
@@ -133,9 +133,11 @@ def convert_actions(store: Store, episodes: Episodes, bounds: ActionRange, had_e
         timeout=None,
     )
     conversions = State(store._connection, _CONVERSIONS)  # read after the steps, which are changed after it
-    judged, scaled = (set(part.tolist()) for part in conversions.get(episodes.name, np.zeros((2, 0))))
+    records = dict(conversions)  # they name no id, so they hold for whichever set their episodes are merged into
+    judged, scaled = ({n for record in records.values() for n in record[part].tolist()} for part in (0, 1))
+    had_scaled = any(len(record[1]) for key, record in records.items() if key.rpartition(":")[0] == episodes.name)
     if not len(steps):
-        return bool(scaled)
+        return had_scaled
     ids, episode_of, narrow, started = (steps[name].to_numpy() for name in ("_id", "episode", "narrow", "started"))
     actions = pc.list_flatten(steps["action"], recursive=True) if bounds.middle.ndim else steps["action"]
     actions = actions.to_numpy().reshape(len(ids), *bounds.middle.shape)
@@ -144,7 +146,7 @@ def convert_actions(store: Store, episodes: Episodes, bounds: ActionRange, had_e
     prints = [_print_of(started[span.start], actions[span], bounds) for span in spans]
 
     if new := [number for number, span in enumerate(spans) if started[span.start] not in judged]:
-        by_worker = defaultdict(list)
+        by_worker, found = defaultdict(list), []
         for number in new:
             if not had_env_units and narrow[spans[number]].all():
                 by_worker[steps["worker"][spans[number].start].as_py()].append(number)
@@ -152,10 +154,11 @@ def convert_actions(store: Store, episodes: Episodes, bounds: ActionRange, had_e
         for numbers in by_worker.values():
             likely = has_a_buffer or any(telling[spans[number]].any() for number in numbers)
             verdicts = _are_scaled([actions[spans[number]] for number in numbers], bounds, likely)
-            scaled.update(prints[number] for number, verdict in zip(numbers, verdicts, strict=True) if verdict)
-        judged.update(started[starts].tolist())
+            found += [prints[number] for number, verdict in zip(numbers, verdicts, strict=True) if verdict]
+        scaled.update(found)
+        had_scaled, begun = had_scaled or bool(found), started[starts][new]
         if not store._connection.address.readonly:
-            conversions[episodes.name] = [np.array(list(part), np.int64) for part in (judged, scaled)]
+            conversions[f"{episodes.name}:{begun.min()}"] = [begun, np.array(found, np.int64)]
 
     due = [span for span, own in zip(spans, prints, strict=True) if own in scaled and own]
     if due and store._connection.address.readonly:
@@ -170,7 +173,7 @@ def convert_actions(store: Store, episodes: Episodes, bounds: ActionRange, had_e
         rows, due = np.r_[tuple(due[:count])], due[count:]
         episodes.update(ids[rows], {"action": bounds.unscaled(actions[rows])})
     store.flush()
-    return bool(scaled)
+    return had_scaled
 
 
 def _print_of(started: int, actions: Array, bounds: ActionRange) -> int:
