@@ -17,9 +17,10 @@ def assert_same(left, right, where=""):
         np.testing.assert_array_equal(left, right, where, strict=True)
 
 
-def steps_of(episodes):
+def steps_of(episodes, gappy=()):
     """Every step but for its episode's id, which an import gives anew."""
-    return {name: column for name, column in episodes.get(episodes.ids()).items() if name != "episode"}
+    batch = episodes.get(episodes.ids())
+    return {name: batch.filled(name, -1) if name in gappy else batch[name] for name in batch if name != "episode"}
 
 
 def ends_of(db, name):

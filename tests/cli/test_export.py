@@ -8,7 +8,6 @@ import pytest
 
 import replaydb
 from replaydb import Field
-from replaydb._core.rows.fields import flatten
 
 FIELDS = {
     "half": "float16", "big": "uint64", "flag": "bool", "Q": "float32", "q": "int8", "text": str, "blob": bytes,
@@ -24,9 +23,10 @@ ACTIONS = [[1, 11], "007", "1", 1, True, None, {"lr": 0.1, "k": [None]}, -2.5, "
 def contents(collection):
     batch = collection.get(collection.ids())
     return {
-        path: ([repr(value) for value in values] if values.dtype == object else values.tobytes(),
+        path: ([repr(value) for value in values] if values.dtype == object
+               else values[batch.present(*path)].tobytes(),
                values.dtype, values.shape, batch.present(*path).tolist())
-        for path, values in flatten(dict(batch.items()))
+        for path, values in batch._in_order()
     }  # fmt: skip
 
 
@@ -37,6 +37,7 @@ def test_a_buffer_round_trips_exactly(cli, db, store, name, tmp_path, format):
         buffer.add(row)
     buffer.flush()
     assert cli("export", store, name, path := tmp_path / f"rows.{format}", "--json").json()["rows"] == 3
+    assert format != "npz" or np.isnan(np.load(path)["half"]).tolist() == [False, True, True]
     assert cli("import", store, path, "--into", f"{name} copy").code == 0
     copy = db[f"{name} copy"]
     assert (copy.fields, contents(copy)) == (buffer.fields, contents(buffer))
@@ -56,11 +57,13 @@ def test_a_search_round_trips_exactly(db, name, tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl"])
-@pytest.mark.parametrize("actions", [ACTIONS, [1, 2], [[1, 2], [3, 4]], ["01", "2"], [[1, 2.5], [True]], [True, False]])
+@pytest.mark.parametrize(
+    "actions", [ACTIONS, [1, 2], [1, 1.0], [[1, 2], [3, 4]], ["01", "2"], [[1, 2.5], [True]], [True, False]]
+)
 def test_actions_keep_their_meaning_through_text(db, name, tmp_path, format, actions):
     db.search(name).record_many(actions, range(len(actions)))
     db.export(name, path := tmp_path / f"search.{format}")
-    db.import_file(path, f"{name} copy")
+    db.import_file(path, f"{name} copy", goal="max")
     assert contents(db[f"{name} copy"]) == contents(db[name])
 
 

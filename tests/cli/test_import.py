@@ -27,17 +27,18 @@ def test_real_files_give_their_known_answers(cli, db, store):
 
     assert load("imports/hiplot_sweep_ml1.csv", "hiplot", "--score", "valid ppl", "--goal", "min")["kept"] == 6968
     assert db["hiplot"].top_k(7)["valid ppl"].tolist() == [1.15] * 6 + [1.16]
-    assert load("imports/ray_results_distiller.csv", "ray", "--score", "best_accuracy")["kept"] == 30
+    assert load("imports/ray_results_distiller.csv", "ray", "--score", "best_accuracy", "--goal", "max")["kept"] == 30
     pendulum = load("imports/sb_expert_pendulum.npz", "pendulum")
     assert pendulum["kept"] == 20_000 and "episode_returns" in pendulum["notes"][0]
     assert db["pendulum"].to_dict()["episode_starts"].sum() == 100
-    assert load("nas/nas-bench-macro_cifar10.json", "nas", "--action", "key", "--score", "mean_acc")["kept"] == 6561
+    nas = load("nas/nas-bench-macro_cifar10.json", "nas", "--action", "key", "--score", "mean_acc", "--goal", "max")
+    assert nas["kept"] == 6561
     assert set(db["nas"].top_k(2)["action"]) == {"22212220", "22212202"}
     assert len(db["nas"].ids("action_str LIKE '\"0%'")) == 2187
 
 
 @pytest.mark.parametrize("direction", ["minimize", "maximize"])
-def test_an_optuna_study_gives_its_best_trial(cli, db, store, name, tmp_path, direction):
+def test_an_optuna_study_gives_the_parameters_with_the_best_mean(cli, db, store, name, tmp_path, direction):
     optuna = pytest.importorskip("optuna")
     pytest.importorskip("pandas")
     noise = np.random.default_rng(0)
@@ -55,56 +56,30 @@ def test_an_optuna_study_gives_its_best_trial(cli, db, store, name, tmp_path, di
     study = optuna.create_study(direction=direction, sampler=optuna.samplers.RandomSampler(0))
     study.optimize(objective, 40, catch=ZeroDivisionError)
     study.trials_dataframe().to_csv(path := tmp_path / "study.csv")
-    ran = cli("import", store, path, "--into", name, *["--goal", "max"] * (direction == "maximize"))
-    assert ("Optuna's default" in ran.err) == (direction == "minimize")
-    assert f"The goal is {direction[:3]}" in ran.out
+    assert "--goal min or --goal max" in cli("import", store, path, "--into", name).err
+    assert f"The goal is {direction[:3]}" in cli("import", store, path, "--into", name, "--goal", direction[:3]).out
+    draws = {}
+    for trial in study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
+        draws.setdefault(json.dumps(trial.params), []).append(trial.value)
+    params = {"minimize": min, "maximize": max}[direction](draws, key=lambda params: np.mean(draws[params]))
     best = db[name].top_k(1)
-    assert (best["action"][0], best["score"][0]) == (study.best_params, study.best_value)
-    assert best["number"][0] == study.best_trial.number
+    assert (best["action"][0], best["score"][0]) == (json.loads(params), pytest.approx(np.mean(draws[params])))
 
 
 def test_a_search_keeps_text_actions_and_logs_failures(db, name, file):
-    done = db.import_file(file(TRIALS), name, action="arch", score="acc")
+    done = db.import_file(file(TRIALS), name, action="arch", score="acc", goal="max")
     assert (done.kind, done.read, done.kept, done.failed) == ("search", 3, 2, 1)
     assert db[name].top_k(9)["action"].tolist() == ["010", "007"]
     assert db[name].lookup("100").status == "failed"
-
-
-def test_a_repeated_action_keeps_its_best_row_whole(db, name, file):
-    done = db.import_file(file("a,s,x\n1,,9\n1,5,7\n1,3,\n1,4,8\n1,,6\n"), name, action="a", score="s", goal="min")
-    assert (done.kept, done.skipped) == (1, 4) and "repeating an action" in done.notes[0]
-    best = db[name].top_k(9)
-    assert (best["score"].tolist(), best.present("x").tolist()) == ([3], [False])
-
-
-def test_a_file_replaces_known_scores_but_not_with_failures(db, name, file):
-    db.search(name, capacity=3).record_many(["007", "100", "old"], [0.1, 0.2, 0.0])
-    done = db.import_file(file(TRIALS), name, action="arch", score="acc")
-    assert (done.kept, done.evicted, done.skipped) == (2, 1, 1)
-    assert [db[name].lookup(action).score for action in ("007", "100")] == [0.5, 0.2]
-
-
-@pytest.mark.parametrize("options", [{}, {"action": "arch", "score": "acc"}], ids=["buffer", "search"])
-def test_a_file_is_imported_once_until_its_rows_are_gone(db, name, file, options):
-    def already(path):
-        return db.import_file(path, name, **options).already
-
-    path = file(TRIALS)
-    assert [already(path), already(file(TRIALS, "renamed.csv"))] == [False, True]
-    size = len(db[name])
-    for forget in db[name].clear, lambda: db.drop(name):
-        forget()
-        assert [already(path), already(path), len(db[name])] == [False, True, size]
-    assert not db.import_file(path, name, again=True, **options).already
-    assert len(db[name]) == (size if options else 2 * size)
-    assert list(db.state) == []
 
 
 def test_rows_read_kept_and_evicted_are_reported(cli, db, store, name, file):
     db.buffer(name).add({"x": 1000})
     db.flush()
     path = file("x\n" + "\n".join(map(str, range(100))))
-    ran = cli("import", store, path, "--into", name, "--score", "x", "--capacity", 10, "--evict", "worst")
+    ran = cli(
+        "import", store, path, "--into", name, "--score", "x", "--goal", "max", "--capacity", 10, "--evict", "worst"
+    )
     assert "100 rows read, 9 kept, 91 evicted" in ran.out
     assert db[name].top_k(10)["x"].tolist() == [1000, *range(99, 90, -1)]
 
@@ -119,16 +94,16 @@ def test_the_reading_options_reach_the_reader(cli, db, store, name, file):
 def test_columns_that_clash_with_the_store_are_renamed(db, name, file):
     row = {"a": 1, "m": {"loss": 0.5}, "rank": 3, "score": 4, "_id": 5, "action": "x", "rank_2": 6, "": 7}
     path = file(json.dumps(row) + "\n" + json.dumps(row | {"a": 2}), "data.jsonl")
-    assert len(db.import_file(path, name, action="a", score="m.loss").notes) == 4
+    assert len(db.import_file(path, name, action="a", score="m.loss", goal="min").notes) == 4
     best = db[name].top_k(1)
     fields = ["score", "rank_3", "score_2", "_id_2", "action_2", "rank_2", "unnamed"]
     assert [best[field][0] for field in fields] == [0.5, 3, 4, 5, "x", 6, 7]
-    db.import_file(path, f"{name} rows", score="m.loss")
+    db.import_file(path, f"{name} rows", score="m.loss", goal="min")
     assert db[f"{name} rows"].top_k(1)["m.loss"].tolist() == [0.5]
 
 
 def test_a_later_file_may_bring_fractions_new_columns_and_other_case(db, name, file):
-    db.import_file(file("loss,id\n1,9007199254740993\n"), name, score="loss")
+    db.import_file(file("loss,id\n1,9007199254740993\n"), name, score="loss", goal="min")
     db.import_file(file("Loss ,extra\n0.5,x\n"), name, score="loss")
     assert list(db[name]) == [{"loss": 1.0, "id": 2**53 + 1}, {"loss": 0.5, "extra": "x"}]
 

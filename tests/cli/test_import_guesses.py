@@ -16,7 +16,7 @@ def load(db, name, tmp_path):
 
     def load(lines, suffix="csv", **options):
         (path := tmp_path / f"data.{suffix}").write_text(lines.replace(" / ", "\n") + "\n")
-        return "\n".join(db.import_file(path, name, **options).notes)
+        return "\n".join(db.import_file(path, name, **{"goal": "max"} | options).notes)
 
     return load
 
@@ -41,7 +41,7 @@ def test_what_a_pruned_or_failed_trial_left_can_be_read(db, name, load):
 def test_optunas_none_is_an_empty_cell(db, name, load, scores):
     notes = load("number,value,params_max_depth,state / 0,0.1,,COMPLETE / 1,0.5,3.0,COMPLETE")
     assert scores() == {'{"max_depth":null}': 0.1, '{"max_depth":3}': 0.5}
-    assert db[name].stats().best == 0.1 and "column 'params_max_depth': line 2 has an empty cell" in notes
+    assert db[name].stats().best == 0.5 and "column 'params_max_depth': line 2 has an empty cell" in notes
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_every_trial_of_a_real_study_is_found_by_its_params(db, name, tmp_path, 
 
 def test_an_infinite_parameter_is_kept_as_text(load, scores):
     notes = load("number,value,params_clip,state / 0,0.5,1.0,COMPLETE / 1,0.25,inf,COMPLETE")
-    assert scores() == {'{"clip":1}': 0.5, '{"clip":"inf"}': 0.25}
+    assert scores() == {'{"clip":1.0}': 0.5, '{"clip":"inf"}': 0.25}
     assert "column 'params_clip', starting at line 3" in notes
 
 
@@ -125,12 +125,11 @@ def test_every_scored_row_has_an_action_of_its_own(load, scores, lines, action, 
     assert list(map(json.loads, scores())) == actions
 
 
-def test_a_row_taken_for_totals_can_be_kept(cli, db, store, name, load, tmp_path):
-    notes = load("aggr,wins / max,3 / mean,4 / sum,7", score="wins")
-    assert "line 4" in notes and "column 'aggr'" in notes and "--keep-totals" in notes
-    assert db.sql(f"SELECT aggr FROM {name}")["aggr"].to_pylist() == ["max", "mean"]
-    db.drop(name)
-    assert cli("import", store, tmp_path / "data.csv", "--into", name, "--keep-totals").code == 0
+def test_a_row_that_may_hold_totals_is_refused_or_kept(cli, db, store, name, tmp_path):
+    (path := tmp_path / "data.csv").write_text("aggr,wins\nmax,3\nmean,4\nsum,7\n")
+    refusal = cli("import", store, path, "--into", name).err
+    assert "line 4" in refusal and "--keep-totals" in refusal
+    assert cli("import", store, path, "--into", name, "--keep-totals").code == 0
     assert db.sql(f"SELECT wins FROM {name}")["wins"].to_pylist() == [3, 4, 7]
 
 

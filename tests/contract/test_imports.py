@@ -28,6 +28,20 @@ def test_of_imports_at_the_same_moment_one_goes_in(db, tmp_path, again):
     assert db.sql("SELECT sum(x) AS total FROM b")["total"][0].as_py() == (30 if again else 10)
 
 
+def test_a_search_is_exported_and_imported_whole(db, tmp_path):
+    search = db.search("s", goal="min", capacity=4)
+    for n in range(8):
+        search.evaluate(n, lambda action: float(action), repeats=1 + n % 3, parents=range(n)[-1:])
+    assert db.export("s", path := tmp_path / "s.parquet") == 8
+    db.import_file(path, "copy")
+    query = "SELECT action_str, score, repeats, parents FROM history.{} ORDER BY _time"
+    assert db.sql(query.format("copy")) == db.sql(query.format("s"))
+    assert db.import_file(path, "copy").already
+    db.drop("copy")
+    db.search("copy", goal="min")
+    assert db.import_file(path, "copy").kept == 8
+
+
 def test_an_episode_set_is_imported_as_one(db, tmp_path, monkeypatch):
     monkeypatch.setattr("replaydb._handles.transfer.import_episodes.PART_ROWS", 7)  # so that episodes span parts
     episodes = db.episodes("e", frame_stack=2)

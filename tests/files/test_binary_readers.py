@@ -80,7 +80,10 @@ def test_npz_from_numpy(tmp_path, load, monkeypatch, savez):
         seed=7,
         waves=np.zeros(3, complex),
     )
-    table = load(tmp_path / "a.npz")
+    for skip, refused in (None, "'waves'.*complex128"), ("waves", "'longer'.*its length is 5, not 3"):
+        with pytest.raises(InvalidInput, match=f"{refused}.*--skip"):
+            load(tmp_path / "a.npz", skip=skip)
+    table = load(tmp_path / "a.npz", skip="waves, long*")
     assert table.values == {
         "fortran": block.tolist(),
         "big_endian": [1, 2, 3],
@@ -88,8 +91,8 @@ def test_npz_from_numpy(tmp_path, load, monkeypatch, savez):
         "records.a": [1] * 3,
         "records.b": [[2, 3]] * 3,
         "train/loss": [0] * 3,
+        "seed": [7] * 3,
     }
-    assert all(f"left out '{name}'" in table.notes for name in ["longer", "seed", "waves"])
 
 
 def test_npz_is_never_unpickled(tmp_path, load):
@@ -98,10 +101,9 @@ def test_npz_is_never_unpickled(tmp_path, load):
             return open, (str(tmp_path / "unpickled"), "w")
 
     np.savez(tmp_path / "a.npz", infos=np.array([Trap()]), x=[1])
-    assert "pickled" in load(tmp_path / "a.npz").notes
-    np.savez(tmp_path / "b.npz", infos=np.array([Trap()]))
-    with pytest.raises(InvalidInput, match="pickled"):
-        load(tmp_path / "b.npz")
+    with pytest.raises(InvalidInput, match=r"pickled.*--skip 'infos'"):
+        load(tmp_path / "a.npz")
+    assert load(tmp_path / "a.npz", skip="infos").values == {"x": [1]}
     assert not (tmp_path / "unpickled").exists()
 
 

@@ -122,8 +122,9 @@ def test_the_encoding_is_found_from_a_few_symbols_anywhere(read, encoding, word,
 
 
 def test_another_code_page_is_never_garbled_silently(read):
-    notes = read("a,b\n1,Привет\n".encode("cp1251")).notes
-    assert notes == "read as Windows-1252, in which line 2 has '1,Ïðèâåò'; --encoding names another encoding"
+    for word, encoding in ("Привет", "cp1251"), ("学习率", "gbk"), ("βήτα", "cp1253"):
+        with pytest.raises(InvalidInput, match=r"as Windows-1252 line 2 would be .* --encoding"):
+            read(f"a,b\n1,{word}\n".encode(encoding))
 
 
 def test_nan_is_a_value_and_an_empty_cell_is_not(read):
@@ -170,7 +171,7 @@ def test_unusual_tables(read, content, values):
         ("a;b\nx;1\ny;1.234\n", "line 3 has '1.234'.* --decimal"),
         ("a;b\nx;1,234\n", "line 2 has '1,234'.* --decimal"),
         ("a,b\n1,報酬\n2,、\n".encode("shift_jis"), "line 2 .* --encoding"),
-        ("a,b\n1,é\n".encode() + b"2,e\n" * 20_000 + "2,é\n".encode("cp1252"), "line 20003 .* --encoding"),
+        ("a,b\n1,é\n".encode() + b"2,e\n" * 20_000 + "2,é\n".encode("cp1252"), "not UTF-8.* --encoding"),
         (b"\x1f\x8b\x08\0", "gzip"),
         (",".join(f"c{n}" for n in range(10_001)), "10,000 columns"),
     ],
@@ -191,7 +192,14 @@ def test_options_settle_what_is_ambiguous(read):
 
 @pytest.mark.parametrize(
     "option",
-    [{"separator": "ab"}, {"decimal": "x"}, {"encoding": "hex"}, {"format": "xls"}, {"header_line": 0}],
+    [
+        {"separator": "ab"},
+        {"decimal": "x"},
+        {"encoding": "hex"},
+        {"format": "doc"},
+        {"dates": "ydm"},
+        {"header_line": 0},
+    ],
 )
 def test_a_bad_option_is_refused(read, option):
     with pytest.raises(InvalidInput, match=repr(*option.values())):

@@ -144,4 +144,5 @@ def test_ray_results():
 def test_expert_pendulum(load):
     table = load(shared_data("imports/sb_expert_pendulum.npz"))
     assert (len(table.values["obs"]), sum(table.values["episode_starts"])) == (20_000, 100)
-    assert table.notes == "left out 'episode_returns': its length is 100, not 20,000"
+    rewards, returns = (np.reshape(table.values[name], (100, 200)) for name in ("rewards", "episode_returns"))
+    assert np.allclose(returns, rewards.sum(axis=1, keepdims=True), rtol=1e-4)

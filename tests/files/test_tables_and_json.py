@@ -82,7 +82,7 @@ def test_a_searchs_history_becomes_a_table(db):
 def test_a_sequence_is_one_row_of_a_table(db):
     eps = db.episodes("e")
     eps.add_episode(np.arange(6).reshape(3, 2), [7, 8], [0, 0])
-    runs = eps.sequences(1, 3, pad=True, where="step = 0")
+    runs = eps.sequences(1, 3, pad=True, where="step = 0", every_step=False)
     assert runs.to_arrow().select(["action", "next_obs"]).to_pylist() == [
         {"action": [7, 8, None], "next_obs": [[2, 3], [4, 5], None]}
     ]

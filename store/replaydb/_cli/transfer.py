@@ -31,7 +31,7 @@ def import_file(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="CSV, TSV, JSON, JSON Lines, Parquet, npz, HDF5, a Minari folder, or Optuna's own files.",
+            help="CSV, TSV, xlsx, JSON, JSON Lines, Parquet, npz, HDF5, a Minari folder, or Optuna's own files.",
         ),
     ],
     into: Annotated[
@@ -46,20 +46,29 @@ def import_file(
         str | None,
         typer.Option(metavar="PATTERN", help="Fill a search, with these columns as the action: 'lr,depth' or 'p_*'."),
     ] = None,
-    goal: Annotated[Goal | None, typer.Option(help="Which scores are best; max by default, min for Optuna.")] = None,
+    goal: Annotated[Goal | None, typer.Option(help="Which scores are best, unless the file or the store says.")] = None,
     budget: BudgetOption = None,
     capacity: CapacityOption = None,
     evict: EvictOption = None,
+    shrink: Annotated[bool, typer.Option("--shrink", help="Allow a limit that evicts rows which are held.")] = False,
     repeats: Annotated[
-        bool, typer.Option("--repeats", help="Rank a repeated action by the mean of its rows, not by the best.")
+        bool, typer.Option("--repeats", help="Average the rows of an action, and any result that it has, as draws.")
     ] = False,
+    conflicts: Annotated[
+        str | None,
+        typer.Option(metavar="keep|replace", help="What becomes of a result that the file scores otherwise."),
+    ] = None,
     again: Annotated[bool, typer.Option("--again", help="Import the file even if it has been imported.")] = False,
     episodes: Annotated[
         bool | None,
-        typer.Option(help="Fill an episode set from transitions; the default for D4RL and Minari.", show_default=False),
+        typer.Option(help="Fill an episode set from transitions; the default for known layouts.", show_default=False),
+    ] = None,
+    ends: Annotated[
+        str | None, typer.Option(metavar="terminated|truncated", help="How episodes ended, if the file does not say.")
     ] = None,
     format: Annotated[
-        str | None, typer.Option(help="csv, tsv, json, jsonl, parquet, npz, hdf5 or minari.", rich_help_panel=_READING)
+        str | None,
+        typer.Option(help="csv, tsv, xlsx, json, jsonl, parquet, npz, hdf5 or minari.", rich_help_panel=_READING),
     ] = None,
     separator: Annotated[str | None, typer.Option(help="One character, or 'tab'.", rich_help_panel=_READING)] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, '.' or ','.", rich_help_panel=_READING)] = None,
@@ -70,6 +79,18 @@ def import_file(
     keep_totals: Annotated[
         bool, typer.Option("--keep-totals", help="Keep a last row that looks like totals.", rich_help_panel=_READING)
     ] = False,
+    dates: Annotated[
+        str | None, typer.Option(metavar="dmy|mdy|ymd", help="The order of a date's parts.", rich_help_panel=_READING)
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sheet of a workbook.", rich_help_panel=_READING)
+    ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Columns to keep as written.", rich_help_panel=_READING)
+    ] = None,
+    skip: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Columns or arrays to leave out.", rich_help_panel=_READING)
+    ] = None,
     memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
     json: JsonOption = False,
 ) -> None:
@@ -79,7 +100,8 @@ def import_file(
             done = db.import_file(
                 file, into, score=score, action=action, again=again, repeats=repeats, format=format,
                 separator=separator, decimal=decimal, encoding=encoding, header_line=header_line,
-                keep_totals=keep_totals, episodes=episodes, study=study,
+                keep_totals=keep_totals, dates=dates, sheet=sheet, text=text, skip=skip, episodes=episodes, ends=ends,
+                study=study, shrink=shrink, conflicts=conflicts,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip
@@ -136,7 +158,7 @@ def export(
     where: WhereOption = None,
     param: ParamOption = None,
     history: Annotated[
-        bool, typer.Option("--history", help="Write every result of a search, evicted and failed ones included.")
+        bool, typer.Option("--history", help="Give a search's file the columns digest and params too.")
     ] = False,
     format: Annotated[
         str | None, typer.Option(help="parquet, csv, jsonl, npz or minari, whatever FILE ends in.")
@@ -147,9 +169,6 @@ def export(
     """Write a collection's rows to a file, in bounded memory."""
     with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db, progress_bar("Exporting") as show:
         rows = db.export(name, file, where, param or None, format=format, progress=show, history=history)
-        stats = db._stats_of(name)
-    if left_out := (stats.kind == "search" and not history) * (stats.evaluated - stats.rows):
-        warn(f"Note: left out {counted(left_out, 'result')} that the pool does not hold. --history writes them too.")
     if json:
         return print_json({"name": name, "file": str(file), "rows": rows})
     say(f"Wrote {counted(rows, 'row')} of {name!r} to {file}.")

@@ -35,11 +35,14 @@ class Chunk:
 
     `words` holds what a text file wrote in cells that have no value: a word such as "NA", or None for JSON's null.
     It is "" in all other cells, and has an entry only where this chunk has such a word.
+
+    `written` holds, on request, the Python values of a column whose one type blurs them, as float64 does 1 beside 0.5.
     """
 
     columns: dict[FieldPath, Array]
     present: dict[FieldPath, Array] = field(default_factory=dict)
     words: dict[FieldPath, Array] = field(default_factory=dict)
+    written: dict[FieldPath, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -64,6 +67,8 @@ class Chunk:
             part.put(path, self.columns[path][rows], None if present is None else present[rows])
             if path in self.words:
                 part.words[path] = self.words[path][rows]
+            if path in self.written:
+                part.written[path] = self.written[path][rows]
         return part
 
     def split(self, limit: int = CHUNK_BYTES) -> Iterator["Chunk"]:

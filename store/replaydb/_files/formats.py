@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -23,16 +23,22 @@ from replaydb._files.npz.reader import NpzSource
 from replaydb._files.npz.writer import write_npz
 from replaydb._files.origin import Origin
 from replaydb._files.parquet import ParquetSource, write_parquet
-from replaydb._files.source import Source, file_errors, write_errors
+from replaydb._files.source import Reading, Source, file_errors, write_errors
 
-READ_FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "npz", "hdf5", "minari")
+READ_FORMATS = ("csv", "tsv", "xlsx", "json", "jsonl", "parquet", "npz", "hdf5", "minari")
 WRITE_FORMATS = ("parquet", "csv", "jsonl", "npz")
 _ALIASES = {"ndjson": "jsonl", "jsonlines": "jsonl", "pq": "parquet", "tab": "tsv", "h5": "hdf5"}
+_ALIASES |= dict.fromkeys(["xlsm", "xlsb", "xls", "ods"], "xlsx")
+_TABLES = ("csv", "tsv", "xlsx")
+# The formats that each option is for, unless it is for all.
+_APPLIES_TO = {
+    "separator": ("csv", "tsv"), "sheet": ("xlsx",),
+    "decimal": _TABLES, "header_line": _TABLES, "dates": _TABLES, "text": _TABLES,
+}  # fmt: skip
 _UNREADABLE = {
     b"\x1f\x8b": "compressed with gzip; decompress it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; decompress it first",
     b"\xfd7zXZ": "compressed with xz; decompress it first",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
     b"\x93NUMPY": "a single numpy array; save it with numpy.savez, which gives it a name",
     b"\x80\x04\x95": "a pickle, which is never loaded; save the data as Parquet or npz",
     b"\x80\x05\x95": "a pickle, which is never loaded; save the data as Parquet or npz",
@@ -40,22 +46,16 @@ _UNREADABLE = {
 }
 
 
-def open_source(
-    path: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    separator: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    header_line: int | None = None,
-    keep_totals: bool = False,
-) -> Source:
-    """Survey a whole file and return its reader. Every option is worked out from the file unless given."""
+def open_source(path: str | os.PathLike[str], *, format: str | None = None, **options: Any) -> Source:
+    """Survey a whole file and return its reader. The options are those of `Reading`."""
+    reading = Reading(**options)
     format = _checked_format(format, READ_FORMATS) if format else None
     if format == "minari" or (format is None and _is_minari_folder(Path(path))):
         from replaydb._files.minari.places import data_folder
         from replaydb._files.minari.reader import MinariSource
 
+        if reading != Reading():
+            raise InvalidInput("A Minari dataset is read as it is, so omit the options on how to read a file.")
         return MinariSource(data_folder(os.fspath(path)))
     path = Path(path)
     with file_errors(path):
@@ -69,19 +69,23 @@ def open_source(
         if head.startswith(magic):
             raise InvalidInput(f"{path.name} is {advice}")
     format = format or _detect(path, head)
+    for option, formats in _APPLIES_TO.items():
+        if getattr(reading, option) is not None and format not in formats:
+            flag = "--" + option.replace("_", "-")
+            raise InvalidInput(f"{flag} is for {', '.join(formats)}, but {path.name} is read as {format}")
     if format in ("csv", "tsv"):
-        return CsvSource(path, format, separator, decimal, encoding, header_line, keep_totals)
-    given = {"--separator": separator, "--decimal": decimal, "--header-line": header_line}
-    for option, value in given.items():
-        if value is not None:
-            raise InvalidInput(f"{option} is for CSV and TSV, but {path.name} is read as {format}")
+        return CsvSource(path, format, reading)
     if format in ("json", "jsonl"):
-        return JsonSource(path, format, encoding)
+        return JsonSource(path, format, reading)
+    if format == "xlsx":
+        from replaydb._files.xlsx import WorkbookSource
+
+        return WorkbookSource(path, format, reading)
     if format == "hdf5":
         from replaydb._files.hdf5 import Hdf5Source
 
-        return Hdf5Source(path)
-    return ParquetSource(path) if format == "parquet" else NpzSource(path)
+        return Hdf5Source(path, reading)
+    return ParquetSource(path, reading) if format == "parquet" else NpzSource(path, reading)
 
 
 def _is_minari_folder(path: Path) -> bool:
@@ -105,13 +109,14 @@ def _detect(path: Path, head: bytes) -> str:
         return "parquet"
     if head.startswith(b"\x89HDF"):
         return "hdf5"
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        return "xlsx"
     if head.startswith(b"PK\x03\x04"):
-        if extension in ("xlsx", "xlsm", "ods") or b"[Content_Types].xml" in head:
-            raise InvalidInput(f"{path.name} is a spreadsheet; save it as CSV")
-        return "npz"
+        is_workbook = extension == "xlsx" or head[30:].startswith((b"[Content", b"docProps", b"_rels", b"xl/", b"mime"))
+        return "xlsx" if is_workbook and b".npy" not in head else "npz"
     if head.startswith(b"version https://git-lfs"):
         raise InvalidInput(f"{path.name} is a Git LFS pointer, not the data; run `git lfs pull`")
-    if extension in READ_FORMATS and extension != "minari":
+    if extension in READ_FORMATS and extension not in ("minari", "xlsx"):
         return extension
     return "json" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")) else "csv"
 
@@ -160,7 +165,7 @@ def _write_text(
     for chunk in chunks:
         for part in chunk.split(TEXT_BATCH_BYTES // 4):
             if format == "csv":
-                lines = csv_lines(flat_batch(columns, part))
+                lines = csv_lines(flat_batch(columns, part), exact=True)
             else:
                 lines = json_lines(nested_batch(columns, part), json_paths)
             file.writelines(f"{line}\n".encode() for line in lines)

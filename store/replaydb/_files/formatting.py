@@ -21,6 +21,8 @@ GUARDED_CELL = f"^'({_FORMULA_START})"
 _FORMULA = re.compile(_FORMULA_START)
 # Semicolons and tabs separate cells in some spreadsheets, whatever the file is called.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n|]|^\s|\s$')
+# What a reader would take for a number, a flag, a date, a list or a gap.
+_LOOKS_TYPED = re.compile(r"[\d.,\[\u2212]|(true|false|nan|inf|infinity|na|#?n/a|<na>|null|none|)$|[a-z]+\.? \d", re.I)
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 
@@ -29,10 +31,17 @@ def csv_header(names: Iterable[str]) -> str:
     return ",".join(map(csv_cell, names))
 
 
-def csv_lines(batch: Any) -> Iterator[str]:
-    """A line of CSV for each row, without line ends."""
+def csv_lines(batch: Any, exact: bool = False) -> Iterator[str]:
+    """A line of CSV for each row, without line ends.
+
+    With `exact`, quotes mark the text that would not be read back as text, and the row that has only gaps.
+    """
     for row in plain_rows(batch):
-        yield ",".join(map(csv_cell, row)) or '""'
+        cells = list(map(csv_cell, row))
+        for index, value in enumerate(row) if exact else ():
+            if isinstance(value, str) and _LOOKS_TYPED.match(cells[index]):
+                cells[index] = '"' + value.replace('"', '""') + '"'
+        yield '""' * (not any(cells) and (exact or len(cells) == 1)) + ",".join(cells)
 
 
 def json_lines(batch: Any, json_paths: Sequence[FieldPath] = ()) -> Iterator[str]:

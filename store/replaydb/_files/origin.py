@@ -17,6 +17,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):
     json: tuple[FieldPath, ...] = ()  # columns of text that are JSON fields
     frame_stack: int = 1
     stack_axis: int = 0
+    objectives: tuple[tuple[str, str], ...] | None = None
 
     def encoded(self) -> bytes:
         return msgspec.json.encode(self)

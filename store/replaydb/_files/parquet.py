@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, BinaryIO
 
 import msgspec
@@ -51,6 +52,7 @@ class _Leaf:
     lengths: list[set[int]] = field(default_factory=list)
     element: Any = None
     has_holes: bool = False
+    is_rounded: bool = False  # it has a decimal that float64 would change
     tensor: Any = None  # the type of the innermost lists, if each is a flattened tensor
 
     def __post_init__(self) -> None:
@@ -97,13 +99,19 @@ class _Leaf:
             if array.null_count:
                 self.has_holes = True
                 return
+        if self.has_long_decimals and not self.is_rounded:
+            self.is_rounded = any(Decimal(repr(float(value))) != value for value in array.to_pylist())
+
+    @property
+    def has_long_decimals(self) -> bool:
+        return bool(pa.types.is_decimal(self.element) and self.element.scale and self.element.precision > 15)
 
     def column(self) -> Spec | None:
         """None if only JSON text can hold the values."""
         kind, types = self.element, pa.types
         if self.lengths:
             dtype = _numeric_dtype(kind)
-            if dtype is None or self.has_holes or any(len(seen) > 1 for seen in self.lengths[1:]):
+            if dtype is None or self.has_holes or self.is_rounded or any(len(seen) > 1 for seen in self.lengths[1:]):
                 return None
             first = min(self.lengths[0]) if len(self.lengths[0]) == 1 else None
             shape = (first or None, *(min(seen, default=0) for seen in self.lengths[1:]))
@@ -115,7 +123,7 @@ class _Leaf:
         binary = types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view
         if any(test(kind) for test in binary) and not _is_uuid(self.kind):
             return Spec(self.path, "bytes")
-        return Spec(self.path, _numeric_dtype(kind) or "text")
+        return Spec(self.path, "text" if self.is_rounded else _numeric_dtype(kind) or "text")
 
 
 class ParquetSource(Source):
@@ -132,7 +140,8 @@ class ParquetSource(Source):
         self.origin = decode_origin((self._file.schema_arrow.metadata or {}).get(_ORIGIN_KEY, b""))
         declared = self._declared()
         leaves = {leaf.path: leaf for leaf in _leaves(self._file.schema_arrow, ())}
-        lists = [leaf for leaf in leaves.values() if leaf.lengths and _numeric_dtype(leaf.element)]
+        lists = [leaf for leaf in leaves.values() if _numeric_dtype(leaf.element)]
+        lists = [leaf for leaf in lists if leaf.lengths or leaf.has_long_decimals]
         # Other programs keep the metadata while changing the data, so it is checked and not trusted.
         for batch in self._batches(sorted({leaf.path[0] for leaf in lists})) if lists else ():
             for leaf in lists:
@@ -164,8 +173,8 @@ class ParquetSource(Source):
                 f"column {column.name!r} has the shape {column.shape}, as Arrow defines the permutation {leaf.axes}; "
                 "pyarrow may have written its inverse, so if that is wrong, save numpy.ascontiguousarray of the array"
             )
-        if pa.types.is_decimal(leaf.element) and column.dtype == "float64" and leaf.element.precision > 15:
-            self.notes.append(f"column {column.name!r} holds decimals, which are rounded to float64")
+        if leaf.is_rounded:
+            self.notes.append(f"column {column.name!r} is text: it has a decimal that float64 would round")
         self.columns.append(column)
 
     def _batches(self, names: list[str] | None = None) -> Iterator[Any]:

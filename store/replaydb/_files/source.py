@@ -4,6 +4,8 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -11,21 +13,65 @@ from typing import Self
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
-from replaydb._files.chunk import Chunk, FieldPath, least_bytes
+from replaydb._files.chunk import Chunk, FieldPath, least_bytes, loose
 from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
 from replaydb._files.origin import Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What the user has said of how to read a file. The rest is worked out from it."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_line: int | None = None
+    keep_totals: bool = False
+    dates: str | None = None
+    sheet: str | None = None
+    text: str | None = None
+    skip: str | None = None
+
+
+class Patterns:
+    """An option's names or globs, with commas between them. One that names a group covers its members."""
+
+    def __init__(self, option: str, given: str | None) -> None:
+        self._option, self._given = option, given
+        self._parts = list(filter(None, map(str.strip, (given or "").split(","))))
+        self._unused = set(self._parts)
+
+    def __call__(self, name: str) -> bool:
+        if name == self._given:
+            self._unused.clear()
+            return True
+        found = {part for part in self._parts if _covers(loose(part), loose(name))}
+        self._unused -= found
+        return bool(found)
+
+    def check_used(self) -> None:
+        if self._unused:
+            raise InvalidInput(f"nothing in it matches {min(self._unused)!r}, which {self._option} names")
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}[./]*")
 
 
 class Source(ABC):
     """A file whose columns and length are known. Its rows can be read any number of times."""
 
     format: str
+    untyped = False  # its cells are text, from which their types are worked out
     holds_episodes = False  # by its very layout, so that it fills an episode set unless the user says otherwise
+    episode_column: FieldPath | None = None  # it names each row's episode, if the layout itself keeps them apart
+    next_may_hide_ends = False  # the next observations are only those of the rows below
     # What the format's library raises on a damaged file.
     _damage: tuple[type[Exception], ...] = ()
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, reading: Reading | None = None) -> None:
+        self.path, self.reading = path, reading or Reading()
+        self._skips = Patterns("--skip", self.reading.skip)
         self.columns: list[Spec] = []
         self.rows = 0
         self.notes: list[str] = []
@@ -35,6 +81,11 @@ class Source(ABC):
         self.json_paths: set[FieldPath] = set()
         # For a column that is not plain numbers, the place and value that first showed it.
         self.non_numbers: dict[FieldPath, str] = {}
+        # For a column of numbers that may be something else, why. The caller refuses it unless it knows better.
+        self.doubts: dict[FieldPath, str] = {}
+        # The caller adds the columns for which it wants `Chunk.written`.
+        self.wanted_as_written: set[FieldPath] = set()
+        self.kept_as_text: set[FieldPath] = set()  # at the user's word
         self._conversions: dict[FieldPath, Callable[[Chunk], tuple[Array, Array]]] = {}
         self._resources = ExitStack()
         self._version = self._current_version()
@@ -42,6 +93,8 @@ class Source(ABC):
             on_failure.callback(self.close)
             self._survey()
             self._surveyed = self.columns  # as `_read` gives them, before any conversion
+            self.columns = [column for column in self.columns if not self._skips(column.name)]
+            self._skips.check_used()
             if len(self.columns) > MAX_COLUMNS:
                 raise InvalidInput(f"the file {TOO_MANY_COLUMNS}")
             if self._least_row_bytes() > MAX_ROW_BYTES:

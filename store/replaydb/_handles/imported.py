@@ -15,8 +15,8 @@ class Imported:
         read: The number of rows in the file.
         kept: How many of them the collection holds now.
         evicted: How many rows, old or new, the collection's limits pushed out.
-        failed: How many trials had no score, and so went to the history alone.
-        skipped: How many rows were unfinished trials, had no action, or were the worse of a repeated action.
+        failed: How many trials had no score or were infeasible, and so went to the history alone.
+        skipped: How many rows were unfinished trials, trials that add nothing to the search, or steps that led nowhere.
         already: Whether the file had been imported before, so that nothing was changed.
         notes: Each choice that was made in reading the file.
         episodes: In an episode set, how many episodes the rows make up.

@@ -16,6 +16,8 @@ from replaydb._protocol.rows import Append
 from replaydb._protocol.searches import Record
 from replaydb._protocol.studies import AddTrials, CreateStudy
 
+IMPORT_STATE = "imports"  # the scope of the files that collections have had. A key is a JSON list, with the name first
+
 
 class Page(Message):
     """Part of a query's result, as an Arrow IPC stream."""

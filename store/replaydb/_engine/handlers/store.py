@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import duckdb
+import msgspec
 import sqlalchemy as sa
 
 from replaydb import _protocol as p
@@ -18,7 +19,7 @@ from replaydb._engine.maintenance.backup import compact_file, write_backup
 from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.open_store import OpenStore
 from replaydb._engine.storage import schema
-from replaydb._engine.storage.cursor import Cursor
+from replaydb._engine.storage.cursor import Cursor, name_of
 from replaydb._engine.storage.database import TRIES, is_out_of_memory
 from replaydb._errors import AccessDenied, StorageFailed
 
@@ -45,8 +46,24 @@ def delete(call: Call, request: p.Drop | p.Clear) -> None:
         if call.is_repeat:
             return
         registry.entry(request.name)
+
+    def apply(cursor: Cursor) -> None:
+        if (
+            isinstance(request, p.Drop) or registry.entry(request.name).kind != "search"
+        ):  # whose results outlast a clear
+            _reset_imports(cursor, request.name)
+        (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name)
+
     with store.exclusive() as cursor:
-        call.once(lambda: (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name))
+        call.once(lambda: apply(cursor))
+
+
+def _reset_imports(cursor: Cursor, name: str, backup: str | None = None) -> None:
+    """Forget which files the collection has had, or go back to what an attached backup says of that."""
+    state, prefix = name_of(schema.state), f"{p.IMPORT_STATE}:[{msgspec.json.encode(name).decode()},"
+    cursor.execute(f"DELETE FROM {state} WHERE starts_with(key, ?)", [prefix])
+    if backup:
+        cursor.execute(f"INSERT INTO {state} BY NAME FROM {backup}.{state} WHERE starts_with(key, ?)", [prefix])
 
 
 @handles(p.ListNames)
@@ -197,13 +214,19 @@ def restore_backup(call: Call, request: p.Restore) -> None:
     with store.lock:
         if call.is_repeat:
             return
+
+    def apply(cursor: Cursor, source: restore.Backup) -> None:
+        restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names)
+        for name in request.names or ():
+            _reset_imports(cursor, name, source.alias)
+
     with restore.opened(Path(request.source), store.database) as source:
         source.chosen(request.names)
         with store.lock:
             _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
         store.committer.commit(stored_in)
         with restore.tables_copied(source, request.names, store.database, store.committer), store.exclusive() as cursor:
-            call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(request.names))
+            call.once(lambda: apply(cursor, source))
             store.ids.raise_floor(source.next_id)
 
 

@@ -1,9 +1,10 @@
-"""Reads CSV and TSV in two passes: one to decide the types, one to convert."""
+"""Reads a table of text cells, such as CSV, in two passes: one to decide the types, one to convert."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,66 +12,104 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, distinct, listed, shown
-from replaydb._files.csv.rows import Row, find_layout, read_rows
-from replaydb._files.csv.types import CellProfile, CellType, NumberHabits, decide, trimmed
+from replaydb._files.csv.dates import ORDERS
+from replaydb._files.csv.rows import Quoted, Row, find_header, first_rows, read_rows
+from replaydb._files.csv.types import CellProfile, Cells, CellType, NumberHabits, decide
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.formatting import GUARDED_CELL
 from replaydb._files.limits import TEXT_BATCH_BYTES
-from replaydb._files.source import Source
+from replaydb._files.source import Patterns, Reading, Source
 
-_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|gesamt|summe|(?P<could_be_data>sum)):?", re.IGNORECASE)
 
 
 class CsvSource(Source):
-    def __init__(
-        self,
-        path: Path,
-        format: str,
-        separator: str | None,
-        decimal: str | None,
-        encoding: str | None,
-        header_line: int | None,
-        keep_totals: bool,
-    ) -> None:
-        separator = "\t" if separator in ("tab", "\\t") else separator
+    """A subclass for another kind of table replaces `_open` and `_body`."""
+
+    untyped = True
+
+    def __init__(self, path: Path, format: str, reading: Reading) -> None:
+        separator = "\t" if reading.separator in ("tab", "\\t") else reading.separator
         if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
             raise InvalidInput(f"the separator must be one character or 'tab', not {separator!r}")
-        if decimal not in (None, ".", ","):
-            raise InvalidInput(f"the decimal mark must be '.' or ',', not {decimal!r}")
-        if header_line is not None and header_line < 1:
-            raise InvalidInput(f"the header line must be 1 or more, not {header_line!r}")
+        if reading.decimal not in (None, ".", ","):
+            raise InvalidInput(f"the decimal mark must be '.' or ',', not {reading.decimal!r}")
+        if reading.header_line is not None and reading.header_line < 1:
+            raise InvalidInput(f"the header line must be 1 or more, not {reading.header_line!r}")
+        if reading.dates not in (None, *ORDERS):
+            raise InvalidInput(f"the order of a date's parts must be one of {listed(ORDERS)}, not {reading.dates!r}")
         self.format = format
-        self._options = separator, decimal, encoding, header_line
-        self._keep_totals = keep_totals
         self._types: dict[int, CellType] = {}
+        self._skips_headers = True
         self._repeated_header: int | None = None
         self._totals_line: int | None = None
-        super().__init__(path)
+        super().__init__(path, replace(reading, separator=separator))
+
+    def _open(self) -> None:
+        """Find the separator and the header."""
+        reading = self.reading
+        self._encoding = detect_encoding(self.path, reading.encoding, self.notes)
+        self._separator, sample = first_rows(self.path, self._encoding, reading.separator, reading.header_line)
+        self._header = find_header(sample, reading.header_line, self.notes)
+
+    def _body(self) -> Iterator[Row]:
+        return read_rows(self.path, self._encoding, self._separator, self._header)
 
     def _survey(self) -> None:
-        separator, decimal, encoding, header_line = self._options
-        self._encoding = detect_encoding(self.path, encoding, self.notes)
-        self._layout = find_layout(self.path, self._encoding, separator, header_line, self.notes)
+        self._open()
+        # A writer that quotes names needlessly does so to all text, or to every cell.
+        self._quotes_names = all(type(name) is Quoted for name in self._header.cells if name)
         profiles, last = self._profile()
-        if last and not self._keep_totals and self._is_totals_row(last):
-            self._totals_line = last.line
-            name, label = next(pair for pair in zip(self._names(), last.cells, strict=True) if _is_label(pair[1]))
-            self.notes.append(
-                f"skipped line {last.line}, which holds totals: column {name!r} has {shown(label.strip())} beside "
-                "the sum of the rows above; --keep-totals reads it as a row"
-            )
-            profiles, _ = self._profile()
-        if self._repeated_header:
+        if self._repeated_header and not any(p.number_like == p.values > 0 for p in profiles):
+            self.notes.append(f"line {self._repeated_header} is like the header, but is kept, since it could be data")
+            self._skips_headers = False
+            profiles, last = self._profile()
+        elif self._repeated_header:
             self.notes.append(f"skipped repeats of the header, the first on line {self._repeated_header}")
-        habits = NumberHabits(profiles, self._layout.separator, decimal)
-        for index, profile in enumerate(profiles):
-            if self._layout.header.cells[index] or profile.values or profile.missing_word:
-                self._add_column(index, decide(profile, habits))
+        if last and not self.reading.keep_totals and self._is_totals_row(last):
+            self._totals_line = last.line
+            self.notes.append(f"skipped line {last.line}, which says that it holds totals, and does")
+            profiles, _ = self._profile()
+        self._decide_types(profiles)
         commas = [t.column.name for t in self._types.values() if t.style and t.style.decimal == ","]
-        if commas and not decimal:
-            self.notes.append(f"read ',' as the decimal mark in {listed(commas, 5)}; --decimal . turns that off")
+        if commas and not self.reading.decimal:
+            self.notes.append(f"read ',' as the decimal mark in {listed(commas, 5)}")
+
+    def _decide_types(self, profiles: list[CellProfile]) -> None:
+        as_text, decimal = Patterns("--text", self.reading.text), self.reading.decimal
+        used = {
+            index: profile
+            for index, profile in enumerate(profiles)
+            if (self._header.cells[index] or profile.values or profile.missing_word) and not self._skips(profile.name)
+        }
+        self.kept_as_text = {(profile.name,) for profile in used.values() if as_text(profile.name)}
+        as_text.check_used()
+        # Where numbers go without quotes, a column that has them all the way is text.
+        has_bare_numbers = any(p.bare == p.number_like == p.values > 0 for p in profiles)
+        quoted = {index for index, p in used.items() if has_bare_numbers and p.quoted_freely and not p.bare}
+        others = [p for index, p in used.items() if index not in quoted and (p.name,) not in self.kept_as_text]
+        habits = NumberHabits(others, self._separator, decimal)
+        orders = {min(p.dates.orders) for p in used.values() if p.dates.orders in ({"dmy"}, {"mdy"})}
+        empty_text = not self._quotes_names and any(profile.bare for profile in profiles)
+        for index, profile in used.items():
+            text = Spec((name := profile.name,), "text")
+            if text.path in self.kept_as_text or (index in quoted and not self._quotes_names):
+                cell_type = CellType(text)
+            elif order := profile.dates.order(name, self.reading.dates, orders):
+                cell_type = CellType(text, note=f"column {name!r} holds dates, which become ISO's", dates=order)
+            elif index in quoted and profile.values:
+                cell_type = CellType(text, bare_gaps=True)
+            else:
+                cell_type = decide(profile, habits)
+            if cell_type.style and not decimal and (place := profile.like_versions()):
+                self.doubts[text.path] = (
+                    f"column {name!r}: {place}, which loses its last zero as a number; pass --text {name!r} if the "
+                    "column holds versions, or --decimal . if it holds numbers"
+                )
+            self._add_column(index, replace(cell_type, empty_text=empty_text))
 
     def _add_column(self, index: int, cell_type: CellType) -> None:
         self._types[index] = cell_type
@@ -81,8 +120,8 @@ class CsvSource(Source):
             self.notes.append(cell_type.note)
 
     def _names(self) -> list[str]:
-        line, cells, _ = self._layout.header
-        names = [re.sub(GUARDED_CELL, r"\1", cell) for cell in cells]
+        line, cells, _ = self._header
+        names = [re.sub(GUARDED_CELL, r"\1", cell.strip() if self._quotes_names else str(cell)) for cell in cells]
         names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes it
         for name, count in Counter(filter(None, names)).items():
             if count > 1:
@@ -91,58 +130,73 @@ class CsvSource(Source):
         return [name or fallback for name, fallback in zip(names, numbered, strict=True)]
 
     def _profile(self) -> tuple[list[CellProfile], Row | None]:
-        profiles = [CellProfile(name) for name in self._names()]
+        profiles = [CellProfile(name, self._separator) for name in self._names()]
         self.rows, last = 0, None
         for rows in self._batches():
             lines = np.array([row.line for row in rows])
             for profile, cells in zip(profiles, _by_column(rows), strict=True):
-                profile.add(trimmed(cells), lines)
+                profile.add(Cells(cells), lines)
             self.rows, last = self.rows + len(rows), rows[-1]
         return profiles, last
 
     def _is_totals_row(self, last: Row) -> bool:
-        """The label alone could be data, so some cell must also be the sum of those above it."""
-        if self.rows < 3 or not any(map(_is_label, last.cells)):
+        """Only a row that says so, and that could be worked out again from the others, is left out."""
+        label = next(filter(None, (_TOTAL.fullmatch(cell.strip()) for cell in last.cells)), None)
+        if self.rows < 3 or not label:
             return False
-        sums: Array = np.zeros(len(last.cells))
+        sums: Array = np.zeros((len(last.cells), 2))
         for row in islice(self._rows(), self.rows - 1):
-            sums += [_rough_number(cell) for cell in row.cells]
-        totals = map(_rough_number, last.cells)
-        if any(total and math.isclose(total, s, rel_tol=1e-4) for total, s in zip(totals, sums, strict=True)):
-            return True
-        if _is_label(last.cells[0]):
-            self.notes.append(f"line {last.line} may hold totals, but they do not add up, so it is kept as a row")
-        return False
+            sums += list(map(_rough_numbers, row.cells))
+        filled = [n for n, cell in enumerate(last.cells) if cell.strip(" -") and cell.strip() != label[0]]
+        totals = np.array(list(map(_rough_numbers, last.cells)))
+        adds_up = np.isclose(totals, sums, rtol=1e-4, atol=0) & (totals != 0)
+        is_zero = np.array([cell.strip("0.,") == "" for cell in last.cells]) & ~sums.any(axis=1)
+        fits = (adds_up.any(axis=1) | is_zero)[filled]
+        if not adds_up.any() or (label["could_be_data"] and not fits.all()):
+            return False
+        if label["could_be_data"] or not fits.all():
+            raise InvalidInput(
+                f"line {last.line} has {shown(label[0])} beside the sum of the rows above, so it may hold totals; "
+                "remove the line if it does, or pass --keep-totals if it is data"
+            )
+        return True
 
     def _rows(self) -> Iterator[Row]:
-        header = self._layout.header
-        width = len(header.cells)
-        named = max(index for index, name in enumerate(header.cells, 1) if name)
-        for row in read_rows(self.path, self._encoding, self._layout):
+        names = self._header.cells
+        width = len(names)
+        named = max(index for index, name in enumerate(names, 1) if name)
+        for number, row in enumerate(self._body()):
             cells = row.cells
+            if not number and set(cells) == {"", "-"}:
+                continue  # units, of which there are none
+            if not any(cells):
+                if self._quotes_names and width > 1:
+                    continue
+                if Quoted not in map(type, cells[1:]):
+                    cells[:] = [""] * width  # which is how a row of gaps is told from an empty line
             if len(cells) != width:
                 if len(cells) < named or any(map(str.strip, cells[width:])):
                     raise self._wrong_width(row, named)
                 cells[:] = (cells + [""] * width)[:width]
-            if cells[0].strip() == header.cells[0] and width > 1 and [c.strip() for c in cells] == header.cells:
+            if self._skips_headers and cells == names and width > 1:
                 self._repeated_header = self._repeated_header or row.line
             elif row.line != self._totals_line:
                 yield row
 
     def _wrong_width(self, row: Row, width: int) -> InvalidInput:
-        separator = self._layout.separator
+        separator = self._separator
         fix = "complete the line or remove it"
         if len(row.cells) > width:
             fix = f"quote cells that contain {separator!r}, name every column, or pass --separator"
         return InvalidInput(
             f"line {row.line} has {len(row.cells)} cell{'s' * (len(row.cells) > 1)} but the header on line "
-            f"{self._layout.header.line} has {width}: {shown(separator.join(row.cells))}; {fix}"
+            f"{self._header.line} has {width}: {shown(separator.join(row.cells))}; {fix}"
         )
 
     def _batches(self) -> Iterator[list[Row]]:
         most_rows = min(self._rows_per_chunk(), 32_768)
         # Each batch costs some time for every column, so wide files get larger ones.
-        most_bytes = TEXT_BATCH_BYTES * (1 if len(self._layout.header.cells) < 200 else 4)
+        most_bytes = TEXT_BATCH_BYTES * (1 if len(self._header.cells) < 200 else 4)
         batch, held = [], 0
         for row in self._rows():
             batch.append(row)
@@ -158,11 +212,13 @@ class CsvSource(Source):
             chunk = Chunk({})
             for index, cells in enumerate(_by_column(rows)):
                 if cell_type := self._types.get(index):
-                    path, texts = cell_type.column.path, trimmed(cells)
-                    values, present = cell_type.convert(texts)
+                    path, part = cell_type.column.path, Cells(cells)
+                    values, present = cell_type.convert(part)
                     chunk.put(path, values, present)
                     if cell_type.note and not present.all():  # a column with such words has a note
-                        chunk.words[path] = np.where(present, "", texts.to_numpy(zero_copy_only=False))
+                        chunk.words[path] = np.where(present, "", part.texts.to_numpy(zero_copy_only=False))
+                    if path in self.wanted_as_written and (written := cell_type.as_written(part, values)) is not None:
+                        chunk.written[path] = written
             yield chunk
 
     def locate(self, row: int) -> str:
@@ -173,12 +229,14 @@ def _by_column(rows: list[Row]) -> Iterator[tuple[Any, ...]]:
     return zip(*(row.cells for row in rows), strict=True)
 
 
-def _is_label(cell: str) -> bool:
-    return bool(_TOTAL.fullmatch(cell.strip()))
+def _rough_numbers(cell: str) -> tuple[float, float]:
+    """What the cell is with a decimal point and with a decimal comma, or 0."""
+    text = "".join(cell.replace("\u2212", "-").replace("'", "").split())
+    return _number(text.replace(",", "")), _number(text.replace(".", "").replace(",", "."))
 
 
-def _rough_number(cell: str) -> float:
+def _number(text: str) -> float:
     try:
-        return float(cell.replace(",", "" if "." in cell else "."))
+        return value if math.isfinite(value := float(text)) else 0.0
     except ValueError:
         return 0.0

@@ -8,7 +8,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,23 +20,23 @@ from replaydb._files.limits import MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TE
 
 # In order of preference: where two fit, the commas are more likely to be inside the cells.
 _SEPARATORS = "\t;|,"
-_SAMPLE_LINES = 200
+SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _NUMBER_WORDS = MISSING_WORDS | {"nan", "inf", "-inf", "infinity", "-infinity"}
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*\s*")
 
 
+class Quoted(str):
+    """A cell that the file marks as text. Its spaces are data, where those around any other are removed."""
+
+    __slots__ = ()
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
     size: int
-
-
-@dataclass(frozen=True, slots=True)
-class CsvLayout:
-    separator: str
-    header: Row
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
@@ -56,6 +55,7 @@ def _split(lines: Iterator[str], separator: str, first_line: int, check_quotes: 
     # Groups under `*+` are atomic, since before Python 3.11.5 a plain one that fails midway keeps what it has read.
     cell = rf'(?: *+"(?>[^"]++|"")*+"(?>(?!{mark})[ \t])*+| *+(?!")[^{mark}]*+)'
     well_quoted = re.compile(rf"{cell}(?>{mark}{cell})*+[\r\n]*")
+    each_cell = re.compile(rf"({cell})(?:{mark}|[\r\n]*\Z)")
     held: list[str] = []
     line, size = first_line, 0
 
@@ -69,34 +69,42 @@ def _split(lines: Iterator[str], separator: str, first_line: int, check_quotes: 
             yield text
 
     for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=True):
-        if check_quotes and '"' in held[0] and not well_quoted.fullmatch("".join(held)):
+        cells = list(map(str.strip, cells))
+        if '"' in held[0] and well_quoted.fullmatch(text := "".join(held)):
+            written = map(str.strip, each_cell.findall(text))
+            cells = [_unquoted(raw) if raw[:1] == '"' else cell for cell, raw in zip(cells, written, strict=False)]
+        elif '"' in held[0] and check_quotes:
             raise InvalidInput(
                 f"line {line} has a quote that does not close at the end of its cell: "
                 f'{shown(held[0].strip())}; put the whole cell in quotes, and write a quote inside it as ""'
             )
-        if not _is_filler(cells):
+        if not is_filler(cells):
             yield Row(line, cells, size)
         line, size = line + len(held), 0
         held.clear()
 
 
-def _is_filler(cells: list[str]) -> bool:
-    """An empty row, a row of dashes or a code fence."""
+def _unquoted(raw: str) -> str:
+    return Quoted(raw[1:-1].replace('""', '"'))
+
+
+def is_filler(cells: list[str]) -> bool:
+    """An empty row, a rule of dashes or a code fence."""
     if len(cells) == 1:
-        return not cells[0].strip() or bool(_FENCE.fullmatch(cells[0]))
-    return not any(cell.strip().strip("-") for cell in cells)
+        return type(cells[0]) is not Quoted and (not cells[0] or bool(_FENCE.fullmatch(cells[0])))
+    if any(cell.strip("-") for cell in cells):
+        return False
+    return "--" in " ".join(cells) if any(cells) else Quoted not in map(type, cells)
 
 
-def read_rows(path: Path, encoding: str, layout: CsvLayout) -> Iterator[Row]:
+def read_rows(path: Path, encoding: str, separator: str, header: Row) -> Iterator[Row]:
     """Yield the rows below the header."""
-    start = layout.header.line
-    rows = _split(islice(_lines(path, encoding), start - 1, None), layout.separator, start, True)
+    rows = _split(islice(_lines(path, encoding), header.line - 1, None), separator, header.line, True)
     return islice(rows, 1, None)
 
 
-def find_layout(
-    path: Path, encoding: str, separator: str | None, header_line: int | None, notes: list[str]
-) -> CsvLayout:
+def first_rows(path: Path, encoding: str, separator: str | None, header_line: int | None) -> tuple[str, list[Row]]:
+    """The separator, and enough rows to find the header among."""
     start = header_line or 1
     sample: list[str] = []
     size = filled = 0
@@ -107,32 +115,31 @@ def find_layout(
         sample.append(text)
         size += len(text)
         filled += bool(text.strip())
-        if filled >= _SAMPLE_LINES or (filled > 3 and size > TEXT_BATCH_BYTES) or size > MAX_ROW_BYTES:
+        if filled >= SAMPLE_ROWS or (filled > 3 and size > TEXT_BATCH_BYTES) or size > MAX_ROW_BYTES:
             break
     if sample and (declared := _SEPARATOR_LINE.fullmatch(sample[0])):
         separator, sample, start = separator or declared[1], sample[1:], start + 1
     separator = separator or _likeliest_separator(sample, "\t" if path.suffix.lower() == ".tsv" else ",")
     if sample and '"' not in sample[0] and sample[0].count(separator) >= MAX_COLUMNS:
         raise InvalidInput(f"line {start} {TOO_MANY_COLUMNS}")
-    rows = [
-        Row(row.line, [cell.strip() for cell in row.cells], row.size)
-        for row in _split(iter(sample), separator, start, False)
-    ]
-    if not rows:
+    return separator, list(_split(iter(sample), separator, start, False))
+
+
+def find_header(sample: list[Row], header_line: int | None, notes: list[str]) -> Row:
+    sample = [row for row in sample if any(row.cells)]
+    if not sample:
         raise InvalidInput(f"there is no line {header_line}" if header_line else "the file is empty")
-    if header_line is None:
-        index = _header_index(rows)
+    rows = [Row(row.line, [cell.strip() for cell in row.cells], row.size) for row in sample]
+    index = 0 if header_line else _header_index(rows)
+    if not header_line:
         _refuse_second_header(rows[index:])
-        if index:
-            first = shown(sample[rows[0].line - start].strip())
-            notes.append(
-                f"the header is on line {rows[index].line}; skipped what is above it, from {first}; "
-                "--header-line names another line"
-            )
-        rows = rows[index:]
-    if len(rows[0].cells) > MAX_COLUMNS:
-        raise InvalidInput(f"line {rows[0].line} {TOO_MANY_COLUMNS}")
-    return CsvLayout(separator, rows[0])
+    if index:
+        _refuse_rival_header(rows, index)
+        first = shown(next(filter(None, rows[0].cells), ""))
+        notes.append(f"the header is on line {rows[index].line}; skipped the title above it, from {first}")
+    if len(rows[index].cells) > MAX_COLUMNS:
+        raise InvalidInput(f"line {rows[index].line} {TOO_MANY_COLUMNS}")
+    return sample[index]
 
 
 def _likeliest_separator(sample: list[str], default: str) -> str:
@@ -180,6 +187,20 @@ def _header_index(rows: list[Row]) -> int:
         f"found no header: line {row.line} has the number {shown(numbers[0])} where a column name should be; "
         "add a line that names every column, or give its number with --header-line"
     )
+
+
+def _refuse_rival_header(rows: list[Row], index: int) -> None:
+    """What lies above the header is a title only if it could not be the table's own first rows."""
+    header = rows[index]
+    above = [row for row in rows[:index] if not row.cells[0].startswith("#") and sum(map(bool, row.cells)) > 1]
+    has_numbers = any(map(_numbers, rows[index + 1 :]))
+    for row in above:
+        is_data = len(_numbers(row)) > 1 and row is not above[0] and _names(row) >= _names(above[0]) > 2
+        if is_data or (not has_numbers and not _numbers(row) and 2 * _names(row) > _names(header)):
+            raise InvalidInput(
+                f"line {above[0].line} or line {header.line} could name the columns; say which with --header-line, "
+                "or save each table in a file of its own"
+            )
 
 
 def _refuse_second_header(rows: list[Row]) -> None:

@@ -20,7 +20,7 @@ from replaydb._files.encoding import detect_encoding
 from replaydb._files.json.scanner import Scanner
 from replaydb._files.json.types import ValueProfile, fill
 from replaydb._files.limits import MAX_COLUMNS, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS
-from replaydb._files.source import Source
+from replaydb._files.source import Reading, Source
 from replaydb._files.spool import TemporaryChunks
 
 # A row's place in the file, its value, and the length of its text.
@@ -31,15 +31,14 @@ _QUOTED_NUMBER = re.compile(r" has '-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?'$")
 
 
 class JsonSource(Source):
-    def __init__(self, path: Path, format: str, encoding: str | None) -> None:
+    def __init__(self, path: Path, format: str, reading: Reading) -> None:
         self.format = format
-        self._encoding = encoding
         self._key_column: str | None = None
         self._records: Callable[[], Iterator[Record]] = self._listed_records
-        super().__init__(path)
+        super().__init__(path, reading)
 
     def _survey(self) -> None:
-        self._encoding = detect_encoding(self.path, self._encoding, self.notes)
+        self._encoding = detect_encoding(self.path, self.reading.encoding, self.notes)
         with self._scan() as scanner:
             if self.format == "json" and scanner.peek() == "{":
                 self._choose_layout(scanner)
@@ -89,6 +88,8 @@ class JsonSource(Source):
         for column in self._surveyed:
             values, present = fill(column, _values_at(records, column.path), column.path in self.json_paths)
             chunk.put(column.path, values, present)
+            if column.path in self.wanted_as_written and column.dtype == "float64":
+                chunk.written[column.path] = objects(_values_at(records, column.path))
             if not present.all():
                 parents = zip(_values_at(records, column.path[:-1]), present, strict=True)
                 words = ["" if has or parent is None else parent.get(column.path[-1], "") for parent, has in parents]
@@ -118,6 +119,9 @@ class JsonSource(Source):
     def _keyed_records(self) -> Iterator[Record]:
         with self._scan() as scanner:
             for key in scanner.members():
+                if self._skips(key):
+                    _pass_over(scanner)
+                    continue
                 place, record, size = _record(scanner)
                 yield f"{place} (key {shown(key)})", {self._key_column: key, **record}, size + len(key)
 
@@ -127,17 +131,17 @@ class JsonSource(Source):
                 if key == member:
                     yield from _array_records(scanner)
                     return
-                for _ in scanner.items() if scanner.peek() == "[" else [None]:
-                    scanner.value()
+                _pass_over(scanner)
 
     def _choose_layout(self, scanner: Scanner) -> None:
         """Work out where the rows are in a file that starts with an object."""
-        outline = _Outline(self._resources.enter_context(closing(TemporaryChunks())), scanner)
+        outline = _Outline(self._resources.enter_context(closing(TemporaryChunks())), scanner, self._skips)
         if scanner.peek():
             return  # JSON Lines under another name
         lengths, tables = outline.lengths, outline.tables
         if outline.objects == outline.members and outline.row_labels:
             self.notes.append("read as a pandas table with an object for each column")
+            outline.keep_row_labels()
             self._records = outline.records
         elif outline.objects == outline.members:
             (self._key_column,) = distinct(["key"], outline.keylike_names)
@@ -147,8 +151,14 @@ class JsonSource(Source):
         elif len(lengths) == outline.members > len(tables) and len(set(lengths.values())) == 1:
             self._records = outline.records
         elif len(tables) == 1:
-            if outline.members > 1:
-                self.notes.append(f"the rows are those under {tables[0]!r}; the rest of the file is left out")
+            beside = [key for key, length in lengths.items() if length == lengths[tables[0]] > 1]  # one for each row
+            if others := [key for key in dict.fromkeys(outline.with_rows + beside) if key != tables[0]]:
+                raise InvalidInput(
+                    f"its rows are under {tables[0]!r}, but there is more data under {listed(others, 5)}; "
+                    f"to go on without that, pass --skip {','.join(others)!r}"
+                )
+            if about := [key for key in outline.keys if key != tables[0]]:
+                self.notes.append(f"the rows are under {tables[0]!r}; left out {listed(about, 5)}, which has no rows")
             self._records = lambda: self._wrapped_records(tables[0])
         elif len(lengths) == outline.members and not tables:
             short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
@@ -160,15 +170,17 @@ class JsonSource(Source):
             found = f"several lists of rows, {listed(tables)}" if tables else outline.first_other
             raise InvalidInput(
                 f"the file is one object with {found}, so its rows are unclear; save an array of objects, "
-                "or pass --format jsonl if the object is a single row"
+                "leave members out with --skip, or pass --format jsonl if the object is a single row"
             )
 
 
 class _Outline:
     """One pass over a top-level object, which also spools the members that may be columns."""
 
-    def __init__(self, spool: TemporaryChunks, scanner: Scanner) -> None:
+    def __init__(self, spool: TemporaryChunks, scanner: Scanner, skips: Callable[[str], bool]) -> None:
         self.members = self.objects = 0
+        self.keys: list[str] = []  # the first few
+        self.with_rows: list[str] = []  # those of the first few that hold rows, in a list or by key
         self.lengths: dict[str, int] = {}
         self.tables: list[str] = []
         self.keylike_names: set[str] = set()
@@ -178,27 +190,38 @@ class _Outline:
         self._spool = spool
         self._spooled: list[str] = []
         for key in scanner.members():
+            if skips(key):
+                _pass_over(scanner)
+                continue
             self.members += 1
             if scanner.peek() == "[":
-                self._add_array(key, scanner)
+                has_rows = self._add_array(key, scanner)
             else:
-                self._add_value(key, *_record(scanner)[:2])
+                place, value, _ = _record(scanner)
+                self._add_value(key, place, value)
+                has_rows = _has_rows(value)
+            if len(self.keys) < MAX_COLUMNS:
+                self.keys.append(key)
+                self.with_rows += [key] * has_rows
 
-    def _add_array(self, key: str, scanner: Scanner) -> None:
+    def _add_array(self, key: str, scanner: Scanner) -> bool:
+        """Returns whether any item could be a row."""
         if key in self.lengths:
             raise InvalidInput(f"line {scanner.line} has the key {shown(key)} a second time; remove one")
-        is_table = True
+        is_table, has_rows = True, False
 
         def values() -> Iterator[Any]:
-            nonlocal is_table
+            nonlocal is_table, has_rows
             for _ in scanner.items():
                 value = scanner.value()
                 is_table = is_table and isinstance(value, dict)
+                has_rows = has_rows or isinstance(value, dict | list)
                 yield value
 
         self.lengths[key] = self._store(key, values())
         if is_table and self.lengths[key]:
             self.tables.append(key)
+        return has_rows
 
     def _add_value(self, key: str, place: str, value: Any) -> None:
         if not isinstance(value, dict):
@@ -213,6 +236,12 @@ class _Outline:
             self._store(key, iter(value.values()))
         else:
             self.row_labels = []
+
+    def keep_row_labels(self) -> None:
+        """As a column, unless they only count the rows."""
+        if self.row_labels != list(map(str, range(len(self.row_labels)))):
+            labels = (int(label) if str(int(label)) == label else label for label in self.row_labels)
+            self._store(distinct(["index"], self._spooled)[0], labels)
 
     def _store(self, key: str, values: Iterator[Any]) -> int:
         self._spooled.append(key)
@@ -242,6 +271,19 @@ def _record(scanner: Scanner) -> Record:
     scanner.peek()
     line, start = scanner.line, scanner.consumed
     return f"line {line}", scanner.value(), scanner.consumed - start
+
+
+def _pass_over(scanner: Scanner) -> None:
+    for _ in scanner.items() if scanner.peek() == "[" else [None]:
+        scanner.value()
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether it is an object of rows, or has a list of them somewhere inside."""
+    members = list(value.values()) if isinstance(value, dict) else []
+    if len(members) > 1 and all(isinstance(m, dict) and m and m.keys() == members[0].keys() for m in members):
+        return True
+    return any(dict in map(type, m) if isinstance(m, list) else _has_rows(m) for m in members)
 
 
 def _array_records(scanner: Scanner) -> Iterator[Record]:

@@ -8,7 +8,6 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from numpy.lib import format as npy
 from replaydb._core.arrays import Array, objects
 from replaydb._core.rows.fields import NUMERIC, Spec
 from replaydb._errors import InvalidInput
+from replaydb._files.arrays import Reader, StoredArray, Table, run_lengths
 from replaydb._files.arrow import unflatten
 from replaydb._files.chunk import Chunk, FieldPath, listed, spans
 from replaydb._files.limits import (
@@ -52,18 +52,35 @@ class _Member:
         return self.dtype.itemsize * math.prod(self.shape[1:])
 
 
-@dataclass(frozen=True, slots=True)
-class _Stored:
+class _Stored(StoredArray):
     """One array of the archive, with its companions and the columns that it gives."""
 
-    values: _Member
-    columns: dict[FieldPath, Spec]  # by the path inside a structured dtype
-    lengths: _Member | None = None
-    present: _Member | None = None
+    def __init__(
+        self, archive: zipfile.ZipFile, values: _Member, columns: dict[FieldPath, Spec],
+        lengths: _Member | None = None, present: _Member | None = None,
+    ) -> None:  # fmt: skip
+        """`columns` go by their paths inside a structured dtype."""
+        self._archive, self._inner = archive, columns
+        self.values, self.lengths, self.present = values, lengths, present
+        self.columns, self.row_bytes = list(columns.values()), values.row_bytes
+        self.rows = next(iter((lengths or values).shape), None)
 
-    @property
-    def rows(self) -> int:
-        return (self.lengths or self.values).shape[0]
+    def open(self, resources: ExitStack) -> Reader:
+        values = _Cursor(self._archive, self.values, resources)
+        lengths, present = (_Cursor(self._archive, m, resources) if m else None for m in (self.lengths, self.present))
+
+        def read(rows: int) -> Chunk:
+            flags, sizes = (cursor.read(rows) if cursor else None for cursor in (present, lengths))
+            chunk, block = Chunk({}), values.read(rows if sizes is None else int(sizes.sum()))
+            for inner, column in self._inner.items():
+                part = block
+                for name in inner:
+                    part = part[name]
+                part = _native(column, part)
+                chunk.put(column.path, part if sizes is None else unflatten(column, part, sizes), flags)
+            return chunk
+
+        return read
 
 
 class _Cursor:
@@ -115,21 +132,18 @@ class NpzSource(Source):
         companions = {name for note in notes.values() for name in (note.lengths, note.present)}
         found: dict[str, _Stored] = {}
         for name, member in members.items():
-            if name in notes:
-                found[name] = _as_noted(member, notes[name], members)
-            elif name not in companions and (stored := self._as_found(name, member)):
-                found[name] = stored
-        if members and not found:
-            raise InvalidInput("no array can be read: " + "; ".join(self.notes[:5]))
-        lengths = Counter(stored.rows for stored in found.values())
-        self.rows = max(lengths, key=lambda rows: (lengths[rows], rows), default=0)
-        self._stored = [stored for stored in found.values() if stored.rows == self.rows]
-        self.columns = [column for stored in self._stored for column in stored.columns.values()]
-        for name, stored in found.items():
-            if stored.rows != self.rows:
-                self.notes.append(f"left out {name!r}: its length is {stored.rows:,}, not {self.rows:,}")
-            elif stored.values.row_bytes > MAX_ROW_BYTES:
+            if name in companions or self._skips(name):
+                continue
+            archive = self._archive
+            found[name] = (
+                _as_noted(archive, member, notes[name], members) if name in notes else self._as_found(name, member)
+            )
+            if member.row_bytes > MAX_ROW_BYTES:
                 raise InvalidInput(f"each row of {name!r} {ROW_TOO_LARGE}")
+        self._stored, self._table = list(found.values()), Table(found)
+        self.rows, self.columns = self._table.rows, self._table.columns
+        self.next_may_hide_ends = self._table.may_hide_ends
+        self.notes += self._table.notes()
 
     def _member(self, info: zipfile.ZipInfo) -> _Member:
         with self._archive.open(info) as stream:
@@ -140,56 +154,34 @@ class NpzSource(Source):
             raise ValueError(f"{info.filename} does not hold the {shape} values that its header says")
         return member
 
-    def _as_found(self, name: str, member: _Member) -> _Stored | None:
+    def _as_found(self, name: str, member: _Member) -> _Stored:
+        fields = dict(_fields(member.dtype, member.shape[1:], name, ()))
+        stored = _Stored(self._archive, member, {inner: column for inner, column in fields.items() if column})
         if member.dtype.hasobject:
-            reason = "it holds pickled objects, which are never loaded; save it as numbers or strings"
-        elif not member.shape:
-            reason = "it is a single value, not one for each row"
+            stored.flaw = "it holds pickled objects, which are never loaded, and not numbers or strings"
         elif not member.row_bytes:
-            reason = "its rows are empty"
-        else:
-            fields = dict(_fields(member.dtype, member.shape[1:], name, ()))
-            columns = {inner: column for inner, column in fields.items() if column}
-            if len(columns) == len(fields):
-                return _Stored(member, columns)
-            reason = f"no field can hold {member.dtype} of shape {member.shape[1:]}"
-        self.notes.append(f"left out {name!r}: {reason}")
-        return None
+            stored.flaw = "its rows are empty"
+        elif None in fields.values():
+            stored.flaw = f"no field can hold {member.dtype} of shape {member.shape[1:]}"
+        return stored
 
     def _read(self) -> Iterator[Chunk]:
-        with ExitStack() as resources:
-            members = [m for s in self._stored for m in (s.values, s.lengths, s.present) if m]
-            cursors = {m.info: _Cursor(self._archive, m, resources) for m in members}
-            stored_bytes = sum(s.values.row_bytes for s in self._stored if not s.lengths)
-            step = max(1, min(self._rows_per_chunk(), CHUNK_BYTES // max(1, stored_bytes)))
-            for start in range(0, self.rows, step):
-                count = min(step, self.rows - start)
-                sizes = np.full(count, self._least_row_bytes(), np.int64)
-                lengths = {}
-                for stored in self._stored:
-                    if stored.lengths:
-                        these = lengths[stored.values.info] = cursors[stored.lengths.info].read(count)
-                        if these.min() < 0 or int(these.max()) * stored.values.row_bytes > MAX_ROW_BYTES:
-                            raise InvalidInput(f"a value of {stored.values.info.filename} {ROW_TOO_LARGE}")
-                        sizes += these * stored.values.row_bytes
-                for span in spans(sizes, CHUNK_BYTES):
-                    yield self._chunk(cursors, span.stop - span.start, {k: v[span] for k, v in lengths.items()})
+        return self._table.chunks(self._run_lengths())
 
-    def _chunk(
-        self, cursors: dict[zipfile.ZipInfo, _Cursor], rows: int, lengths: dict[zipfile.ZipInfo, Array]
-    ) -> Chunk:
-        chunk = Chunk({})
-        for stored in self._stored:
-            present = cursors[stored.present.info].read(rows) if stored.present else None
-            these = lengths.get(stored.values.info)
-            block = cursors[stored.values.info].read(rows if these is None else int(these.sum()))
-            for inner, column in stored.columns.items():
-                values = block
-                for name in inner:
-                    values = values[name]
-                values = _native(column, values)
-                chunk.put(column.path, values if these is None else unflatten(column, values, these), present)
-        return chunk
+    def _run_lengths(self) -> Iterator[int]:
+        """Of runs of rows that fit in a chunk, by the lengths of their values."""
+        with ExitStack() as resources:
+            varying = {s: _Cursor(self._archive, s.lengths, resources) for s in self._stored if s.lengths}
+            stored_bytes = sum(s.row_bytes for s in self._stored if not s.lengths)
+            step = max(1, min(self._rows_per_chunk(), CHUNK_BYTES // max(1, stored_bytes)))
+            for count in run_lengths(self.rows, step):
+                sizes = np.full(count, self._least_row_bytes(), np.int64)
+                for stored, cursor in varying.items():
+                    lengths = cursor.read(count)
+                    if lengths.min() < 0 or int(lengths.max()) * stored.row_bytes > MAX_ROW_BYTES:
+                        raise InvalidInput(f"a value of {stored.values.info.filename} {ROW_TOO_LARGE}")
+                    sizes += lengths * stored.row_bytes
+                yield from (span.stop - span.start for span in spans(sizes, CHUNK_BYTES))
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -211,10 +203,10 @@ def _note(member: _Member) -> MemberNote | None:
     return note
 
 
-def _as_noted(member: _Member, note: MemberNote, members: dict[str, _Member]) -> _Stored:
+def _as_noted(archive: zipfile.ZipFile, member: _Member, note: MemberNote, members: dict[str, _Member]) -> _Stored:
     column = noted_column(note.column)
     lengths, present = (members.get(name) if name else None for name in (note.lengths, note.present))
-    stored = _Stored(member, {(): column}, lengths, present)
+    stored = _Stored(archive, member, {(): column}, lengths, present)
     if column.dtype == "text" and not note.lengths:
         sound = member.dtype.kind == "U"
     else:

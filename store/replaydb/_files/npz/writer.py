@@ -52,6 +52,9 @@ class _SpooledColumn:
         if self.column.holds_objects:
             values, lengths = flatten(self.column, values, present)
             self._append("lengths", lengths)
+        elif not present.all():  # for a reader who overlooks NAME.present
+            values = values.copy()
+            values[~present] = np.nan if values.dtype.kind == "f" else 0
         self._append("values", values)
         self._append("present", present)
         self._rows += len(present)

@@ -59,10 +59,19 @@ def cell_values(source: Source, column: Spec, chunk: Chunk, *, as_json: bool = F
     stored = chunk.columns[column.path]
     values = [value.tolist() for value in stored] if column.ragged else stored.tolist()
     as_json = column.dtype == "text" and (as_json or column.path in source.json_paths)
+    if column.path in chunk.written and not as_json:
+        values = [_like(written, value) for written, value in zip(chunk.written[column.path], values, strict=True)]
     return [
         ABSENT if not has else _json_value(column, value) if as_json else value
         for value, has in zip(values, chunk.has(column.path), strict=True)
     ]
+
+
+def _like(written: Any, value: Any) -> Any:
+    """The value as it was written, but for a number that was in quotes, as "NaN" is in JSON."""
+    if isinstance(written, list) and len(written) == len(value):
+        return list(map(_like, written, value))
+    return value if isinstance(written, str) and not isinstance(value, str) else written
 
 
 def _json_value(column: Spec, text: str) -> Any:
@@ -84,6 +93,42 @@ class Actions:
         self.columns = columns
         self.notes: list[str] = []
         self._source, self._as_json = source, as_json
+        source.wanted_as_written |= {column.path for column in columns.values()}
+        self._blurred = set() if as_json or source.origin else self._blurred_columns()
+
+    def _blurred_columns(self) -> set[Spec]:
+        """Those whose file does not keep 1 apart from 1.0.
+
+        A workbook never does. And pandas writes integers as floats beside a gap, so that all of them are whole.
+        """
+        numbers = {column for column in self.columns.values() if column.numeric and column.dtype != "bool"}
+        if self._source.format == "xlsx":
+            return {column for column in numbers if not column.shape}
+        whole, gaps = {column for column in numbers if (column.dtype, column.shape) == ("float64", ())}, set()
+        for chunk in self._source.chunks() if whole else ():
+            for column in list(whole):
+                values = [v for v in cell_values(self._source, column, chunk) if v is not ABSENT]
+                if len(values) < len(chunk) and not any(word for _, word in choice_words(column, chunk)):
+                    gaps.add(column)
+                if not all(type(value) is float and value.is_integer() and abs(value) < 2**53 for value in values):
+                    whole.discard(column)
+            if not whole:
+                break
+        return whole & gaps
+
+    def blurred(self, chunk: Chunk) -> Array:
+        """Which rows have a whole number that may have been an integer or a float."""
+        rows = np.zeros(len(chunk), bool)
+        for column in self._blurred:
+            values = chunk.columns[column.path]
+            rows |= chunk.has(column.path) & (values == np.round(values))
+        return rows
+
+    def _cells(self, column: Spec, chunk: Chunk) -> list[Any]:
+        values = cell_values(self._source, column, chunk, as_json=self._as_json)
+        if column in self._blurred:
+            return [int(value) if type(value) is float and value.is_integer() else value for value in values]
+        return values
 
     def of(self, chunk: Chunk) -> list[Any]:
         """Each row's action, or ABSENT if none of its cells gives anything."""
@@ -117,13 +162,13 @@ class Actions:
 
     def _values(self, path: FieldPath, chunk: Chunk) -> list[Any]:
         column = self.columns[path]
-        values = cell_values(self._source, column, chunk, as_json=self._as_json)
+        values = self._cells(column, chunk)
         for row, word in chunk.words_in(column.path):
             if word is not None and not path:
                 values[row] = word  # with nothing else in the action, "NA" and "-" must not become one
             elif word is None and (not path or len(path) < len(column.path)):
                 values[row] = None  # a null that was written inside the action, and not a table's empty cell
-        quoted = self._source.format not in ("csv", "tsv")
+        quoted = not self._source.untyped
         for row, word in choice_words(column, chunk):
             values[row] = word if quoted or word == "none" else None
         return values

@@ -1,7 +1,6 @@
 """Tables saved from Optuna's `trials_dataframe()`, and what can be told of the parameters that they blur."""
 
 import ast
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,16 +8,20 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
+from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, find_column, listed, loose, shown
+from replaydb._files.csv.types import literal
 from replaydb._files.source import Source
-from replaydb._files.trials.actions import ABSENT, Actions, cell_values, choice_words
+from replaydb._files.trials.actions import ABSENT, Actions, choice_words
 
 _PARAMS = "params_"
 _OBJECTIVE = re.compile(r"values?(_.+)?")
 _STATES = ("COMPLETE", "PRUNED", "FAIL", "RUNNING", "WAITING")
-_PYTHON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?(e[-+]\d\d)?")
+_CONSTRAINT = re.compile(r"system_attrs_constraints(:.*|_\d+)?", re.DOTALL)
 _CHOICES = re.compile(r"CategoricalDistribution\(choices=(\(.{0,65536}\))\)", re.DOTALL)
 _PANDAS_TIME = re.compile(r"[-\d]{10} [:\d]{8}\.\d{6}")
 _LONGEST_CHOICE = 8  # characters; a longer number was drawn from a range, and not typed
@@ -36,13 +39,39 @@ def is_optuna(columns: Sequence[Spec]) -> bool:
     )
 
 
+def _is_exported_study(columns: Sequence[Spec]) -> bool:
+    return {column.name for column in columns} >= {"number", "state", "feasible"}
+
+
+def infeasible(source: Source, chunk: Chunk) -> Array:
+    """Which trials break a constraint, by having a value above zero for it."""
+    broken = np.zeros(len(chunk), bool)
+    for column in source.columns:
+        values, present = chunk.columns[column.path], chunk.has(column.path)
+        if (column.name, column.dtype) == ("feasible", "bool") and _is_exported_study(source.columns):
+            broken |= present & ~values
+        elif _CONSTRAINT.fullmatch(column.name):
+            broken[present] |= np.array([not _is_met(column, value) for value in values[present]], bool)
+    return broken
+
+
+def _is_met(column: Spec, value: Any) -> bool:
+    """A sampler's `constraints_func` leaves a list or a tuple, which CSV has as Python prints it."""
+    if isinstance(value, str):
+        try:
+            value = list(map(float, re.sub(r"(np\.)?[a-z]+\d*\(|[][(),]", " ", value).split()))
+        except ValueError:
+            raise InvalidInput(f"column {column.name!r} must hold a constraint's values, not {shown(value)}") from None
+    return bool((np.asarray(value) <= 0).all())
+
+
 def state_name(state: str) -> str:
     return state.upper().removeprefix("TRIALSTATE.")
 
 
 def optuna_state(source: Source) -> Spec | None:
-    """The state column, if the file is from Optuna."""
-    if not is_optuna(source.columns):
+    """The state column, if the file is from Optuna or is our own export of a study."""
+    if not is_optuna(source.columns) and not _is_exported_study(source.columns):
         return None
     column = find_column(source.columns, "state")
     if column.dtype != "text":
@@ -84,10 +113,11 @@ class Parameters(Actions):
 
     def __init__(self, source: Source, columns: dict[FieldPath, Spec], state: Spec) -> None:
         super().__init__(source, columns)
-        self._is_csv = source.format in ("csv", "tsv")
+        self._is_csv = source.untyped
         named = {column.name: column for column in source.columns}
         declared = ((path, named.get(f"distributions_{c.name.partition('_')[2]}")) for path, c in columns.items())
         self._distributions = {path: column for path, column in declared if column and column.dtype == "text"}
+        self._blurred -= {columns[path] for path in self._distributions}
         self._none: set[FieldPath] = set()  # the parameters whose empty cells are None
         self._digits: set[FieldPath] = set()  # those whose whole numbers were text
         self._study(dict(islice(self._complete_trials(state), _TRIALS_STUDIED)))
@@ -106,7 +136,7 @@ class Parameters(Actions):
 
     def _study(self, trials: dict[int, Trial]) -> None:
         none, unused, digits, unquoted = {}, {}, {}, {}  # by parameter, the first row that was read so
-        untouched = self._is_as_pandas_wrote_it()
+        untouched = self._source.format != "xlsx" and self._is_as_pandas_wrote_it()
         for path in self.columns.keys() - self._distributions.keys():
             gaps = [row for row, trial in trials.items() if trial[path] is ABSENT]
             bare = [row for row, trial in trials.items() if isinstance(trial[path], int | float)]
@@ -140,19 +170,19 @@ class Parameters(Actions):
 
     def _values(self, path: FieldPath, chunk: Chunk) -> list[Any]:
         column = self.columns[path]
-        values = cell_values(self._source, column, chunk)
+        values = self._cells(column, chunk)
         if path in self._digits:
             values = [value if value is ABSENT else str(value) for value in values]
-        elif self._is_csv and column.dtype == "text":
-            values = [value if value is ABSENT else _python_literal(value) for value in values]
+        elif self._is_csv and column.dtype == "text" and column.path not in self._source.kept_as_text:
+            cells = zip(chunk.columns[column.path], chunk.has(column.path), strict=True)
+            values = [literal(text) if has else ABSENT for text, has in cells]
         for row, word in choice_words(column, chunk):
             values[row] = word  # None itself would have left the cell empty
         if distribution := self._distributions.get(path):
             texts = chunk.columns[distribution.path]
-            choices = {text: _text_choices(text) if self._is_csv else {} for text in set(texts)}
-            return [
-                _declared(value, choices[text]) if text else value for value, text in zip(values, texts, strict=True)
-            ]
+            choices = {text: _choices(text, self._is_csv) for text in set(texts)}
+            pairs = zip(values, texts, strict=True)
+            return [_declared(value, text, choices[text]) if text else value for value, text in pairs]
         return [None if value is ABSENT else value for value in values] if path in self._none else values
 
 
@@ -181,26 +211,24 @@ def _split_by_a_threshold(some: list[Any], others: list[Any]) -> bool:
     return any(max(a) < min(b) or max(b) < min(a) for a, b in axes)
 
 
-def _text_choices(distribution: str) -> dict[Any, str]:
-    """A categorical distribution's choices of text, by what each is read as from CSV."""
+def _choices(distribution: str, from_text: bool) -> list[tuple[Any, Any]]:
+    """A categorical distribution's choices, each after the value that it is read as. Those of text come last."""
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         if match := _CHOICES.fullmatch(distribution):
             nodes = getattr(ast.parse(match[1], mode="eval").body, "elts", [])
-            choices = [node.value for node in nodes if isinstance(node, ast.Constant)]
-            texts = {_python_literal(choice): choice for choice in choices if isinstance(choice, str)}
-            return {read: text for read, text in texts.items() if read not in choices}
-    return {}
+            choices = [ast.literal_eval(node) for node in nodes if isinstance(node, ast.Constant | ast.UnaryOp)]
+            texts = [(literal(choice), choice) for choice in choices if isinstance(choice, str) and from_text]
+            return [(choice, choice) for choice in choices if isinstance(choice, int | float)] + texts
+    return []
 
 
-def _declared(value: Any, text_choices: dict[Any, str]) -> Any:
+def _declared(value: Any, distribution: str, choices: list[tuple[Any, Any]]) -> Any:
     """The value of a parameter that the trial is known to have used."""
     if value is ABSENT:
         return None
-    return text_choices.get(value, value) if isinstance(value, int | float) else value
-
-
-def _python_literal(text: str) -> Any:
-    """A choice among mixed types, such as "sqrt", 0.5 or True, as it was before pandas wrote it."""
-    if text in ("True", "False"):
-        return text == "True"
-    return json.loads(text) if _PYTHON_NUMBER.fullmatch(text) else text
+    if not isinstance(value, int | float):
+        return value
+    if distribution.startswith(("Int", "Float")):
+        return float(value) if distribution.startswith("Float") or value % 1 else int(value)
+    equal = [(type(read) is not type(value), choice) for read, choice in choices if read == value]
+    return min(equal, key=lambda pair: pair[0])[1] if equal else value

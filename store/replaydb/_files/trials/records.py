@@ -11,7 +11,15 @@ from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, distinct, listed
 from replaydb._files.source import Source
 from replaydb._files.trials.actions import ABSENT, Actions, match_action, spelled_out
-from replaydb._files.trials.optuna import Parameters, only_objective, optuna_state, parameter_columns, state_name
+from replaydb._files.trials.optuna import (
+    Parameters,
+    infeasible,
+    is_optuna,
+    only_objective,
+    optuna_state,
+    parameter_columns,
+    state_name,
+)
 from replaydb._files.trials.scores import score_column
 
 _BATCH_ROWS = 8192
@@ -25,6 +33,8 @@ class TrialBatch(NamedTuple):
     actions: list[Any]
     scores: Array
     fields: Chunk
+    rows: Array  # their places in the file
+    blurred: Array  # whether the file leaves open which of an action's whole numbers were floats
 
 
 class Trials:
@@ -34,12 +44,12 @@ class Trials:
         self, source: Source, *, action: str | None = None, score: str | None = None, json_action: bool = False
     ) -> None:
         """`json_action` says that the action's text is JSON, as in an exported search."""
-        self._source = source
-        self._state = optuna_state(source)
+        self._source, self._is_export = source, json_action
+        self._state = None if json_action else optuna_state(source)
         self.optuna = self._state is not None
         self.notes: list[str] = []
         self.skipped = 0
-        if not self.optuna and (action is None or score is None):
+        if (action is None or score is None) and not (self.optuna and (action or is_optuna(source.columns))):
             raise InvalidInput(
                 f"a search needs --action and --score; the columns are {listed(c.name for c in source.columns)}"
             )
@@ -61,7 +71,7 @@ class Trials:
         if list(chosen.values()) == [self.score]:
             raise InvalidInput(f"column {self.score.name!r} cannot be both the action and the score")
         columns = {path: column for path, column in chosen.items() if column != self.score}
-        if self._state and not as_json:
+        if self._state:
             return Parameters(self._source, columns, self._state)
         return Actions(self._source, columns, as_json=as_json)
 
@@ -71,7 +81,7 @@ class Trials:
         for whole in self._source.chunks():
             for offset in range(0, len(whole), _BATCH_ROWS):
                 chunk = whole.take(slice(offset, offset + _BATCH_ROWS))
-                batch, keep, flags = self._convert(chunk)
+                batch, keep, flags = self._convert(chunk, start)
                 for note, flagged in flags.items():
                     if len(rows := np.flatnonzero(flagged)):
                         first, count = tally.get(note, (start + int(rows[0]), 0))
@@ -80,29 +90,39 @@ class Trials:
                 self.skipped += int((~keep).sum())
                 if keep.any():
                     actions = [action for action, kept in zip(batch.actions, keep, strict=True) if kept]
-                    yield TrialBatch(actions, batch.scores[keep], batch.fields.take(keep))
+                    yield TrialBatch(
+                        actions, batch.scores[keep], batch.fields.take(keep), batch.rows[keep], batch.blurred[keep]
+                    )
         self.notes[:] = self._actions.notes + [
             note.replace("{}", f"{count:,} trial{'s' * (count != 1)}", 1)
             + f", starting at {self._source.locate(first)}"
             for note, (first, count) in tally.items()
         ]
 
-    def _convert(self, chunk: Chunk) -> tuple[TrialBatch, Array, Flags]:
+    def _convert(self, chunk: Chunk, start: int) -> tuple[TrialBatch, Array, Flags]:
         """Every row as a record, which of them to keep, and which to tell the user of."""
         scores = chunk.columns[self.score.path].astype(np.float64).reshape(-1)
         scores[~chunk.has(self.score.path)] = np.nan
         has_result, pending = ~np.isnan(scores), np.zeros(len(chunk), bool)
+        broken = pending
         fields = chunk.take(slice(None), (column.path for column in self._carried))
         if self._state:
             states = np.array([state_name(state) for state in chunk.columns[self._state.path]])
-            pruned = (states == "PRUNED") & chunk.has(self.score.path)
-            fields.put(self.field_columns[-1].path, np.where(pruned, scores, 0.0), pruned)
-            scores[states != "COMPLETE"] = np.nan
+            broken = (states == "COMPLETE") & infeasible(self._source, chunk)
+            counts = (states == "COMPLETE") & ~broken
+            fields.put(self.field_columns[-1].path, np.where(has_result & ~counts, scores, 0.0), has_result & ~counts)
+            scores[~counts] = np.nan
             pending = np.isin(states, ["RUNNING", "WAITING"])
         actions = self._actions.of(chunk)
         empty = np.array([action is ABSENT for action in actions]) & ~pending
         names = listed(self.action_names, 5)
+        if self._is_export and (lost := np.flatnonzero(empty)).size:
+            raise InvalidInput(
+                f"{self._source.label}: {self._source.locate(start + int(lost[0]))} has no action_str, so its result "
+                "belongs to no action; remove the row, or export with --where 'action_str IS NOT NULL'"
+            )
         flags = {
+            "recorded {} that broke a constraint as failed, with the value in 'last_value'": broken,
             "skipped {} still running or waiting": pending,
             "skipped {} without an action": empty & ~has_result,
             f"read the action as None in {{}} with a score but nothing in {names}": empty & has_result,
@@ -113,4 +133,5 @@ class Trials:
             flags[f"an action cannot hold inf or nan, so for {{}} it has that text from column {column.name!r}"] = rows
             for row in np.flatnonzero(rows):
                 actions[row] = spelled_out(actions[row])
-        return TrialBatch(actions, scores, fields), ~pending & (~empty | has_result), flags
+        batch = TrialBatch(actions, scores, fields, start + np.arange(len(chunk)), self._actions.blurred(chunk))
+        return batch, ~pending & (~empty | has_result), flags

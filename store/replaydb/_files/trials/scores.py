@@ -19,7 +19,7 @@ def score_column(source: Source, name: str) -> Spec:
     column = find_column(source.columns, name)
     if column.dtype not in ("text", "bytes", "bool") and column.shape in ((), (1,)):
         return column
-    if column.dtype == "text" and source.format not in ("csv", "tsv"):  # whose reader has tried every spelling
+    if column.dtype == "text" and not (source.untyped and column.path in source.non_numbers):  # each spelling was tried
         evidence = _first_non_number(source, column)
         if evidence is None:
             return source.convert(column, "float64", lambda chunk: _as_numbers(source, column, chunk))

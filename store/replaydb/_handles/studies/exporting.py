@@ -14,6 +14,7 @@ from replaydb._handles.params import Params
 from replaydb._handles.studies.stored import StoredStudy
 
 _DTYPES = {"BIGINT": "int64", "DOUBLE": "float64", "BOOLEAN": "bool"}  # the other columns are written as text
+_UNRANKED = "SELECT 1 FROM ({}) WHERE value IS NOT NULL AND (state != 'COMPLETE' OR feasible IS NOT TRUE) LIMIT 1"
 _BLANKS = {"int64": 0, "float64": 0.0, "bool": False, "text": ""}
 
 
@@ -34,8 +35,11 @@ def export_study(
             if progress:
                 progress(done, max(done, total))
 
-    # Imported again, the file becomes a buffer that is ranked as the study was.
-    origin = Origin("buffer", "value" if len(study.directions) == 1 else None, study.directions[0])
+    # Imported again, the file becomes a buffer. That ranks every value, so it gets a score only if all of them count.
+    is_ranked = (
+        len(study.directions) == 1 and not study.query(_UNRANKED.format(study.selected(where)), params).read_all()
+    )
+    origin = Origin("buffer", "value" if is_ranked else None, study.directions[0])
     return write_chunks(path, columns, chunks(), format=format, origin=origin)
 
 

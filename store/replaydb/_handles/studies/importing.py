@@ -39,7 +39,7 @@ def import_study(
                 f"The store has a study named {name!r} with other trials. Give another name with --into, or drop it."
             )
         return Imported(name, "study", len(trials), len(trials), already=True)
-    attrs = (codec.study_attrs_to_json(attrs) for attrs in (study.user_attrs, study.system_attrs))
+    attrs = codec.encode_study(study, trials)
     _commit(connection, _parts(p.CreateStudy(name, codec.new_token(), goals, *attrs), trials, progress))
     failed, running = (sum(t.state == state for t in trials) for state in (TrialState.FAIL, TrialState.RUNNING))
     notes = (f"{running:,} of the trials are RUNNING in the file, and stay so until they are told",) * bool(running)

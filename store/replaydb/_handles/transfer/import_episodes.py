@@ -7,13 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb import _protocol as p
-from replaydb._connection.interface import Connection
-from replaydb._core import arguments
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Rows
-from replaydb._errors import InvalidInput, NotFound
-from replaydb._files import Chunk, Source
+from replaydb._errors import InvalidInput
+from replaydb._files import Chunk
 from replaydb._files.steps.numbering import Numbering, Numbers
 from replaydb._files.steps.transitions import EARLIER, EPISODE, STEP, TERMINATED, TRUNCATED, Transitions
 from replaydb._handles.episodes.frames import Stacking
@@ -23,20 +21,10 @@ from replaydb._handles.transfer.import_fields import FieldPlan
 from replaydb._handles.transfer.importing import PART_ROWS, Change, Import, Receipt
 
 
-def importer_for(connection: Connection, source: Source, name: str, episodes: bool | None) -> type[Import]:
-    """Unless the user has said, the collection that exists decides, or else the file's layout."""
-    if episodes is None:
-        try:
-            episodes = connection.call(p.Open(name)).kind == "episodes"
-        except NotFound:
-            episodes = source.holds_episodes
-    if not arguments.flag("episodes", episodes) and source.format == "minari":
-        raise InvalidInput(f"A Minari dataset fills only an episode set, and {name!r} would not be one.")
-    return EpisodeImport if episodes else Import
-
-
 class EpisodeImport(Import):
     """An episode may span any number of parts. It reads as interrupted until the part with its end is applied."""
+
+    kind = "episodes"
 
     def _prepare(self, score: str | None, action: str | None) -> None:
         source, stored = self._source, self._stored
@@ -44,7 +32,7 @@ class EpisodeImport(Import):
             raise InvalidInput(f"{self._name!r} is a {stored.kind}, not an episode set. Use another name.")
         if score or action or "goal" in self._changes or self._changes.get("evict", "fifo") != "fifo":
             raise InvalidInput("An episode set has no --score, --action or --goal, and evicts only by fifo.")
-        self._kind, self._transitions = "episodes", Transitions(source)
+        self._transitions = Transitions(source, self._options.ends)
         if source.origin and not stored:
             self._changes |= {"frame_stack": source.origin.frame_stack, "stack_axis": source.origin.stack_axis}
         settings = self._settings()

@@ -65,7 +65,7 @@ class FieldPlan:
     def _spec(self, column: Spec, path: Path, shape: tuple[int | None, ...]) -> Spec:
         origin = self._source.origin
         # Text does not tell 1 from 1.0, so the next file may bring fractions.
-        is_text = self._source.format in ("csv", "tsv", "json", "jsonl")
+        is_text = self._source.untyped or self._source.format in ("json", "jsonl")
         widens = column.dtype == "int64" and not column.ragged and is_text
         dtype = "json" if origin and column.path in origin.json and column.dtype == "text" else column.dtype
         return Spec(path, dtype, shape, bool(origin and column.path in origin.compressed), widens)

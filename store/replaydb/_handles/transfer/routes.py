@@ -5,23 +5,39 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from replaydb import _protocol as p
 from replaydb._connection.interface import Connection
 from replaydb._core import arguments, settings
 from replaydb._core.extras import needs_extra
 from replaydb._errors import FileMissing, InvalidInput, InvalidType
-from replaydb._files import open_source
+from replaydb._files import Source, is_optuna, open_source, optuna_state
 from replaydb._files.trials.study_files import study_format
 from replaydb._handles.collection import Collection
 from replaydb._handles.imported import Imported, Progress
 from replaydb._handles.params import Params
+from replaydb._handles.search import Search
 from replaydb._handles.studies.exporting import export_study
 from replaydb._handles.studies.stored import StoredStudy
 from replaydb._handles.transfer import exporting
-from replaydb._handles.transfer.import_episodes import importer_for
+from replaydb._handles.transfer.import_episodes import EpisodeImport
+from replaydb._handles.transfer.import_trials import SearchImport, is_exported_search
+from replaydb._handles.transfer.importing import Import, Options, describe
 
 _SETTINGS = ("goal", "budget", "capacity", "evict")
-_READING = ("format", "separator", "decimal", "encoding", "header_line", "keep_totals")
-_TEXTS = ("score", "action", "format", "separator", "encoding")
+_READING = (
+    "format",
+    "separator",
+    "decimal",
+    "encoding",
+    "header_line",
+    "keep_totals",
+    "dates",
+    "sheet",
+    "text",
+    "skip",
+)
+_TEXTS = ("score", "action", "format", "separator", "encoding", "sheet", "text", "skip")
+_CHOICES = {"conflicts": ("keep", "replace"), "ends": ("terminated", "truncated")}
 
 
 def import_file(
@@ -57,10 +73,36 @@ def _import_rows(
     reading["keep_totals"] = arguments.flag("keep_totals", reading["keep_totals"])
     if reading["header_line"] is not None:
         reading["header_line"] = arguments.whole("header_line", reading["header_line"], 1)
+    for option, choices in _CHOICES.items():
+        if options[option] is not None:
+            arguments.one_of(option, options[option], choices)
+    shrink, repeats = (arguments.flag(option, options[option]) for option in ("shrink", "repeats"))
     with open_source(path, **reading) as source:
-        importer = importer_for(connection, source, name, options["episodes"])
-        job = importer(connection, source, name, options["score"], options["action"], changes)
-        return job.run(bool(options["again"]), progress, arguments.flag("repeats", options["repeats"]))
+        importer = _importer_for(connection, source, name, options["episodes"], options["action"])
+        meaning = Options(shrink, repeats, options["conflicts"], options["ends"])
+        job = importer(connection, source, name, options["score"], options["action"], changes, meaning)
+        return job.run(bool(options["again"]), progress)
+
+
+def _importer_for(
+    connection: Connection, source: Source, name: str, episodes: bool | None, action: str | None
+) -> type[Import]:
+    """Unless the user has said, the collection that exists decides, or else the file's layout."""
+    stored = describe(connection, name)
+    if episodes is None:
+        episodes = stored.kind == "episodes" if stored else source.holds_episodes
+    if arguments.flag("episodes", episodes):
+        return EpisodeImport
+    if source.format == "minari":
+        raise InvalidInput(f"A Minari dataset fills only an episode set, and {name!r} would not be one.")
+    if stored:
+        return SearchImport if stored.kind == "search" else Import
+    if action is None and source.origin and source.origin.kind != "search":
+        return Import
+    has_trials = (
+        action is not None or is_exported_search(source) or (is_optuna(source.columns) and optuna_state(source))
+    )
+    return SearchImport if has_trials else Import
 
 
 def export(
@@ -68,15 +110,18 @@ def export(
     where: str | None, params: Params, format: str | None, progress: Progress | None, history: bool,
 ) -> int:  # fmt: skip
     format = None if format is None else arguments.text("format", format)
-    if arguments.flag("history", history):
-        return exporting.export_history(collection_of(name), file_path(path), where, params, format, progress)
+    kind = connection.call(p.GetStats(arguments.label("A collection's name", name))).kind
+    if arguments.flag("history", history) and kind != "search":
+        raise InvalidInput(f"{name!r} is not a search, so it has no history. Export it without that option.")
     if format and format.lower() == "minari":
         from replaydb._handles.transfer.export_minari import MinariExport
 
         return MinariExport(collection_of(name), dataset_name(path)).run(where, params, progress)
     if study := StoredStudy.find(connection, name):
         return export_study(study, file_path(path), where, params, format, progress)
-    return exporting.export(collection_of(name), file_path(path), where, params, format, progress)
+    if isinstance(collection := collection_of(name), Search):
+        return exporting.export_results(collection, file_path(path), where, params, format, progress, history)
+    return exporting.export(collection, file_path(path), where, params, format, progress)
 
 
 def file_path(path: str | os.PathLike[str]) -> str:
