@@ -24,8 +24,8 @@ def test_top_with_a_condition_ranks_evicted_results_too(cli, store, name, search
     assert plain.json()[0]["score"] == 0.9 and plain.err == ""
 
 
-def test_export_writes_the_history_or_says_what_it_left_out(cli, db, store, name, search, tmp_path):
-    assert "left out 4 results" in cli("export", store, name, tmp_path / "pool.csv").err
+def test_export_writes_the_history(cli, db, store, name, search, tmp_path):
+    assert "Wrote 6 rows" in cli("export", store, name, tmp_path / "plain.csv").out
     ran = cli("export", store, name, path := tmp_path / "all.csv", "--history")
     assert (ran.code, ran.err) == (0, "")
     rows = list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
@@ -52,8 +52,8 @@ def test_invalidate_withdraws_by_condition_or_action(cli, store, name, search):
 
 def test_an_import_keeps_repeats_on_request(cli, db, store, name, tmp_path):
     (path := tmp_path / "noisy.csv").write_text("x,y\n1,0.99\n2,0.8\n1,0.15\n1,\n3,\n2,0.8\n3,\n")
-    command = ["import", store, path, "--action", "x", "--score", "y", "--into"]
-    assert "--repeats" in cli(*command, f"{name} lucky").err and db[f"{name} lucky"].stats().best == 0.99
+    command = ["import", store, path, "--action", "x", "--score", "y", "--goal", "max", "--into"]
+    assert "--repeats" in cli(*command, f"{name} lucky").err and f"{name} lucky" not in db
     assert cli(*command, name, "--repeats").code == 0
     db[name].clear()
     assert cli(*command, name, "--repeats", "--json").json()["already"]

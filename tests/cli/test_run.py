@@ -228,3 +228,11 @@ def test_a_lower_limit_needs_shrink(cli, db, name, arguments):
     assert cli(*arguments(range(4), "cat")).code == 0
     assert "--shrink" in cli(*arguments(range(4), "cat", "--capacity", 2)).err and len(db[name]) == 4
     assert cli(*arguments(range(4), "cat", "--capacity", 2, "--shrink")).code == 0 and len(db[name]) == 2
+
+
+@pytest.mark.parametrize(("words", "file"), [(["-m", "my.score"], "my/score.py"), (["--with=my/a.yaml"], "my/a.yaml")])
+def test_a_changed_module_or_option_file_is_another_program(cli, arguments, tmp_path, words, file):
+    (tmp_path / "my").mkdir()
+    for text, code in (("one", 0), ("one", 0), ("two", 1)):
+        (tmp_path / file).write_text(text)
+        assert cli(*arguments([1], ["sh", "-c", "cat", *words])).code == code

@@ -100,7 +100,7 @@ def run(
 
 
 def _refuse_other_programs(db: replaydb.Store, store: str, name: str, program: str) -> None:
-    query = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND program != ?"
+    query = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND NOT starts_with(?, program)"
     if others := db.sql(query, [name, program], timeout=None)[0][0].as_py():
         redo = ["replaydb", "invalidate", store, name, "--where", f"program != '{program}'", "--requeue"]
         raise replaydb.InvalidInput(
