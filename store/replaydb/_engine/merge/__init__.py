@@ -9,6 +9,7 @@ import duckdb
 from msgspec.structs import replace
 
 from replaydb import _platform
+from replaydb._core import state_codec
 from replaydb._engine.maintenance.check import Recount
 from replaydb._engine.merge import copies, plan, sources
 from replaydb._engine.merge.copying import Copier
@@ -82,10 +83,11 @@ def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_st
     """The package's own keys may name ids, so they are kept only from the store whose ids stay as they are.
 
     Every store's record of its imports is kept, so that a script which runs again does not import its files twice.
+    So is that of the episodes whose actions it has converted.
     """
     every = " UNION ALL ".join(
         f"SELECT *, {source.number} AS source FROM {source.table(schema.state)} "
-        f"WHERE starts_with(key, '{USER_STATE}:') OR starts_with(key, 'imports:') OR {not source.id_offset}"
+        f"WHERE regexp_matches(key, '^({USER_STATE}|imports|sb3-converted):') OR {not source.id_offset}"
         for source in attached
     )
     clashes = cursor.all(
@@ -103,3 +105,16 @@ def _copy_state(cursor: Cursor, attached: Sequence[sources.InputStore], first_st
         f"INSERT INTO {name_of(schema.state)} SELECT key, arg_min(value, source), arg_min_null(readable, source) "
         f"FROM ({every}) GROUP BY key"
     )
+    _note_end_of_older_episodes(cursor, attached)
+
+
+def _note_end_of_older_episodes(cursor: Cursor, attached: Sequence[sources.InputStore]) -> None:
+    """A source may have been upgraded just now, which must not make the others' later episodes pass for older."""
+    key, ends = "format:0003", []
+    for source in attached:
+        until = cursor.one(f"SELECT value FROM {source.table(schema.state)} WHERE key = '{key}'")
+        older = f"started < {int(state_codec.decode_value(until)) if until else 0}"
+        ends.append(cursor.one(f"SELECT max(started) + 1 FROM {source.table(schema.episodes)} WHERE {older}") or 0)
+    if any(ends):
+        value = state_codec.encode_value(max(ends)).hex()
+        cursor.execute(f"UPDATE {name_of(schema.state)} SET value = unhex('{value}') WHERE key = '{key}'")
