@@ -1,8 +1,8 @@
 """A staged memory for differential policy optimisation, and the collector that labels states for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from types import EllipsisType as Omitted
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class StagedMemory:
     Args:
         db, name: The store, and the name of the buffer. The attribute `buffer` is that buffer.
         capacity: Its limit in rows, which is 500,000 at first.
-        settings: Others of `Store.buffer`, such as `budget` and `pool_capacity`.
+        settings: Others of `Store.buffer`, such as `budget`, `pool_capacity` and `shrink`.
     """
 
     def __init__(self, db: Store, name: str = "memory", capacity: int | Omitted | None = ..., **settings: Any) -> None:
@@ -70,15 +70,18 @@ class Collector:
 
     Args:
         rollout: `rollout(n, policy)` returns `n` trajectories, each an array of states, and they may differ in length.
-            It may return the tuple (trajectories, their states' values), which saves a second query under order 0.
-        value: `value(states)` returns one number for each state.
-        order: With 0 a label is the state's value, and with 1 the value's central difference along each dimension.
+            It may return the tuple (trajectories, values) or (trajectories, values, actions). A trajectory's values
+            are one for each step, which labels the state that the step leaves, or one for each state.
+        value: `value(states)` returns one number for each state. If `rollout` returns actions, it is
+            `value(first_states, actions)`, which plays them again and returns values as `rollout` does.
+        order: With 0 a label is a value. With 1 it is the value's central difference along each dimension of the
+            state or, with actions, of the trajectory's first state.
         noise: The step of that difference.
     """
 
     def __init__(
-        self, memory: StagedMemory, rollout: Callable[[int, Any], Any], value: Labeller, order: int = 0,
-        noise: float = 1e-6,
+        self, memory: StagedMemory, rollout: Callable[[int, Any], Any], value: Callable[..., Any] | None = None,
+        order: int = 0, noise: float = 1e-6,
     ) -> None:  # fmt: skip
         if not isinstance(memory, StagedMemory):
             raise InvalidType(f"memory must be a StagedMemory; got {arguments.brief(memory)}.")
@@ -97,7 +100,9 @@ class Collector:
         if k and policy is None:
             raise InvalidInput(f"The first k={k} steps are labelled by the previous policy. Pass it, or k=0.")
         rolled = self._rollout(n, policy)
-        paths, known = rolled if isinstance(rolled, tuple) and len(rolled) == 2 else (rolled, None)
+        paths, known, actions = (
+            (*rolled, None)[:3] if isinstance(rolled, tuple) and len(rolled) in (2, 3) else (rolled, None, None)
+        )
         trajectories = [cells.as_numbers("state", path) for path in paths]
         if len({path.shape[1:] for path in trajectories}) > 1 or any(path.ndim < 2 for path in trajectories):
             raise InvalidInput(
@@ -113,44 +118,74 @@ class Collector:
             shape = early.shape if self._order else (len(early),)
             pools["reinforce"] = early, _numbers("policy", policy(early.copy()), shape)
         if len(late):
-            pools["new"] = late, self._labels(late, trajectories, known, k)
+            pools["new"] = late, self._labels(late, trajectories, known, actions, k)
         for pool, (states, labels) in pools.items():  # last, so that a failed query stages nothing
             self.memory.stage(states, labels.astype(np.float64), pool)
         self.memory.buffer.flush()
         return {"reinforce": len(early), "new": len(late)}
 
-    def _labels(self, states: Array, trajectories: list[Array], known: Any, k: int) -> Array:
-        if self._order:
-            return self._differences(states.astype(np.float64))
-        if known is None:
-            return _numbers("value", self._value(states.copy()), (len(states),))
-        if len(known) != len(trajectories):
-            raise InvalidInput(f"rollout returned {len(trajectories)} trajectories, but values for {len(known)}.")
-        pairs = zip(known, trajectories, strict=True)
-        return np.concatenate([_numbers("rollout", values, (len(path),))[:-1][k:] for values, path in pairs])
+    def _labels(self, states: Array, trajectories: list[Array], known: Any, actions: Any, k: int) -> Array:
+        if not self._order and known is not None:
+            return _late_values("rollout", known, trajectories, k)
+        if (value := self._value) is None:
+            raise InvalidInput("These labels need the function `value`. Pass it to the Collector.")
+        if actions is not None:
+            if not all(map(len, trajectories)):
+                raise InvalidInput("rollout returned a trajectory with no first state to play its actions from.")
+            firsts, counts = np.stack([path[0] for path in trajectories]), [len(path[:-1][k:]) for path in trajectories]
+            return self._query(firsts, lambda at: _late_values("value", value(at, actions), trajectories, k), counts)
+        if known is not None and any(
+            len(values) < len(path) for values, path in zip(known, trajectories, strict=False)
+        ):
+            raise InvalidInput(
+                "A step's value is differenced by playing the actions again. Have rollout return (trajectories, "
+                "values, actions), and value take (first_states, actions)."
+            )
+        return self._query(states, lambda at: _numbers("value", value(at), (len(at),)), [1] * len(states))
 
-    def _differences(self, states: Array) -> Array:
-        slopes = np.empty(states.shape)
+    def _query(self, states: Array, values_at: Callable[[Array], Array], counts: list[int]) -> Array:
+        """`counts` says how many of the values come from each state."""
+        if not self._order:
+            return values_at(states.copy())
+        slopes = np.empty((sum(counts), *states.shape[1:]))
         for dimension in np.ndindex(states.shape[1:]):
             along: tuple[Any, ...] = (slice(None), *dimension)
-            above, below = states.copy(), states.copy()
+            above, below = states.astype(np.float64), states.astype(np.float64)
             above[along] += self._noise
             below[along] -= self._noise
             span = above[along] - below[along]  # not quite 2 * noise, after rounding
             if not span.all():
                 raise InvalidInput(f"noise={self._noise:g} is too small to change these states. Raise it.")
-            slopes[along] = (self._precise_values(above) - self._precise_values(below)) / span
+            slopes[along] = (self._precise(values_at(above)) - self._precise(values_at(below))) / span.repeat(counts)
         return slopes
 
-    def _precise_values(self, states: Array) -> Array:
-        values = _numbers("value", self._value(states), (len(states),))
-        coarse = values.dtype.kind == "f" and values.dtype != np.float64
-        if coarse and self._noise < _SMALLEST_STEP * np.finfo(values.dtype).eps:
+    def _precise(self, values: Array) -> Array:
+        wide, dtype = values.astype(np.float64), values.dtype
+        # Numbers that need most of float32's bits and no more were computed in it, as those from a tensor's item().
+        bits = int(np.bitwise_or.reduce(wide[np.isfinite(wide) & (wide != wide.round())].view(np.uint64)))
+        if dtype == np.float64 and bits % 2**36 and not bits % 2**29:
+            dtype = np.dtype(np.float32)
+        if dtype.kind == "f" and dtype != np.float64 and self._noise < _SMALLEST_STEP * np.finfo(dtype).eps:
             raise InvalidInput(
-                f"value returned {values.dtype}, in which differences over noise={self._noise:g} are lost to "
-                "rounding. Compute it in float64, or raise noise."
+                f"value's numbers are those of {dtype}, in which differences over noise={self._noise:g} are lost to "
+                "rounding. Compute them in float64, or raise noise."
             )
-        return values.astype(np.float64)
+        return wide
+
+
+def _late_values(source: str, given: Any, trajectories: list[Array], k: int) -> Array:
+    """The value of every step after the first `k` of its trajectory."""
+    if not isinstance(given, Sized) or len(given) != len(trajectories):
+        raise InvalidInput(
+            f"{source} must return values for {len(trajectories)} trajectories; got {arguments.brief(given)}."
+        )
+    found = [cells.as_numbers("label", values) for values in cast(Iterable[Any], given)]
+    of_states = all(values.size == len(path) for values, path in zip(found, trajectories, strict=True))
+    late = []
+    for values, path in zip(found, trajectories, strict=True):
+        steps = len(path[:-1])
+        late.append(_numbers(source, values, (len(path) if of_states else steps,))[k:steps])
+    return np.concatenate([values for values in late if len(values)])
 
 
 def _numbers(source: str, values: Any, shape: tuple[int, ...]) -> Array:

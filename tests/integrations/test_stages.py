@@ -1,5 +1,8 @@
+from itertools import accumulate
+
 import numpy as np
 import pytest
+from numpy.linalg import matrix_power
 
 import replaydb
 from replaydb.stages import Collector, StagedMemory
@@ -33,7 +36,10 @@ def test_the_memory_is_fifo_with_500_000_rows_and_keeps_its_stored_capacity(db):
         memory.stage([[number]], [number])
         memory.refresh()
         memory.buffer.get(memory.buffer.ids()[:1])  # under LRU this would save the oldest
+    with pytest.raises(replaydb.InvalidInput, match="shrink=True"):
+        StagedMemory(db, capacity=1)
     assert memory.buffer.to_dict()["label"].tolist() == [2, 3, 4]
+    assert len(StagedMemory(db, capacity=1, shrink=True)) == 1
 
 
 def test_samples_are_32_distinct_published_rows_or_fewer(db):
@@ -89,6 +95,52 @@ def test_differences_are_central_with_the_step_asked_for(db):
     assert [label for _, label in published(memory)] == [[0, 3 * s**2 + 0.25] for s in range(4)]
 
 
+DYNAMICS = np.array([[0.9, 0.3], [-0.2, 1.1]])
+
+
+def play(firsts, actions):
+    """A step leads from s to DYNAMICS @ s + a, and its value is the squared length of that."""
+    paths = []
+    for first, moves in zip(firsts, actions, strict=True):
+        paths.append(np.array(list(accumulate(moves, lambda state, move: DYNAMICS @ state + move, initial=first))))
+    return paths, [(path[1:] ** 2).sum(axis=1) for path in paths]
+
+
+@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (5, 1, 0, 3)])
+def test_labels_come_from_the_step_that_leaves_each_state(db, order, lengths):
+    rng, k = np.random.default_rng(0), 1
+    firsts, actions = rng.normal(size=(len(lengths), 2)), [rng.normal(size=(length, 2)) for length in lengths]
+    form = np.array if len(set(lengths)) == 1 else list
+    memory = StagedMemory(db)
+    Collector(
+        memory, lambda n, policy: tuple(map(form, (*play(firsts, actions), actions))),
+        lambda moved, again: form(play(moved, again)[1]), order,
+    ).collect(len(lengths), lambda states: -states if order else -states[:, 0], k)  # fmt: skip
+
+    def state_at(step, first, moves):  # in closed form
+        return matrix_power(DYNAMICS, step) @ first + sum(
+            matrix_power(DYNAMICS, step - 1 - n) @ moves[n] for n in range(step)
+        )
+
+    expected = [
+        (first, -first if order else -first[0]) for first, moves in zip(firsts, actions, strict=True) if len(moves)
+    ]
+    for first, moves in zip(firsts, actions, strict=True):
+        for step in range(k, len(moves)):
+            reached = state_at(step + 1, first, moves)
+            gradient = 2 * matrix_power(DYNAMICS, step + 1).T @ reached
+            expected.append((state_at(step, first, moves), gradient if order else reached @ reached))
+    for found, wanted in zip(zip(*published(memory), strict=True), zip(*expected, strict=True), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-8)
+
+
+def test_one_value_for_each_step_needs_no_other_function(db):
+    memory = StagedMemory(db)
+    Collector(memory, lambda n, policy: (line(n, policy, 3), [[5, 6], [7, 8]])).collect(2)
+    assert published(memory) == [((0, 0), 5), ((0, 1), 6), ((1, 0), 7), ((1, 1), 8)]
+
+
 @pytest.mark.parametrize(
     ("arguments", "policy", "message"),
     [
@@ -97,6 +149,11 @@ def test_differences_are_central_with_the_step_asked_for(db):
         ((line, value, 1), previous, "policy must return labels of shape"),
         ((line, lambda states: states), previous, "value must return labels of shape"),
         ((lambda n, policy: np.zeros((n, 4)), value), previous, "rollout must return"),
+        ((line, lambda states: value(states + 0.1).astype(np.float32).tolist(), 1), np.negative, "float32"),
+        ((lambda n, policy: (line(n, policy), np.ones((n, 4))), value, 1), np.negative, "playing the actions again"),
+        ((lambda n, policy: (line(n, policy), [np.ones(4), np.ones(5)]),), previous, r"shape \(4,\); got \(5,\)"),
+        ((lambda n, policy: (line(n, policy), None, []), lambda *_: [[1] * 4], 1), np.negative, "for 2 trajectories"),
+        ((line,), previous, "need the function `value`"),
         ((line, value), None, "previous policy"),
     ],
 )
