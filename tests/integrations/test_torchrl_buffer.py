@@ -1,14 +1,14 @@
 """TorchRL's own collectors, transforms and losses on the buffer, with its stock buffer as the reference."""
 
-import pickle
 import threading
 
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict, assert_close, lazy_stack
+from tensordict import NonTensorData, NonTensorStack, TensorDict, assert_close, lazy_stack
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBufferEnsemble, TensorDictReplayBuffer
+from torchrl.data.llm import History
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 from torchrl.envs import Compose, GymEnv, MultiStepTransform, RewardScaling, SerialEnv
 from torchrl.modules import QValueActor
@@ -138,7 +138,7 @@ def test_a_loss_reads_the_weights_and_its_errors_become_priorities(db):
     buffer.update_tensordict_priority(sample)
     stored = dict(zip(*db.sql("SELECT _id, _priority FROM replay").to_pydict().values(), strict=True))
     np.testing.assert_allclose(
-        [stored[id_] for id_ in sample["index"].tolist()], sample["td_error"].ravel(), 1e-4, 1e-6
+        [stored[id_] for id_ in (sample["index"] - 10**18).tolist()], sample["td_error"].ravel(), 1e-4, 1e-6
     )
     weighted = buffer.sample()
     assert loss(weighted.clone())["loss"] < loss(weighted.exclude("priority_weight"))["loss"]
@@ -165,11 +165,12 @@ def test_a_priority_in_the_data_applies_from_the_start(db):
     buffer.extend(numbered(3).set("td_error", torch.tensor([0.0, 1, 0])))
     buffer.add(TensorDict({"x": torch.tensor(3), "td_error": torch.tensor(0.0)}))
     assert set(buffer.sample(50)["x"].tolist()) == {1}
-    with pytest.warns(UserWarning, match="prioritized=True"):
+    with pytest.raises(replaydb.InvalidInput, match="prioritized=True"):
         ReplayBuffer(db).update_priority(buffer.sample(1)["index"], 1.0)
+    assert len(ReplayBuffer(db).extend(numbered(1).set("td_error", torch.ones(1)))) == 1
 
 
-def test_integers_are_places_and_tensors_are_ids(db):
+def test_an_index_names_one_row_and_other_integers_are_places(db):
     buffer = ReplayBuffer(db, capacity=4)
     index, last = buffer.extend(numbered(5)), buffer.add(numbered(1, 5)[0])
     assert [buffer[at]["x"].item() for at in (0, -1, last, index[3])] == [2, 5, 5, 3]
@@ -179,6 +180,94 @@ def test_integers_are_places_and_tensors_are_ids(db):
     for gone in (4, index[0]):
         with pytest.raises(replaydb.NotFound):
             buffer[gone]
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_integers_read_the_stock_buffers_rows_whatever_holds_them(db, form):
+    db.buffer("earlier").extend({"x": range(7)})
+    ours, theirs = ReplayBuffer(db, prioritized=True, eps=0), stock()
+    indices = [buffer.extend(numbered(9)) for buffer in (ours, theirs)]
+    for places in ([5, 6], [-1, 0, 0]):
+        assert_same(ours[form(places)], theirs[form(places)])
+        assert_same(ours[form(indices[0][places].tolist())], theirs[indices[1][places]])
+    assert_same(ours[torch.tensor([[1, 2], [3, 4]])], theirs[torch.tensor([[1, 2], [3, 4]])])
+    ours.update_priority(form(list(range(9))), (torch.arange(9) == 4).float())
+    assert set(ours.sample(20)["x"].tolist()) == {4}
+    assert ours.storage.contains(torch.tensor([0, 9, indices[0][8]])).tolist() == [True, False, True]
+
+
+def test_a_smaller_capacity_deletes_nothing_unless_asked(db):
+    ReplayBuffer(db).extend(numbered(9))
+    with pytest.raises(replaydb.InvalidInput, match="shrink=True"):
+        ReplayBuffer(db, capacity=2)
+    assert len(ReplayBuffer(db)) == 9
+    assert ReplayBuffer(db, capacity=2, shrink=True)["x"].tolist() == [7, 8]
+
+
+def test_dimension_names_are_the_stock_buffers(db):
+    agents = TensorDict({"reward": torch.ones(4, 6, 2)}, [4, 6, 2], names=["env", "time", "agent"])
+    data = TensorDict({"agents": agents}, [4, 6], names=["env", "time"])
+
+    def names(buffer):
+        buffer.extend(data.clone())
+        return [(each.names, each["agents"].names) for each in (buffer.sample(3), buffer[:2], buffer[1])]
+
+    assert names(ReplayBuffer(db)) == names(stock())
+    assert ReplayBuffer(db).sample(3)["agents"].names == [None, "time", "agent"]
+    (steps := ReplayBuffer(db, "steps", ndim=2)).extend(data)
+    assert steps.sample(3)["agents"].names == [None, "agent"]
+
+
+def test_non_tensor_data_comes_back_as_from_the_stock_buffer(db):
+    calls = [["a", "b"], [None, "c"], [1, 2.5], [{"k": (1, 2), 3: None}, [1, [2]]], [np.float32(1), b"\xff"]]
+
+    def kept(buffer):
+        for values in calls:
+            entry = NonTensorStack(*(NonTensorData(value) for value in values))
+            buffer.extend(numbered(2).set("y", entry).set(("in", "all"), NonTensorData({"same": 1}, batch_size=[2])))
+        return repr([(row["y"], row["in", "all"]) for row in buffer[torch.arange(10)]])
+
+    assert kept(ReplayBuffer(db)) == kept(stock())
+    group = TensorDict({"answer": NonTensorStack("a", "b", "c"), "task": NonTensorData("t", batch_size=[3])}, [3])
+    (groups := ReplayBuffer(db, "groups")).extend(group.unsqueeze(0))
+    sample = groups.sample(2)
+    assert (sample.shape, sample["answer"], sample[1, 2]["task"]) == ((2, 3), [["a", "b", "c"]] * 2, "t")
+
+
+def test_a_tensorclass_stays_one(db):
+    chats = History.from_chats(
+        [[{"role": "user", "content": text}, {"role": "assistant", "content": "!"}] for text in "ab"]
+    )
+    found = []
+    for buffer in (ReplayBuffer(db), stock()):
+        buffer.extend(numbered(2).set("history", chats.clone()))
+        history = buffer[[1, 0]]["history"]
+        found.append((type(history), history.batch_size, history.role, history.content))
+    assert found[0] == found[1]
+
+
+def test_an_entry_that_some_rows_lack_is_never_read_as_zero(db):
+    buffer = ReplayBuffer(db)
+    buffer.extend(numbered(1))
+    buffer.extend(numbered(1).update({"reward": torch.ones(1), "half": torch.ones(1).bfloat16()}))
+    assert buffer["reward"].isnan().tolist() == buffer["half"].isnan().tolist() == [True, False]
+    buffer.extend(numbered(1).set("done", torch.ones(1, dtype=bool)))
+    with pytest.raises(replaydb.InvalidInput, match="lack the entry 'done'"):
+        buffer[:]
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda data: data[data["x"] % 2 == 0], lambda data: data.reshape(-1, 4), lambda data: data[3]]
+)
+@pytest.mark.parametrize("slice_len", [None, 4])
+def test_indices_and_weights_follow_the_rows_that_a_transform_leaves(db, transform, slice_len):
+    buffer = ReplayBuffer(db, transform=transform, slice_len=slice_len, prioritized=True, alpha=1.0, beta=1.0)
+    index = buffer.extend(numbered(9).set("td_error", torch.arange(1.0, 10)))
+    sample = buffer.sample(80)
+    assert len(sample.shape) != 1 or len(sample) < 80
+    assert torch.equal(sample["index"], index[sample["x"]]) and "_place" not in sample
+    if slice_len is None:
+        torch.testing.assert_close(sample["priority_weight"], 1 / (1 + sample["x"]))
 
 
 def test_seeds_repeat_draws(db):
@@ -200,26 +289,6 @@ def test_empty_resets_the_write_count_or_keeps_it(db):
     assert (len(buffer), ReplayBuffer(db).write_count) == (0, 0)
     db.drop("replay")
     assert ReplayBuffer(db).write_count == 0
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_checkpoints_point_to_the_store_and_say_when_it_has_moved_on(db, tmp_path):
-    buffer = ReplayBuffer(db, batch_size=2, prefetch=2)
-    buffer.extend(numbered(3))
-    assert buffer.sample().shape == (2,)
-    state, copy = buffer.state_dict(), pickle.loads(pickle.dumps(buffer))
-    buffer.dumps(tmp_path / "saved")
-    buffer.load_state_dict(state)
-    buffer.loads(tmp_path / "saved")
-    copy.extend(numbered(2))
-    copy.close()
-    for load in (lambda: buffer.load_state_dict(state), lambda: buffer.loads(tmp_path / "saved")):
-        with pytest.warns(UserWarning, match="had 3 rows.* holds: 5"):
-            load()
-    with pytest.raises(replaydb.InvalidInput, match="stock buffer's state"):
-        buffer.load_state_dict(stock(batch_size=2, prefetch=2).state_dict())
-    assert buffer.stats()["size"] == 5
-    buffer.close()
 
 
 def test_a_sample_can_wait_for_another_writer(db):
@@ -244,7 +313,7 @@ def test_mistakes_are_named_and_lose_nothing(db):
         (lambda: buffer.extend(numbered(1)[0]), "Use add"),
         (lambda: buffer.extend(numbered(2).set("x", torch.ones(2, 3))), "'x'"),
         (lambda: buffer.extend(numbered(2).set("_link", torch.ones(2))), "Rename"),
-        (lambda: buffer.extend(numbered(2).set("y", NonTensorStack({}, {}))), "one text a row"),
+        (lambda: buffer.extend(numbered(2).set("y", NonTensorStack(len, len))), "'y' cannot be stored"),
         (lambda: buffer.update_priority(index, torch.ones(3)), "2 indices"),
         (lambda: buffer.update_priority(index, torch.tensor([1, torch.nan])), "(?i)priorit"),
         (lambda: buffer.set_("x", torch.zeros(2)), "not slots"),

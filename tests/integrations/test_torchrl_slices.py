@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
-from torchrl.envs import GymEnv, InitTracker, SerialEnv
+from torchrl.envs import GymEnv, InitTracker, MultiStepTransform, SerialEnv, StepCounter
 
 import replaydb
 from frequencies import follows
@@ -117,6 +117,59 @@ def test_slices_are_marked_as_the_slice_sampler_marks_them(db):
         rows = torch.cat([sample[key].reshape(3000, 4) for key in keys], dim=1)
         found.append((rows.unique(dim=0).tolist(), [sample[key].shape for key in keys]))
     assert found[0] == found[1] and data["next", "terminated"].any()
+
+
+def both(db, transform=lambda: None, **options):
+    sampler = SliceSampler(**options)
+    theirs = TensorDictReplayBuffer(storage=LazyTensorStorage(99), sampler=sampler, transform=transform())
+    return ReplayBuffer(db, transform=transform(), **options), theirs
+
+
+def slices_of(buffer, key, size):
+    sample = buffer.sample(size)
+    ends = sample["next", "truncated"].ravel().nonzero().ravel() + 1
+    return {tuple(part.tolist()) for part in sample[key].ravel().tensor_split(ends[:-1])}
+
+
+@pytest.mark.parametrize("rewriter", ["transform", "policy", "every key", "collector"])
+def test_slices_run_on_over_calls_whoever_has_rewritten_a_key(db, rewriter):
+    env = GymEnv("Pendulum-v1").append_transform(StepCounter())
+    env.add_truncated_keys()
+    batches = [data.clone() for data in Collector(env, frames_per_batch=4, total_frames=16)]
+    for number, data in enumerate(batches):
+        data["x"] = 4 * number + torch.arange(4)
+        if rewriter in ("policy", "every key"):
+            data["observation"] = data["observation"] * 2
+        if rewriter == "every key":
+            data["next", "step_count"] = data["next", "step_count"] + 1
+        if rewriter == "collector":  # as with set_truncated=True
+            data["next", "done"][-1] = True
+    found = []
+    for buffer in both(db, lambda: MultiStepTransform(3, 0.9) if rewriter == "transform" else None, slice_len=5):
+        for data in batches:
+            buffer.extend(data.clone())
+        found.append(slices_of(buffer, "x", 2000))
+    assert found[0] == found[1] and len(found[0]) == (9 if rewriter == "transform" else 12)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lengths", [(2, 6, 1, 3), (2, 1)])
+def test_without_strict_length_a_short_trajectory_is_a_slice(db, lengths):
+    data = torch.cat([steps(episode, 0, length) for episode, length in enumerate(lengths)])
+    data["is_init"] = torch.zeros(len(data), 1, dtype=bool)
+    ours, theirs = both(db, slice_len=4, strict_length=False)
+    for part in data.split(2):
+        ours.extend(part.clone()), theirs.extend(part.clone())
+    assert slices_of(ours, "x", 2000) == slices_of(theirs, "x", 2000) and ours.can_sample(4)
+    sample = ours.sample(40)
+    assert torch.equal(sample["is_init"], sample["next", "truncated"].roll(1)) and sample["is_init"].sum() == 10
+
+
+def test_what_eviction_leaves_of_a_trajectory_is_short_and_other_rows_are_no_slice(db):
+    buffer = ReplayBuffer(db, slice_len=4, strict_length=False, capacity=4)
+    buffer.extend(steps(0, 0, 9))
+    db["replay"].extend({"x": [50, 51]})
+    assert slices_of(buffer, "x", 40) == {(7, 8)}
 
 
 def test_a_slice_has_the_priority_of_its_last_step(db):

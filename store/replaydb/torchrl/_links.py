@@ -7,7 +7,8 @@ ids are therefore consecutive. Each row has four numbers, which are named below.
 import os
 import secrets
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ BEFORE = 3  # the id of the run's row before the stretch or, if negative, that i
 _COLLECTOR_IDS = ("collector", "traj_ids")
 _ENDS = ("done", "terminated", "truncated")
 _MOST_OPEN = 2**16
+_MOST_COMPARED = 16  # pairs of steps in a call
+
+_Pairs = dict[tuple[str, ...], tuple[Array, Array]]  # each entry as it is before a step and after it
 
 
 def id_before_stretch(ids: Array, links: Array) -> Array:
@@ -40,7 +44,7 @@ class _Tail:
     run: int
     step: int
     row: int  # its id or, until the call's rows have ids, its place among them
-    leads_to: int | None = None  # a hash of its next observation
+    leads_to: dict[tuple[str, ...], int] = field(default_factory=dict)  # a hash of each entry under "next"
 
 
 class Linker:
@@ -53,6 +57,9 @@ class Linker:
         self._traj_key = traj_key
         self._tails: OrderedDict[Any, _Tail] = OrderedDict()
         self._process = os.getpid()
+        # The entries that have changed, and those whose "next" has not been what the following step holds.
+        self._varying: set[tuple[str, ...]] = set()
+        self._rewritten: set[tuple[str, ...]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Linker, (self._traj_key,)
@@ -66,9 +73,10 @@ class Linker:
             self._tails, self._process = OrderedDict(), os.getpid()
         count, (key, trajectories) = len(data), self._trajectories(data, streams)
         ended = _ends(columns, count)
-        starts = [0, *(np.flatnonzero(ended[:-1] | (trajectories[1:] != trajectories[:-1])) + 1).tolist()]
-        # A new collector counts its trajectories from 0 again, so its ids alone do not prove that a run goes on.
-        checked = key == _COLLECTOR_IDS
+        cut = trajectories[1:] != trajectories[:-1]
+        starts = [0, *(np.flatnonzero(cut if key else cut | ended[:-1]) + 1).tolist()]
+        pairs = dict(_pairs(columns, columns.get("next"))) if key == _COLLECTOR_IDS else {}
+        self._learn(pairs, np.flatnonzero(~cut & ~ended[:-1])[:_MOST_COMPARED])
         links = np.empty((count, 4), np.int64)
         tails: dict[Any, _Tail] = {}
         for start, stop in zip(starts, [*starts[1:], count], strict=True):
@@ -77,14 +85,29 @@ class Linker:
                 before = tail.row - start
             elif (tail := self._tails.pop(trajectory, None)) is not None:
                 before = tail.row
-            if tail is None or (checked and tail.leads_to != _observation(columns, start)):
+            if tail is None or self._starts_anew(tail, pairs, start):
                 tail, before = _Tail(secrets.randbits(62), -1, 0), 0
             links[start:stop] = tail.run, tail.step + 1, 0, before
             links[start:stop, STEP : OFFSET + 1] += np.arange(stop - start)[:, None]
-            if not ended[stop - 1]:
-                leads_to = _observation(columns, stop - 1, after=True) if checked else None
+            # A collector may mark the end of each batch as done, and go on with the same id.
+            if not ended[stop - 1] or (key and stop % (count // streams) == 0):
+                leads_to = {path: hash(after[stop - 1].tobytes()) for path, (_, after) in pairs.items()}
                 tails[trajectory] = _Tail(tail.run, tail.step + stop - start, stop - 1, leads_to)
         return links, tails
+
+    def _learn(self, pairs: _Pairs, rows: Array) -> None:
+        """From rows that are followed by their own next step."""
+        for path, (now, after) in pairs.items():
+            if path not in self._rewritten:
+                if (following := after[rows].tobytes()) != now[rows + 1].tobytes():
+                    self._rewritten.add(path)
+                elif path not in self._varying and following != now[rows].tobytes():
+                    self._varying.add(path)
+
+    def _starts_anew(self, tail: _Tail, pairs: _Pairs, row: int) -> bool:
+        """A new collector counts from 0 again. It shows when all that has led from step to step stops doing so."""
+        telling = (self._varying - self._rewritten) & pairs.keys() & tail.leads_to.keys()
+        return bool(telling) and all(hash(pairs[path][0][row].tobytes()) != tail.leads_to[path] for path in telling)
 
     def remember(self, tails: dict[Any, _Tail], ids: Array) -> None:
         for trajectory, tail in tails.items():
@@ -104,6 +127,30 @@ class Linker:
         return None, np.arange(streams).repeat(len(data) // streams)
 
 
+class Relinker:
+    """Gives saved rows links that hold under their new ids. Their runs and steps stay."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, int] = {}  # the id of each run's latest row
+
+    def relink(self, column: Array) -> dict[int, int]:
+        """It changes the column, and returns the place of each run's last row, to `remember` once they have ids."""
+        links, linked = np.ma.getdata(column), ~np.ma.getmaskarray(column)[:, 0]
+        follows = linked[:-1] & linked[1:] & (np.diff(links[:, RUN]) == 0) & (np.diff(links[:, STEP]) == 1)
+        starts = [0, *(np.flatnonzero(~follows) + 1).tolist()]
+        tails: dict[int, int] = {}
+        for start, stop in zip(starts, [*starts[1:], len(links)], strict=True):
+            if linked[start]:
+                run = links.item(start, RUN)
+                links[start:stop, OFFSET] = np.arange(stop - start)
+                links[start:stop, BEFORE] = tails[run] - start if run in tails else self._last.get(run, 0)
+                tails[run] = stop - 1
+        return tails
+
+    def remember(self, tails: dict[int, int], ids: Array) -> None:
+        self._last |= {run: ids.item(place) for run, place in tails.items()}
+
+
 def _ends(columns: dict[str, Any], count: int) -> Array:
     ended = np.zeros(count, bool)
     if isinstance(after := columns.get("next"), dict):
@@ -113,14 +160,9 @@ def _ends(columns: dict[str, Any], count: int) -> Array:
     return ended
 
 
-def _observation(columns: dict[str, Any], row: int, after: bool = False) -> int:
-    """A hash of the entries that a row has both for before its step and, under "next", for after it."""
-
-    def shared(root: Any, following: Any) -> list[Any]:
-        if isinstance(root, dict) and isinstance(following, dict):
-            keys = sorted(root.keys() & following.keys() - {"reward", *_ENDS})
-            return [part for key in keys for part in shared(root[key], following[key])]
-        column = following if after else root
-        return [column[row].tobytes()] if isinstance(column, np.ndarray) else []
-
-    return hash(tuple(shared(columns, columns.get("next", {}))))
+def _pairs(now: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], tuple[Array, Array]]]:
+    if isinstance(now, dict) and isinstance(after, dict):
+        for key in now.keys() & after.keys() - {"reward", *_ENDS}:
+            yield from _pairs(now[key], after[key], (*path, key))
+    elif isinstance(now, np.ndarray) and isinstance(after, np.ndarray):
+        yield path, (now, after)

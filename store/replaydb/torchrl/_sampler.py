@@ -1,7 +1,6 @@
-"""StoreSampler: TorchRL's sampler seam. The store draws, and an index is a row's id."""
+"""StoreSampler: TorchRL's sampler seam. The store draws, and an index names a row."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from replaydb._handles.batch import Batch
 from replaydb._handles.buffer import Buffer
 from replaydb._handles.store import Store
 from replaydb.torchrl._slices import Slicing, boundary_flags, draw_slices, has_slice
+from replaydb.torchrl._storage import ids_at, index_of
 from replaydb.torchrl._tensordicts import tensordict_of
 
 _PCG64: dict[str, Any] = {"bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0}
@@ -42,14 +42,15 @@ class StoreSampler(RandomSampler):  # type: ignore[misc]
     def draw(self, batch_size: int, device: torch.device) -> tuple[TensorDictBase, dict[Any, Any]]:
         """The rows themselves and TorchRL's `info` on them. Without slices, it takes one request."""
         if length := self._slicing.length(batch_size):
-            batch, slice_weights = draw_slices(self._store, self._rows, self._draw_rows, batch_size // length, length)
+            count, strict = batch_size // length, self._slicing.strict
+            batch, lengths, slice_weights = draw_slices(self._store, self._rows, self._draw_rows, count, length, strict)
         else:
             batch = self._draw_rows(batch_size, None)
         data = tensordict_of(batch, device)
-        info = boundary_flags(data, length) if length else {}
-        info["index"] = torch.from_numpy(batch.ids)
+        info = boundary_flags(data, lengths) if length else {}
+        info["index"] = index_of(batch.ids)
         if self.prioritized:
-            weights = slice_weights.repeat(length) if length else batch.weights
+            weights = slice_weights.repeat(lengths) if length else batch.weights
             info["priority_weight"] = torch.from_numpy(weights.astype(np.float32))
         return data, info
 
@@ -70,13 +71,15 @@ class StoreSampler(RandomSampler):  # type: ignore[misc]
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         """Whether a draw would return at once. With slices, it reads every row's link."""
         length = self._slicing.length(batch_size)
-        return self._rows.ready and (length is None or has_slice(self._store, self._rows, length))
+        return self._rows.ready and (
+            not length or has_slice(self._store, self._rows, length if self._slicing.strict else 1)
+        )
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """The largest priority given for a row holds, and evicted rows are skipped."""
         if not self.prioritized:
-            warnings.warn("This buffer stores priorities, but draws by them only with prioritized=True.", stacklevel=3)
-        ids = torch.as_tensor(index).numpy(force=True).reshape(-1)
+            raise InvalidInput("This buffer draws uniformly, so priorities would do nothing. Pass prioritized=True.")
+        ids = ids_at(self._rows, index).reshape(-1)
         values = torch.as_tensor(priority, dtype=torch.float64).numpy(force=True)
         if not len(ids):
             return

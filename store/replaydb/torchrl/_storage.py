@@ -1,7 +1,6 @@
-"""The storage and the writer that TorchRL's base class calls. They hold no rows, and give ids as indices."""
+"""The storage and the writer that TorchRL's base class calls. They hold no rows, and give indices that name a row."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,12 @@ from replaydb._core.arrays import Array
 from replaydb._errors import InvalidInput, InvalidType, NotFound
 from replaydb._handles.buffer import Buffer
 from replaydb._handles.state import State
+from replaydb.torchrl import _saves
 from replaydb.torchrl._links import Linker
 from replaydb.torchrl._tensordicts import LINK, columns_of, tensordict_of
 
 _ROWS_PER_READ = 256
+_FIRST_INDEX = 10**18  # a row's "index" is its id plus this, so that it is never taken for a place
 _SCOPE = "torchrl-uncounted"  # of the state: by how much `empty` has put each write count below rows plus evictions
 
 
@@ -31,9 +32,33 @@ def refuse_change(*_arguments: Any, **_options: Any) -> Any:
     )
 
 
-class Rows(Storage):  # type: ignore[misc]
-    """A tensor or an array of integers holds ids. Any other index gives places, in order of arrival."""
+def index_of(ids: Array) -> torch.Tensor:
+    return torch.from_numpy(ids + _FIRST_INDEX)
 
+
+def ids_at(rows: Buffer, index: Any) -> Array:
+    """The ids of the rows that have these indices, or that are at these places in order of arrival."""
+    if isinstance(index, slice) or index is ...:
+        return rows.ids()[index]
+    given = np.asarray(index.numpy(force=True) if isinstance(index, torch.Tensor) else index)
+    if not given.size and given.dtype != bool:
+        return given.astype(np.int64)
+    if given.dtype.kind not in "biu":
+        raise InvalidType(f"Rows are chosen by integers, a mask or a slice; got {arguments.brief(index)}.")
+    if given.size and given.min().item() >= _FIRST_INDEX:
+        return np.asarray(given.astype(np.int64) - _FIRST_INDEX)
+    ids = rows.ids()
+    try:
+        return np.asarray(ids[given])
+    except IndexError:
+        raise _NoPlace(f"The buffer has {len(ids):,} rows, so none is at {arguments.brief(index)}.") from None
+
+
+class _NoPlace(NotFound, IndexError):
+    """It is an IndexError too, as the stock buffer's is."""
+
+
+class Rows(Storage):  # type: ignore[misc]
     def __init__(self, rows: Buffer, device: torch.device) -> None:
         super().__init__(rows.stats().capacity or 2**62)
         self._rows, self._device = rows, device
@@ -42,20 +67,11 @@ class Rows(Storage):  # type: ignore[misc]
         return len(self._rows)
 
     def get(self, index: Any) -> TensorDictBase:
-        if isinstance(index, torch.Tensor):
-            index = index.numpy(force=True)
-        ids = index if isinstance(index, np.ndarray) and index.dtype != bool else self._ids_at(index)
+        ids = ids_at(self._rows, index)
         data = tensordict_of(self._rows.get(ids.reshape(-1)), self._device)
-        return data if ids.ndim == 1 else data.reshape(ids.shape + data.shape[1:])
-
-    def _ids_at(self, places: Any) -> Array:
-        ids = self._rows.ids()
-        try:
-            return np.asarray(ids[places])
-        except IndexError:
-            raise NotFound(
-                f"The buffer has {len(ids):,} rows, so none is at {arguments.brief(places)}. Give ids as a tensor."
-            ) from None
+        if ids.ndim > 1:
+            data = data.unflatten(0, ids.shape)
+        return data if ids.ndim else data[0]
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         ids = self._rows.ids()
@@ -65,7 +81,8 @@ class Rows(Storage):  # type: ignore[misc]
             )
 
     def contains(self, item: Any) -> Any:
-        return torch.as_tensor(np.isin(torch.as_tensor(item).numpy(force=True), self._rows.ids()))
+        given, ids = torch.as_tensor(item), self._rows.ids()
+        return torch.isin(given.long(), index_of(ids)) | ((given >= 0) & (given < len(ids)))
 
     set = refuse_change
 
@@ -73,27 +90,16 @@ class Rows(Storage):  # type: ignore[misc]
         self._rows.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """It commits, and says where the rows are."""
-        self._rows.flush()
-        stats = self._rows.stats()
-        return {"place": repr(self._rows), "rows": stats.rows, "evicted": stats.evicted}
+        return _saves.state_of(self._rows)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "place" not in state_dict:
-            raise InvalidInput("That is a stock buffer's state. Load it into one, and call buffer.extend(stock[:]).")
-        if state_dict != (now := self.state_dict()):
-            warnings.warn(
-                f"The saved state only points to {state_dict['place']}, which had {state_dict['rows']:,} rows after "
-                f"{state_dict['evicted']:,} evictions. This buffer keeps what {now['place']} holds: {now['rows']:,} "
-                f"after {now['evicted']:,}. To save the rows themselves, use buffer.store.backup(path).",
-                stacklevel=4,
-            )
+        _saves.load_state(self._rows, state_dict)
 
     def dumps(self, path: Path) -> None:
-        path.write_text(json.dumps(self.state_dict()))
+        _saves.dump(self._rows, path)
 
     def loads(self, path: Path) -> None:
-        self.load_state_dict({} if path.is_dir() else json.loads(path.read_text()))
+        _saves.load_file(self._rows, path)
 
     def __repr__(self) -> str:
         return repr(self._rows)
@@ -104,10 +110,14 @@ class Appender(Writer):  # type: ignore[misc]
         """The first `ndim` batch dimensions of what it is given count rows. With None, all do."""
         super().__init__()
         self._rows, self._ndim, self._timeout = rows, ndim, timeout
-        self._linker, self._uncounted = Linker(traj_key), State(rows._connection, _SCOPE)
+        self._linker = Linker(traj_key)
         self.sends_at_once = False
         if not rows.fields:  # it is new, so this would be left from a dropped buffer of the same name
             self._uncounted.pop(rows.name, None)
+
+    @property
+    def _uncounted(self) -> State:
+        return State(self._rows._connection, _SCOPE)
 
     @property
     def _write_count(self) -> int:
@@ -136,7 +146,7 @@ class Appender(Writer):  # type: ignore[misc]
         self._linker.remember(tails, ids)
         if self.sends_at_once:
             self._rows._connection.push()
-        return torch.tensor(ids).reshape(shape)
+        return index_of(ids).reshape(shape)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self._linker.forget()
@@ -144,16 +154,18 @@ class Appender(Writer):  # type: ignore[misc]
         kept = 0 if empty_write_count else self._write_count
         self._uncounted[self._rows.name] = stats.evicted - kept
 
-    # All that must outlast the process is in the store.
-
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"write_count": self._write_count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+        """A save without the count leaves the store's."""
+        if "write_count" in state_dict:
+            self._linker.forget()
+            stats = self._rows.stats()
+            self._uncounted[self._rows.name] = stats.rows + stats.evicted - state_dict["write_count"]
 
     def dumps(self, path: Path) -> None:
-        pass
+        path.write_text(json.dumps(self.state_dict()))
 
     def loads(self, path: Path) -> None:
-        pass
+        self.load_state_dict(json.loads(path.read_text()) if path.exists() else {})
