@@ -43,11 +43,23 @@ CHOICES = HASHABLE | {"dict": [{0: 1, 1: 5}, {0: 1, 1: 10}, {(1, 2): [3]}], "lis
 WRITABLE = {name: CHOICES[name] for name in ("odd", "text enum", "int enum", "tuple", "named", "list")}
 WRITABLE |= {"dict": CHOICES["dict"][:2], "numpy": list(np.linspace(0, 1, 3))}
 ATTRS = [
-    *CHOICES.values(), math.nan, -0.0, {"$tuple": [1]}, {"tuple": [1]}, {1: "a", "1": "b", None: 0}, {3},
-    np.arange(6, dtype=np.uint8).reshape(2, 3), np.zeros((0, 2), "float16"), np.array(math.nan), np.array([None, (1,)], object),
-    collections.OrderedDict(b=1, a=2), collections.Counter("aab"), collections.defaultdict(list, a=[1]),
-    datetime.datetime(2024, 1, 2, 3, tzinfo=datetime.UTC), datetime.timedelta(-1, 2, 3),
-]  # fmt: skip
+    *CHOICES.values(),
+    math.nan,
+    -0.0,
+    {"$tuple": [1]},
+    {"tuple": [1]},
+    {1: "a", "1": "b", None: 0},
+    {3},
+    np.arange(6, dtype=np.uint8).reshape(2, 3),
+    np.zeros((0, 2), "float16"),
+    np.array(math.nan),
+    np.array([None, (1,)], object),
+    collections.OrderedDict(b=1, a=2),
+    collections.Counter("aab"),
+    collections.defaultdict(list, a=[1]),
+    datetime.datetime(2024, 1, 2, 3, tzinfo=datetime.UTC),
+    datetime.timedelta(-1, 2, 3),
+]
 GRID = {
     "x": [0.0, 1.0],
     "n": [np.int64(1)],
@@ -65,24 +77,45 @@ def constraints(trial):
 SAMPLERS = {
     "RandomSampler": (lambda seed: samplers.RandomSampler(seed), CHOICES, 1),
     "TPESampler": (lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=3), WRITABLE, 1),
-    "TPESampler alone": (lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=3, multivariate=False), CHOICES, 2),
+    "TPESampler alone": (
+        lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=3, multivariate=False),
+        CHOICES,
+        2,
+    ),
     "TPESampler in groups": (
-        lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=3, multivariate=True, group=True, constant_liar=False), CHOICES, 1,
+        lambda seed: samplers.TPESampler(
+            seed=seed, n_startup_trials=3, multivariate=True, group=True, constant_liar=False
+        ),
+        CHOICES,
+        1,
     ),
     "CmaEsSampler": (lambda seed: samplers.CmaEsSampler(seed=seed, popsize=4), CHOICES, 1),
     "QMCSampler": (lambda seed: samplers.QMCSampler(seed=seed, scramble=True), CHOICES, 1),
     "GPSampler": (lambda seed: samplers.GPSampler(seed=seed, n_startup_trials=13), {"enum": list(Act)}, 1),
     "NSGAIISampler": (
-        lambda seed: samplers.NSGAIISampler(seed=seed, population_size=3, constraints_func=constraints), CHOICES, 2,
+        lambda seed: samplers.NSGAIISampler(seed=seed, population_size=3, constraints_func=constraints),
+        CHOICES,
+        2,
     ),
     "NSGAIIISampler": (lambda seed: samplers.NSGAIIISampler(seed=seed, population_size=3), CHOICES, 2),
-    "GridSampler": (lambda seed: samplers.GridSampler(GRID, seed=0), {name: CHOICES[name] for name in list(GRID)[2:]}, 1),
-    "BruteForceSampler": (lambda seed: samplers.BruteForceSampler(seed), {"tuple": HASHABLE["tuple"], "enum": list(Layer)}, 1),
-    "PartialFixedSampler": (
-        lambda seed: samplers.PartialFixedSampler({"enum": Layer.CONV}, samplers.TPESampler(seed=seed, n_startup_trials=3)),
-        CHOICES, 1,
+    "GridSampler": (
+        lambda seed: samplers.GridSampler(GRID, seed=0),
+        {name: CHOICES[name] for name in list(GRID)[2:]},
+        1,
     ),
-}  # fmt: skip
+    "BruteForceSampler": (
+        lambda seed: samplers.BruteForceSampler(seed),
+        {"tuple": HASHABLE["tuple"], "enum": list(Layer)},
+        1,
+    ),
+    "PartialFixedSampler": (
+        lambda seed: samplers.PartialFixedSampler(
+            {"enum": Layer.CONV}, samplers.TPESampler(seed=seed, n_startup_trials=3)
+        ),
+        CHOICES,
+        1,
+    ),
+}
 
 
 def test_no_built_in_sampler_is_left_out():
@@ -102,8 +135,12 @@ def go_on(storage, name, seed, trials=5):
         return [x + n + len(seen[-1]) / 100, -x][:objectives]
 
     study = optuna.create_study(
-        storage=storage, study_name=name, sampler=sampler(seed), directions=["minimize"] * objectives, load_if_exists=True
-    )  # fmt: skip
+        storage=storage,
+        study_name=name,
+        sampler=sampler(seed),
+        directions=["minimize"] * objectives,
+        load_if_exists=True,
+    )
     study.optimize(objective, n_trials=trials)
     return seen, study
 

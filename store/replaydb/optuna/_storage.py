@@ -280,8 +280,8 @@ def _check_unchanged(name: str, chosen: Any, sampled: Any) -> None:
         return
     if type(sampled) is not type(chosen) or repr(sampled) != repr(chosen):
         raise InvalidType(
-            f"Parameter {name!r} would be {sampled!r}, as this study's earlier trials have it, and not your {chosen!r}. "
-            "Suggest among the values that they have and convert the result, or start a new study."
+            f"Parameter {name!r} would be {sampled!r}, as this study's earlier trials have it, and not your "
+            f"{chosen!r}. Suggest among the values that they have and convert the result, or start a new study."
         )
 
 
