@@ -27,6 +27,7 @@ from replaydb._files.minari.writer import is_our_wrapper
 from replaydb._handles.transfer import provenance
 from replaydb._handles.transfer.export_minari import MinariExport
 from replaydb._handles.transfer.import_episodes import EpisodeImport
+from replaydb._handles.transfer.importing import Options
 from replaydb._handles.transfer.routes import dataset_name
 
 __all__ = ["export_dataset", "import_dataset", "spaces"]
@@ -36,7 +37,8 @@ _TEXTS = ("algorithm_name", "code_permalink", "description")
 
 def import_dataset(
     db: Store, dataset: str | os.PathLike[str] | MinariDataset, into: str, *, budget: Size | Omitted | None = ...,
-    capacity: int | Omitted | None = ..., again: bool = False, progress: Progress | None = None,
+    capacity: int | Omitted | None = ..., shrink: bool = False, again: bool = False,
+    progress: Progress | None = None,
 ) -> Imported:  # fmt: skip
     """Load a local dataset into the episode set `into` of the store `db`, all of it or nothing.
 
@@ -46,7 +48,7 @@ def import_dataset(
 
     Args:
         dataset: An id, a folder, or a MinariDataset, which may be filtered.
-        budget, capacity, again, progress: As in `Store.import_file`.
+        budget, capacity, shrink, again, progress: As in `Store.import_file`.
 
     Raises:
         FileMissing: If there is no such dataset on this machine.
@@ -54,12 +56,14 @@ def import_dataset(
     """
     if not isinstance(dataset, MinariDataset):
         return db.import_file(
-            dataset, into, format="minari", budget=budget, capacity=capacity, again=again, progress=progress
-        )
+            dataset, into, format="minari", budget=budget, capacity=capacity, shrink=shrink, again=again,
+            progress=progress,
+        )  # fmt: skip
     name = arguments.label("A collection's name", into)
     changes = settings.checked({"budget": budget, "capacity": capacity})
     with MinariSource(dataset) as source:
-        return EpisodeImport(db._connection, source, name, None, None, changes).run(bool(again), progress)
+        options = Options(shrink=arguments.flag("shrink", shrink))
+        return EpisodeImport(db._connection, source, name, None, None, changes, options).run(bool(again), progress)
 
 
 def export_dataset(

@@ -108,3 +108,23 @@ def test_an_old_buffer_that_only_points_to_its_set_still_loads_once_the_run_has_
         model.load_replay_buffer("wide")
     assert model.replay_buffer.size() == STEPS + 5
     model.replay_buffer.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_merge_keeps_the_units_of_old_and_new_episodes(tmp_path, monkeypatch, converted):
+    sb3_saves.unpack_to(tmp_path, sb3_actions.archive_of("0.1"))
+    monkeypatch.chdir(tmp_path)
+    env = sb3_actions.pendulum(0, 0.4)  # whose actions could be scaled ones
+    with replaydb.open("new.duckdb") as db:
+        obs, actions, rewards = np.zeros((2, 3), "f4"), np.float32([[0.3]]), np.float32([1])
+        db.episodes("narrow", capacity=50).add_episode(obs, actions, rewards, stream="env-0")
+    if converted:
+        (buffer := SAC.load("narrow", env).replay_buffer).size()
+        buffer.close()
+    replaydb.merge("all.duckdb", ["new.duckdb", "run.duckdb"][:: 1 if converted else -1])
+    buffer = SAC.load("narrow", env, replay_buffer_kwargs={"path": "all.duckdb", "name": "narrow"}).replay_buffer
+    with np.load("actions.npz") as old:
+        expected = np.sort([*old["narrow"].ravel(), 0.5])
+    np.testing.assert_allclose(np.sort(buffer._get_samples(np.arange(STEPS + 1)).actions.ravel()), expected, atol=1e-6)
+    buffer.close()

@@ -221,6 +221,17 @@ def test_an_environment_whose_own_arguments_name_the_store_is_refused(db):
         export_dataset(db, "e", "e-v0", env=env)
 
 
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_import_lowers_a_limit_below_what_is_held_only_with_shrink(db, by_id):
+    dataset = create([(4, {})])
+    import_dataset(db, source := dataset.id if by_id else dataset, "e")
+    with pytest.raises(replaydb.InvalidInput, match="shrink"):
+        import_dataset(db, source, "e", capacity=2, again=True)
+    assert len(db["e"]) == 4
+    import_dataset(db, source, "e", capacity=2, again=True, shrink=True)
+    assert len(db["e"]) == 2
+
+
 def test_a_flag_in_mid_episode_ends_an_episode(db):
     done = import_dataset(db, create([(4, {"terminations": np.array([0, 1, 0, 1], bool)})]), "e")
     assert ends_of(db, "e") == [(2, "terminated")] * 2 and "mid-episode" in done.notes[0]
