@@ -43,7 +43,7 @@ def test_export_writes_the_history(cli, db, store, name, search, tmp_path):
 def test_invalidate_withdraws_by_condition_or_action(cli, store, name, search):
     ran = cli("invalidate", store, name, "--where", "params.depth > ?::INT", "-p", 6, "--requeue", "--json")
     assert ran.json() == {"name": name, "withdrawn": 3, "requeued": 3}
-    assert "Withdrew 1 result " in cli("invalidate", store, name, "--action", '{"depth": 6, "share": 1}').out
+    assert "Withdrew 1 result " in cli("invalidate", store, name, "--action", '{"depth": 6, "share": 1.0}').out
     for options in ([], ["--action", "text"], ["--where", "nothing"], ["--action", "1", "--where", "true"]):
         ran = cli("invalidate", store, name, *options)
         assert ran.code == 1 and ran.err.startswith("Error")

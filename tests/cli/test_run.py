@@ -53,7 +53,7 @@ def lines(path):
 
 def test_candidates_reach_the_command_as_written_and_once(cli, db, name, arguments, tmp_path):
     distinct = ['"007"', "7", '"7"', '{"b": 1.0, "a": "é $(touch x)"}', "[1, 11]", "null", "18446744073709551617"]
-    command = arguments([*distinct, "", "7.0", '{"a": "é $(touch x)", "b": 1}'], "tee -a seen | wc -c", "--json")
+    command = arguments([*distinct, "", " 7", '{"a": "é $(touch x)", "b": 1.00}'], "tee -a seen | wc -c", "--json")
     assert cli(*command).json()["best"]["action"] == {"a": "é $(touch x)", "b": 1}
     assert cli(*command).json()["evaluated_now"] == 0
     assert lines(tmp_path / "seen") == distinct
@@ -79,7 +79,7 @@ def test_fields_that_do_not_fit_never_cost_the_score(cli, db, name, arguments):
     ran = cli(*arguments(answers, "cat"))
     assert ran.code == 0 and ran.err.count("Note") == 1
     assert db.sql(f"SELECT score, n, output FROM {name} ORDER BY score").to_pydict() == {
-        "score": [1, 2, 3], "n": [1, 2, None], "output": [None, *answers[1:]],
+        "score": [1, 2, 3], "n": [1, 2, None], "output": [None, None, answers[2]],
     }  # fmt: skip
 
 
@@ -91,7 +91,7 @@ def test_failures_are_retried_logged_and_can_be_taken_up_again(cli, db, name, ar
         ("1", "exit code 3\noops 1"), ("1", None), *[("2", "exit code 3\noops 2")] * 2,
     ]  # fmt: skip
     assert cli(*arguments([1, 2], "cat", "--retries", 1)).code == 1
-    assert cli(*arguments([1, 2], "cat", "--retries", 2)).code == 0
+    assert cli(*arguments([1, 2], "cat", "--retries", 2, "--same-scores")).code == 0
     assert db[name].top_k(2)["score"].tolist() == [5, 2]
 
 

@@ -88,7 +88,7 @@ def test_a_search_is_drawn_from_its_ledger_and_not_from_survivors(db):
     assert (bar_total(distribution, "band"), bar_total(distribution, "main")) == (20, 5)
     assert "1 failed" in words(distribution)
     assert "best so far, 0.5" in words(panel(page, "Best so far"))
-    assert column(panel(page, "Top"), 1) == ["0.5", "1.5", "1.5", "2.5", "2.5"]
+    assert column(panel(page, "Top 10"), 1)[:6] == ["0.5", "1.5", "1.5", "2.5", "2.5", "3.5"]
     assert column(panel(page, "Top"), 2)[:2] == ['{"x":7}', '{"x":6}']
     assert "15 rows" in words(panel(page, "Evictions"))
     assert "1 worker, stronger where more ended: 20 done, 1 failed" in words(panel(page, "Worker activity"))
@@ -198,7 +198,7 @@ def test_a_cancelled_query_costs_one_panel(db, monkeypatch):
 
     monkeypatch.setattr(db, "sql", sql)
     report = Report(db, "", ["tuning"])
-    assert len(report.problems) == 1 and "gave way" in report.html and "Top 5" in report.html
+    assert len(report.problems) == 1 and "gave way" in report.html and "Top 10" in report.html
 
 
 def test_the_command_reports_an_empty_store_and_never_overwrites_one(tmp_path):
