@@ -17,6 +17,8 @@ def follow(db, rule, goal):
     query = RULES[rule]
     if goal == "min":
         query = re.sub("score( DESC)?(?=, _seq| NULLS)", lambda found: "score" if found[1] else "score DESC", query)
+    if rule == "top_k" and isinstance(db["pool"], replaydb.Search):  # one client's ids go by an action's first result
+        query = query.replace("pool", "history.pool").replace("_seq", "_id")
     return db.sql(query)["_id"].to_pylist()
 
 
@@ -70,7 +72,7 @@ def test_top_k_and_victims_are_those_of_the_manuals_queries(path, kind, goal, ev
         assert follow(db, "top_k", goal) == pool.handle.top_k(5).ids.tolist()
         victims, held, count = follow(db, evict, goal), set(pool.handle.ids()), int(rng.integers(1, 6))
         if round_ % 2:
-            getattr(db, kind)("pool", capacity=CAPACITY - count)
+            getattr(db, kind)("pool", capacity=CAPACITY - count, shrink=True)
             getattr(db, kind)("pool", capacity=CAPACITY)
         else:  # these neither join the best rows nor go first themselves
             is_high = (goal == "max") == (evict == "worst")
