@@ -289,7 +289,7 @@ def test_memory_does_not_grow_with_one_endless_episode(db, store, name, hdf5):
     def peak(rows):
         flags = np.zeros(rows, bool)
         path = hdf5(observations=np.zeros((rows, 2000), "f4"), actions=flags, rewards=flags, terminals=flags)
-        code = "assert replaydb.open(sys.argv[1]).import_file(*sys.argv[2:], capacity=1000, ends='truncated').kept == 1000"
+        code = "assert replaydb.open(sys.argv[1]).import_file(*sys.argv[2:], capacity=99, ends='truncated').kept == 99"
         return peak_memory(code, store, path, f"{name}_{rows}")
 
     assert peak(24_000) - peak(9_000) < 15_000 * 8000 / 3

@@ -2,7 +2,6 @@
 
 import csv
 import math
-import shutil
 import sqlite3
 
 import duckdb
@@ -208,13 +207,16 @@ def test_a_killed_store_is_backed_up_merged_and_read_by_stock_duckdb(path, tmp_p
             ("COMPLETE", 0.5),
             ("FAIL", None),
         ]
-    (_, totals) = replaydb.merge(merged := tmp_path / "merged.duckdb", [backup, shutil.copy(backup, tmp_path / "b")])
+    with replaydb.optuna.Storage(tmp_path / "other.duckdb", in_process=True) as storage:
+        (other := seeded(storage, trials=6)).tell(other.ask(), state=optuna.trial.TrialState.FAIL)
+        others = described(other, times=True)[3]
+    *_, totals = replaydb.merge(merged := tmp_path / "merged.duckdb", [backup, tmp_path / "other.duckdb"])
     assert (totals.rows, totals.running) == (14, 0)
     with replaydb.optuna.Storage(merged, in_process=True) as storage:
         both = optuna.load_study(study_name="s", storage=storage)
         *about, trials = described(both, times=True)
         assert about == list(expected[:3]) and trials[:6] == expected[3][:6]
-        assert [trial | {"number": 0} for trial in trials[7:]] == [trial | {"number": 0} for trial in trials[:7]]
+        assert [trial | {"number": 0} for trial in trials[7:]] == [trial | {"number": 0} for trial in others]
         assert both.tell(both.ask(), 0.0).number == 14
     with duckdb.connect(merged) as stock:
         stock.execute("DELETE FROM _replaydb.trials WHERE number = 1")

@@ -110,8 +110,8 @@ def export(
     where: str | None, params: Params, format: str | None, progress: Progress | None, history: bool,
 ) -> int:  # fmt: skip
     format = None if format is None else arguments.text("format", format)
-    kind = connection.call(p.GetStats(arguments.label("A collection's name", name))).kind
-    if arguments.flag("history", history) and kind != "search":
+    name = arguments.label("A collection's name", name)
+    if arguments.flag("history", history) and connection.call(p.GetStats(name)).kind != "search":
         raise InvalidInput(f"{name!r} is not a search, so it has no history. Export it without that option.")
     if format and format.lower() == "minari":
         from replaydb._handles.transfer.export_minari import MinariExport
