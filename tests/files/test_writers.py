@@ -131,13 +131,13 @@ def test_other_programs_read_the_files_naturally(tmp_path):
     for format in "parquet", "npz":
         write_chunks(tmp_path / f"a.{format}", PLAIN, [PLAIN_ROWS])
     with np.load(tmp_path / "a.npz") as arrays:
-        assert np.isnan(arrays["r"][1])
-    assert {name: np.nan_to_num(values).tolist() for name, values in arrays.items()} == {
-        "obs/pos": [[0.5, 2], [3, 4]],
-        "name": ["a", "é"],
-        "r": [-1.5, 0],
-        "r.present": [True, False],
-    }
+        assert np.isnan(np.load(tmp_path / "a.npz")["r"][1])
+        assert {name: np.nan_to_num(values).tolist() for name, values in arrays.items()} == {
+            "obs/pos": [[0.5, 2], [3, 4]],
+            "name": ["a", "é"],
+            "r": [-1.5, 0],
+            "r.present": [True, False],
+        }
     rows = duckdb.read_parquet(str(tmp_path / "a.parquet")).select("obs.pos[1], name, r").fetchall()
     assert rows == [(0.5, "a", -1.5), (3, "é", None)]
     assert pytest.importorskip("pandas").read_parquet(tmp_path / "a.parquet")["name"].tolist() == ["a", "é"]

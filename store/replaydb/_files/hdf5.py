@@ -165,11 +165,11 @@ class Hdf5Source(Source):
         for group, table in self._tables.items():
             left = table.rows
             for chunk in table.chunks(run_lengths(table.rows, step)):
-                if held and count + len(chunk) > step:
-                    yield joined(held)
-                    held, count = [], 0
                 left, count = left - len(chunk), count + len(chunk)
                 held.append(self._completed(chunk, self._constants[group], left))
+                if 2 * count >= step:  # short episodes are gathered
+                    yield joined(held)
+                    held, count = [], 0
         if held:
             yield joined(held)
 

@@ -10,6 +10,7 @@ from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import Spec
 from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, distinct, joined, listed
+from replaydb._files.limits import CHUNK_BYTES
 from replaydb._files.source import Source
 from replaydb._files.steps.names import NAMES, plain, role_of
 
@@ -186,7 +187,7 @@ class Transitions:
                 chunk.columns[flag] = self._flags(chunk, flag, start)
                 chunk.present.pop(flag, None)
             start += len(chunk)
-            yield chunk
+            yield from chunk.split(CHUNK_BYTES // 4)  # each later stage holds a copy
 
     def _check_complete(self, chunk: Chunk, start: int) -> None:
         parts = {"observation": (EARLIER, "obs"), "next observation": ("obs",), "action": ("action",)}
