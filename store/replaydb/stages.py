@@ -103,7 +103,7 @@ class Collector:
         paths, known, actions = (
             (*rolled, None)[:3] if isinstance(rolled, tuple) and len(rolled) in (2, 3) else (rolled, None, None)
         )
-        trajectories = [cells.as_numbers("state", path) for path in paths]
+        trajectories = [cells.as_numbers("state", path) for path in cast(Iterable[Any], paths)]
         if len({path.shape[1:] for path in trajectories}) > 1 or any(path.ndim < 2 for path in trajectories):
             raise InvalidInput(
                 "rollout must return trajectories shaped (steps, ...) with states of one shape; got shapes "

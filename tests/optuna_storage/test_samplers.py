@@ -112,7 +112,7 @@ SAMPLERS = {
         lambda seed: samplers.PartialFixedSampler(
             {"enum": Layer.CONV}, samplers.TPESampler(seed=seed, n_startup_trials=3)
         ),
-        CHOICES,
+        WRITABLE | {"enum": list(Layer)},
         1,
     ),
 }

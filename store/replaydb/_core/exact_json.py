@@ -173,12 +173,12 @@ def _class(base: type, name: list[str]) -> Any:
 
 def _has_parts(kind: Any, parts: list[str]) -> bool:
     if issubclass(kind, Enum):
-        return kind.__members__.keys() >= set(parts)
+        return set(parts).issubset(kind.__members__)
     return getattr(kind, "_fields", None) == tuple(parts)
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+    for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)
 

@@ -210,7 +210,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             return data, info
         count = len(data)
         data["index"], data[_PLACE] = (expand_as_right(each, data) for each in (info["index"], torch.arange(count)))
-        with _set_dispatch_td_nn_modules(True):
+        with _set_dispatch_td_nn_modules(True):  # type: ignore[no-untyped-call]
             data = self._transform(data)
         if (places := data.pop(_PLACE, None)) is not None and data.shape[:1] != (count,):
             info = {key: value[places.to(value.device)] for key, value in info.items()}  # of the rows that are left

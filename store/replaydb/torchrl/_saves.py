@@ -165,7 +165,7 @@ def _columns(part: dict[str, Any]) -> dict[str, Any]:
         elif present.all():
             column = values.copy()
         else:
-            column = np.ma.masked_all((len(present), *values.shape[1:]), values.dtype)
+            column = np.ma.MaskedArray(np.zeros((len(present), *values.shape[1:]), values.dtype), mask=True)
             column[present] = values
         columns.append((path, column))
     return nest(columns)
@@ -175,7 +175,7 @@ def unpickled(address: Address, name: str, state: dict[str, Any], in_use: bool) 
     """A buffer with the saved rows. It is the one that they came from only if that loses and shares nothing."""
     if (path := getattr(address, "path", None)) and not path.exists():
         path = path if path.parent.is_dir() else Path(path.name).resolve()
-        address = dataclasses.replace(address, path=path, readonly=False)  # type: ignore[type-var]
+        address = dataclasses.replace(address, path=path, readonly=False)  # type: ignore[call-arg]
         opening.open_address(address).close()
     store = Store(process_hooks.connection_for(address))
     if name in store:

@@ -70,7 +70,7 @@ class Rows(Storage):  # type: ignore[misc]
         ids = ids_at(self._rows, index)
         data = tensordict_of(self._rows.get(ids.reshape(-1)), self._device)
         if ids.ndim > 1:
-            data = data.unflatten(0, ids.shape)
+            data = data.unflatten(0, ids.shape)  # type: ignore[no-untyped-call]
         return data if ids.ndim else data[0]
 
     def __iter__(self) -> Iterator[TensorDictBase]:

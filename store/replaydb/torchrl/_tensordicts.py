@@ -87,7 +87,8 @@ def tensordict_of(batch: Batch, device: torch.device) -> TensorDictBase:
 
 def _node(columns: dict[str, Any], rows: int) -> TensorDictBase:
     entries: dict[Any, Any] = {}
-    names = kind = None
+    names: Any = None
+    kind: Any = None
     for key, column in columns.items():
         if key.startswith(_NAMES):
             names = [None, *json.loads(key.removeprefix(_NAMES))]
@@ -118,7 +119,7 @@ def _entry(column: Array | dict[str, Any], rows: int) -> Any:
 def _objects(texts: Array, otherwise: Any) -> Any:
     """A row that came in a call where all had one text has that in the entry's own field."""
     found = [None if text is None else exact_json.restored(json.loads(text)) for text in texts]
-    shape = next((each[0] for each in found if each), [])
+    shape: list[int] = next((each[0] for each in found if each), [])
     values = [
         each[1] if each else np.full(shape, plain, object).tolist() if shape else plain
         for each, plain in zip(found, otherwise, strict=True)

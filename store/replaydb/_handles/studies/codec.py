@@ -130,7 +130,8 @@ def distribution_to_json(name: str, distribution: BaseDistribution) -> str:
     def described(choices: list[Any]) -> dict[str, Any]:
         attributes = {"choices": plain(_marked(choices))}
         if not is_plain(choices):
-            attributes["exact"], first = exact(choices), {}
+            attributes["exact"] = exact(choices)
+            first: dict[str, tuple[Any, str]] = {}
             for choice, form in zip(choices, attributes["exact"], strict=True):  # a trial keeps only the plain form
                 other, its_form = first.setdefault(encode(plain(choice)), (choice, encode(form)))
                 if its_form != encode(form) and other != choice:
@@ -259,7 +260,3 @@ def _as_chosen(value: Any, distribution: BaseDistribution | None) -> Any:
         return value
     text = encode(value)
     return next((choice for choice in distribution.choices if encode(plain(choice)) == text), value)
-
-
-def study_attrs_to_json(attrs: dict[str, Any]) -> str:
-    return _object({key: to_json("The attribute", key, value) for key, value in attrs.items()})
