@@ -131,7 +131,10 @@ def test_invalidate_covers_the_running_jobs_whose_results_it_would_have_withdraw
     search = db.search("s")
     search.record({"d": 0}, 99, {"gpu": "bad"})
     jobs = [search.claim({"d": n}) for n in range(1, 5)]
-    assert search.invalidate(where="score > ? AND gpu = 'bad' AND params.d < 9", params=[50], requeue=True) == 1
+    assert (
+        search.invalidate(where="score > ? AND gpu = 'bad' AND (action ->> 'd')::INT < 9", params=[50], requeue=True)
+        == 1
+    )
     assert search.invalidate([{"d": 4}]) == 0
     later = search.claim({"d": 5})
     for job, score in [(jobs[0], 99), (jobs[3], 1)]:

@@ -14,7 +14,7 @@ from replaydb._core.search import parameters
 from replaydb._core.settings import objective_fields
 from replaydb._engine.kinds.search.results import ONE_DRAW, Draws, draws_with, mean_with
 from replaydb._engine.merge.plan import Part
-from replaydb._engine.storage import schema
+from replaydb._engine.storage import old_searches, schema
 from replaydb._engine.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._engine.storage.entry import Entry
 from replaydb._engine.storage.views import history
@@ -61,6 +61,8 @@ def reconcile(cursor: Cursor, entry: Entry, parts: Sequence[Part], conflicts: st
         _spread_withdrawals(cursor, entry)
         _settle_conflicts(cursor, entry, parts, conflicts)
         _pool_draws(cursor, entry)
+    if len(parts) > 1 and any(part.source.stamp for part in parts):
+        old_searches.link_parents(cursor, entry.id)
     stored = [
         cursor.one(f"SELECT types FROM {part.source.table(schema.action_types)} WHERE collection = {part.entry.id}")
         for part in parts

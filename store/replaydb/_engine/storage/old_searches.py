@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 import pyarrow as pa
 
-from replaydb._core.actions import canonical, digest
+from replaydb._core.actions import STEM_BYTES, canonical, digest
 from replaydb._core.rows.layout import ROW_OVERHEAD
 from replaydb._core.search.forms import as_given
 from replaydb._core.search.niches import niche_paths
@@ -24,6 +24,7 @@ _POOLED = "temp.main.old_pooled"  # collection, id, text, form and on_policy of 
 _SPELLED = "temp.main.old_spelled"  # collection, digest, id, text and form of the actions whose forms have floats
 _RESPELLED = "temp.main.old_respelled"  # collection, digest, id, new_digest and new_text
 _LETTERS = "'^[if]+'"
+_IS_OLD = "old_spelling IS NOT NULL"
 _PIECE = 2048
 
 
@@ -145,18 +146,34 @@ def _find_floats(cursor: Cursor) -> set[int]:
     return found
 
 
-def _respell_records(cursor: Cursor) -> None:
-    """A parent on another shard keeps its old digest, by whose stem it is found."""
+def link_parents(cursor: Cursor, collection: int) -> None:
+    """A shard could not respell the parents that other shards held. After a merge, they are found by their stems."""
+    mine = f"FROM {_ATTEMPTS} WHERE collection = {collection}"
+    named = f"SELECT DISTINCT unhex(unnest(regexp_extract_all(hex(parents), '.{{32}}'))) AS digest {mine} AND {_IS_OLD}"
+    _respell_parents(
+        cursor,
+        f"""(SELECT {collection} AS collection, p.digest, min(old.digest) AS new_digest
+        FROM ({named} EXCEPT SELECT digest {mine}) p
+        JOIN (SELECT digest {mine} AND {_IS_OLD}) old ON old.digest[:{STEM_BYTES}] = p.digest[:{STEM_BYTES}]
+        GROUP BY p.digest)""",
+    )
+
+
+def _respell_parents(cursor: Cursor, respelled: str) -> None:
     cursor.execute(
         f"""UPDATE {_ATTEMPTS} t SET parents = new.parents FROM (
             SELECT number, unhex(string_agg(coalesce(hex(new_digest), parent), '' ORDER BY place)) AS parents
             FROM (SELECT collection, number, unnest(every) AS parent, generate_subscripts(every, 1) AS place FROM (
                 SELECT collection, number, regexp_extract_all(hex(parents), '.{{32}}') AS every FROM {_ATTEMPTS}
                 WHERE parents IS NOT NULL)) a
-            LEFT JOIN {_RESPELLED} n ON n.collection = a.collection AND n.digest = unhex(parent)
+            LEFT JOIN {respelled} n ON n.collection = a.collection AND n.digest = unhex(parent)
             GROUP BY number HAVING count(new_digest) > 0) new
         WHERE t.number = new.number"""
     )
+
+
+def _respell_records(cursor: Cursor) -> None:
+    _respell_parents(cursor, _RESPELLED)
     for table in (_ATTEMPTS, _QUEUE, name_of(schema.claims)):
         cursor.execute(
             f"""UPDATE {table} t SET digest = new_digest, action = if(action IS NULL, NULL, new_text)
