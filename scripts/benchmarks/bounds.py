@@ -110,7 +110,7 @@ def rows_case(row_bytes: int, budget: int | None, evict: str = "fifo") -> Case:
             noise = np.frombuffer(rng.bytes(count * row_bytes), np.uint8).reshape(count, row_bytes)
             buffer.extend({"obs": noise, "reward": rng.random(count, np.float32)})
             if evict == "lru":
-                buffer.sample(count)
+                buffer.get(rng.choice(buffer.ids(), count))
         buffer.flush()
         for _ in range(0 if budget else 30):
             buffer.sample(min(256, 8 * MB // row_bytes))

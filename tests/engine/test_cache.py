@@ -59,11 +59,11 @@ FIELDS = {"n": "int64", "pad": ("int64", (250,)), "tag": str, "tokens": ("int64"
 
 def is_whole(batch):
     expected = wide(batch["n"])
-    tokens = [[] if values is None else values.tolist() for values in expected["tokens"]]
+    tokens, read = ([None if row is None else row.tolist() for row in each["tokens"]] for each in (expected, batch))
     return (
         (batch["pad"] == expected["pad"]).all()
         and batch["tag"].tolist() == expected["tag"]
-        and [values.tolist() for values in batch["tokens"]] == tokens
+        and read == tokens
         and (batch.present("tokens") == (batch["n"] % 7 > 0)).all()
     )
 

@@ -167,7 +167,7 @@ def test_a_filter_on_episodes_forgets_steps_whose_first_frames_are_evicted(db, s
             assert eps.ids(where).tolist() == by_sql(db, "e", where)
         eps.add_episode([0.0, 1.0], [1], [0.0])
     assert len(statements) == 15
-    runs = eps.sequences(2000, 100, where="action > 0")
+    runs = eps.sequences(2000, 100, where="action > 0", every_step=False)
     assert (runs["action"][:, 0] > 0).all() and (np.diff(runs["reward"]) == 1).all()
     starts = db.sql(
         "SELECT step // 100 AS part, count(*) FROM e WHERE action > 0 AND step <= 400 AND obs > 0 GROUP BY 1 ORDER BY 1"

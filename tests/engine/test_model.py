@@ -133,7 +133,7 @@ class BufferMachine(RuleBasedStateMachine):
 
     @rule(limits=LIMITS)
     def change_limits(self, limits):
-        self.db.buffer("b", **limits)
+        self.db.buffer("b", shrink=True, **limits)
         self.model.limits = limits
         self.model.enforce()
 

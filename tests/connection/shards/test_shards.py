@@ -168,7 +168,10 @@ def test_each_shard_keeps_its_share_of_the_limits(db):
     for x in range(50):
         rows.add({"x": x})
     assert rows.to_dict()["x"].tolist() == list(range(20, 50))
-    stats = db.buffer("b", capacity=10, budget=1000).stats()
+    with pytest.raises(replaydb.InvalidInput, match=r"shard 2.*shrink=True"):
+        db.buffer("b", capacity=29)  # which the other two shards could meet
+    assert rows.stats().capacity == 30
+    stats = db.buffer("b", capacity=10, budget=1000, shrink=True).stats()
     assert (stats.rows, stats.capacity, stats.budget, stats.evicted) == (10, 10, 1000, 40)
     with pytest.raises(replaydb.InvalidInput, match="share"):
         rows.add({"x": 1, "raw": bytes(400)})
