@@ -177,7 +177,7 @@ def _has_parts(kind: Any, parts: list[str]) -> bool:
     return getattr(kind, "_fields", None) == tuple(parts)
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)
