@@ -10,7 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import context
 
-from replaydb._engine.storage import dialect, migrate, schema, store_file  # noqa: F401  (migrate registers the impl)
+from replaydb._core import features
+from replaydb._kernel.storage import dialect, migrate, schema, store_file  # noqa: F401  (migrate registers the impl)
+
+features.load("engine")  # their tables are in the catalog too
 
 
 def _in_catalog(name: str | None, kind: str, parents: Any) -> bool:

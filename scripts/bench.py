@@ -9,6 +9,7 @@ import argparse
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import platform
 import tempfile
 from importlib.metadata import version
@@ -18,29 +19,11 @@ from unittest import mock
 
 import psutil
 
+import benchmarks
 from benchmarks.timing import Results, Scale, show_runs
 
-# Each is a module in benchmarks/ with a function `run(folder, scale)`.
-SECTIONS = [
-    "buffers",
-    "bulk",
-    "readers",
-    "large",
-    "filters",
-    "episodes",
-    "edits",
-    "searches",
-    "history",
-    "many_searches",
-    "studies",
-    "training",
-    "torchrl_buffer",
-    "growth",
-    "remote",
-    "nearest",
-    "pong",
-    "bounds",
-]
+# Each has a function `run(folder, scale)`.
+SECTIONS = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name != "timing"]
 
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON")}
 

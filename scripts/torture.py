@@ -8,9 +8,11 @@ The seed fixes the order of victims and the pauses; where each signal lands is u
 """
 
 import argparse
+import importlib
 import itertools
 import multiprocessing
 import os
+import pkgutil
 import random
 import subprocess
 import sys
@@ -24,12 +26,13 @@ from pathlib import Path
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals, default_int_handler, signal
 from typing import Any
 
+import ordeals
 import replaydb
-from ordeals import corrections, edits, episodes, rows, searches, sharing
 from ordeals.notes import Note, Role, notebook, read_notes
-from replaydb._connection.election import Seat
+from replaydb._transport.election import Seat
 
-ORDEALS = [rows, searches, corrections, episodes, edits, sharing]
+_MODULES = [importlib.import_module(module.name) for module in pkgutil.iter_modules(ordeals.__path__, "ordeals.")]
+ORDEALS = [module for module in _MODULES if hasattr(module, "ROLES")]
 ROLES: list[Role] = [role for ordeal in ORDEALS for role in ordeal.ROLES]
 VICTIMS = {"a client": 5, "the owner": 3, "both": 1, "the in-process holder": 2}  # with their odds
 SIGNALS = {SIGKILL: 6, SIGTERM: 2, SIGINT: 2}
@@ -93,7 +96,7 @@ class Torture:
         self.tally = Counter[str]()
         self._shared, self._alone, self._server, self._rng = shared, alone, server, rng
         self._seat, self._numbers = Seat(shared), itertools.count()
-        self._roles = [*(role for role in ROLES if not (server and role is edits.rewinder)), every_role]
+        self._roles = [*(role for role in ROLES if not (server and getattr(role, "is_local", False))), every_role]
         self._workers = [self._start(role) for role in self._roles]
 
     def _start(self, role: Role) -> multiprocessing.process.BaseProcess:

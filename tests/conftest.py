@@ -13,8 +13,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import replaydb
 from forked_owners import forking_subprocess
-from replaydb._connection import process_hooks
-from replaydb._connection.local import launch
+from replaydb._transport import process_hooks
+from replaydb._transport.local import launch
 from support import start_python
 
 TESTS = Path(__file__).parent

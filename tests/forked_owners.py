@@ -67,9 +67,11 @@ def _parent(python, import_path, env):
 
 
 def serve():
-    from replaydb._connection.local import owner
-    from replaydb._engine.storage import migrate  # noqa: F401  (for an owner that makes a new file)
+    from replaydb._core import features
+    from replaydb._kernel.storage import migrate  # noqa: F401  (for an owner that makes a new file)
+    from replaydb._transport.local import owner
 
+    features.load("engine")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=0)

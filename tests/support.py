@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from replaydb._connection.election import Seat
+from replaydb._transport.election import Seat
 
 ROOT = Path(__file__).parents[1]
 

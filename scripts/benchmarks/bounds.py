@@ -19,7 +19,7 @@ import psutil
 
 import replaydb
 from benchmarks.timing import Scale
-from replaydb._connection.election import Seat
+from replaydb._transport.election import Seat
 
 MB = 10**6
 LIMIT = 64 * MB

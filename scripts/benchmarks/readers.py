@@ -14,7 +14,7 @@ import psutil
 import replaydb
 from benchmarks.timing import Results, Scale, race, table
 from benchmarks.transitions import BATCH, RNG, filled, full_cpprb, transitions
-from replaydb._connection.election import Seat
+from replaydb._transport.election import Seat
 
 
 def read(buf: replaydb.Buffer, seconds: float, start: Barrier, counts: Queue) -> None:

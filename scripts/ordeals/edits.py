@@ -86,6 +86,7 @@ def consumer(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
         yield
 
 
+rewinder.is_local = True  # a backup is written on the owner's disk
 ROLES = [editor, rewinder, producer, consumer, consumer]
 
 

@@ -16,11 +16,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from replaydb._admin.merge import merge
-from replaydb._admin.repair import Repair, repair, upgrade
-from replaydb._core.codes.quantizer import Quantizer
-from replaydb._core.rows.fields import Field
-from replaydb._errors import (
+from replaydb import _saved_names  # noqa: F401
+from replaydb._client.batch import Batch
+from replaydb._client.state import State
+from replaydb._core.errors import (
     AccessDenied,
     BadFile,
     Busy,
@@ -38,18 +37,22 @@ from replaydb._errors import (
     StorageFailed,
     Timeout,
 )
-from replaydb._handles.batch import Batch
-from replaydb._handles.buffer import Buffer, Lease
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.episodes.hindsight import Hindsight
-from replaydb._handles.episodes.writer import EpisodeWriter
-from replaydb._handles.imported import Imported
-from replaydb._handles.opening import open
-from replaydb._handles.results import Result
-from replaydb._handles.search import Job, Search
-from replaydb._handles.state import State
-from replaydb._handles.store import Store
-from replaydb._protocol import VERSION, Stats
+from replaydb._core.rows.fields import Field
+from replaydb._features.buffers.handle import Buffer
+from replaydb._features.embeddings.quantizer import Quantizer
+from replaydb._features.episodes.handle import Episodes
+from replaydb._features.episodes.hindsight import Hindsight
+from replaydb._features.episodes.writer import EpisodeWriter
+from replaydb._features.queues.lease import Lease
+from replaydb._features.searches.handle import Search
+from replaydb._features.searches.job import Job
+from replaydb._features.searches.result import Result
+from replaydb._kernel.protocol import VERSION, Stats
+from replaydb._store.handle import Store
+from replaydb._store.merge import merge
+from replaydb._store.opening import open
+from replaydb._store.repair import Repair, repair, upgrade
+from replaydb._store.transfer.imported import Imported
 
 __version__ = VERSION
 __all__ = [

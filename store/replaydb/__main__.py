@@ -1,4 +1,4 @@
-from replaydb._cli import main
+from replaydb._tools.cli import main
 
 if __name__ == "__main__":
     main()

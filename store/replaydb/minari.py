@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from types import EllipsisType as Omitted
 from typing import Any
 
+from replaydb._client.params import Params
 from replaydb._core import arguments, settings
+from replaydb._core.errors import InvalidInput, InvalidType, NotFound
 from replaydb._core.extras import needs_extra
 from replaydb._core.sizes import Size
-from replaydb._errors import InvalidInput, InvalidType, NotFound
-from replaydb._handles.imported import Imported, Progress
-from replaydb._handles.params import Params
-from replaydb._handles.store import Store
+from replaydb._store.handle import Store
+from replaydb._store.transfer.imported import Imported, Progress
 
 with needs_extra("minari", "minari", "gymnasium"):
     from gymnasium import Env, Space
@@ -24,11 +24,11 @@ with needs_extra("minari", "minari", "gymnasium"):
 from replaydb._files.minari.about import About
 from replaydb._files.minari.reader import OF_THE_FILES, MinariSource
 from replaydb._files.minari.writer import is_our_wrapper
-from replaydb._handles.transfer import provenance
-from replaydb._handles.transfer.export_minari import MinariExport
-from replaydb._handles.transfer.import_episodes import EpisodeImport
-from replaydb._handles.transfer.importing import Options
-from replaydb._handles.transfer.routes import dataset_name
+from replaydb._store.transfer import provenance
+from replaydb._store.transfer.export_minari import MinariExport
+from replaydb._store.transfer.import_episodes import EpisodeImport
+from replaydb._store.transfer.importing import Options
+from replaydb._store.transfer.routes import dataset_name
 
 __all__ = ["export_dataset", "import_dataset", "spaces"]
 

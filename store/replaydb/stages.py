@@ -6,13 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from replaydb._client.batch import Batch
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import cells
-from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles.batch import Batch
-from replaydb._handles.store import Store
+from replaydb._store.handle import Store
 
 __all__ = ["Collector", "StagedMemory"]
 

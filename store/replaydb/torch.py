@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._client.batch import Batch
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.extras import needs_extra
 from replaydb._core.rows.fields import flatten, nest
-from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles.batch import Batch
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.search import Search
+from replaydb._features.buffers.handle import Buffer
+from replaydb._features.episodes.handle import Episodes
+from replaydb._features.searches.handle import Search
 
 with needs_extra("torch", "torch"):
     import torch

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from replaydb._core import arguments
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.locks import ClientLock
 from replaydb._core.sql_text import view_name
-from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles.store import Store
+from replaydb._store.handle import Store
 
 if TYPE_CHECKING:
     import pyarrow as pa

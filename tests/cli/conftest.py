@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import replaydb
-from replaydb._cli import main
+from replaydb._tools.cli import main
 
 _numbers = itertools.count()
 

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import replaydb
-from replaydb._cli.app import app
+from replaydb._tools.cli.app import app
 from support import ROOT
 
 COMMANDS = typer.main.get_command(app).commands

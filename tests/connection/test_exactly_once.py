@@ -10,8 +10,9 @@ import pytest
 
 import replaydb
 from connection.test_interrupts import interrupted
-from replaydb import _protocol as p
-from replaydb._connection.link import LinkDown
+from replaydb._features.queues import messages as queue_messages
+from replaydb._kernel import protocol as p
+from replaydb._transport.link import LinkDown
 from support import eventually, kill, owner_pid
 
 
@@ -85,21 +86,21 @@ def test_a_lost_answer_repeats_nothing_and_the_caller_still_learns_the_outcome(d
         lose_one_answer(db, monkeypatch, p.Delete, lambda: theirs.extend({"g": [5, 5]}))
         assert queue.delete(where="g = 5") == 2 and len(queue.ids("g = 5")) == 2
 
-        lose_one_answer(db, monkeypatch, p.LeaseRoom, lambda: None)
+        lose_one_answer(db, monkeypatch, queue_messages.LeaseRoom, lambda: None)
         queue.extend({"g": [6, 6]}, timeout=0)
 
         their_leases = []
-        lose_one_answer(db, monkeypatch, p.LeaseRows, lambda: their_leases.append(theirs.take(1)))
+        lose_one_answer(db, monkeypatch, queue_messages.LeaseRows, lambda: their_leases.append(theirs.take(1)))
         lease = queue.take(1)
         assert lease.batch["g"].tolist() == [1, 1] and len(db.sql("FROM meta.leases")) == 2
 
-        lose_one_answer(db, monkeypatch, p.FinishLease, lambda: other.state.update(step=2))
+        lose_one_answer(db, monkeypatch, queue_messages.FinishLease, lambda: other.state.update(step=2))
         lease.done(state={"step": 1})
         assert db.state["step"] == 2 and len(queue) == 10
 
         lease = queue.take(1)
         other.drop("q")
-        lose_one_answer(db, monkeypatch, p.FinishLease, lambda: None)
+        lose_one_answer(db, monkeypatch, queue_messages.FinishLease, lambda: None)
         with pytest.raises(replaydb.ClaimLost):
             lease.done(state={"step": 3})
         assert db.state["step"] == 2

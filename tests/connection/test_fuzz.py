@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import replaydb
-from replaydb import _platform
-from replaydb import _protocol as p
-from replaydb._connection.election import Seat
-from replaydb._connection.wire import Broken, Channel
+from replaydb._core import platform
+from replaydb._kernel import protocol as p
+from replaydb._transport.election import Seat
+from replaydb._transport.wire import Broken, Channel
 from support import owner_pid
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 1)))
@@ -93,10 +93,10 @@ class Peer:
 
     def __init__(self, path):
         self.seat, self.applied = Seat(path.resolve()), 0
-        self.hello = p.Hello(p.VERSION, "fuzz", "fuzz", _platform.process_identity(os.getpid()))
+        self.hello = p.Hello(p.VERSION, "fuzz", "fuzz", platform.process_identity(os.getpid()))
 
     def connect(self, greet=True):
-        self.channel = Channel(_platform.connect_privately(self.seat.socket))
+        self.channel = Channel(platform.connect_privately(self.seat.socket))
         self.channel.socket.settimeout(60)
         if greet:
             self.channel.send(self.hello)

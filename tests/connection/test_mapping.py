@@ -8,11 +8,11 @@ import pytest
 
 import replaydb
 from frequencies import follows
-from replaydb import _platform
-from replaydb import _protocol as p
+from replaydb._core import platform
+from replaydb._kernel import protocol as p
 from support import eventually, kill, owner_pid
 
-pytestmark = pytest.mark.skipif(not _platform.CAN_SHARE_MAPS, reason="clients map the cache only on x86-64 Linux")
+pytestmark = pytest.mark.skipif(not platform.CAN_SHARE_MAPS, reason="clients map the cache only on x86-64 Linux")
 
 ROWS = 20_000
 
@@ -167,7 +167,7 @@ def test_a_client_that_may_not_open_the_files_is_sent_the_rows_and_counted_once(
     def refuse(*_):
         raise PermissionError(errno.EACCES, "no")
 
-    monkeypatch.setattr(_platform, "open_from_process", refuse)
+    monkeypatch.setattr(platform, "open_from_process", refuse)
     buf = db.buffer("b", samples_per_insert=1, tolerance=0)
     buf.extend(numbered(range(5000)))
     assert all(is_whole(buf.sample(100, timeout=0)) for _ in range(51))

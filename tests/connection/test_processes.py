@@ -64,7 +64,7 @@ def test_forked_children_harm_neither_the_log_nor_the_lock(path, spawn, in_proce
     lingering = int(run.stdout.readline())
     try:
         with pytest.raises(TimeoutError):
-            replaydb._connection.election.Seat(path.resolve()).lock(".lock").acquire(timeout=0)
+            replaydb._transport.election.Seat(path.resolve()).lock(".lock").acquire(timeout=0)
         kill(*{run.pid, owner_pid(path)})
         assert stored(path) == [0, 1, 2] + [3] * (not in_process)
     finally:

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import replaydb
-from replaydb._connection import sockets
-from replaydb._connection.election import Seat
+from replaydb._transport import sockets
+from replaydb._transport.election import Seat
 from support import contents, eventually, freeze, has_ended, kill, owner_pid, run_python
 
 pytestmark = pytest.mark.usefixtures("fresh_owners")
@@ -122,7 +122,7 @@ def test_an_owner_whose_starter_was_interrupted_serves_the_next_one(path, spawn)
 
 def test_different_versions_say_so(db, path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(replaydb._protocol, "VERSION", "99.0")
+        patch.setattr(replaydb._kernel.protocol, "VERSION", "99.0")
         patch.setattr(sockets, "VERSION", "99.0")
         with pytest.raises(replaydb.ConnectionFailed, match=rf"{replaydb.__version__}.*{owner_pid(path)}.*99\.0"):
             replaydb.open(path)
@@ -260,7 +260,7 @@ def test_no_thread_of_an_owner_gets_half_a_pandas(path):
         import os
         from concurrent.futures import ThreadPoolExecutor
         from pathlib import Path
-        from replaydb._connection.local import owner
+        from replaydb._transport.local import owner
 
         def imports(_):
             try:

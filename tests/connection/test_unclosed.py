@@ -40,7 +40,7 @@ def test_a_store_can_be_opened_right_after_its_handle_is_dropped(path, in_proces
 def test_exit_starts_a_dead_owner_once_at_most(path):
     script = """
         import os, signal, time
-        from replaydb._connection.election import Seat
+        from replaydb._transport.election import Seat
 
         handles = [replaydb.open(sys.argv[1]).buffer("b") for _ in range(15)]
         for n, buffer in enumerate(handles):

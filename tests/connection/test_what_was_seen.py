@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import replaydb
-from replaydb import _platform
-from replaydb._connection.election import Seat
-from replaydb._connection.link import LinkDown
+from replaydb._core import platform
+from replaydb._transport.election import Seat
+from replaydb._transport.link import LinkDown
 from served import Served
 from support import contents, eventually, freeze, kill, owner_pid, run_python, start_python
 
@@ -221,8 +221,8 @@ def test_all_that_lies_beside_a_private_store_is_private(killed):
 
 
 def test_the_folder_is_synced_whenever_duckdb_has_a_new_log(path, monkeypatch):
-    wal, synced, sync = Path(f"{path}.wal"), [], _platform.sync
-    monkeypatch.setattr(_platform, "sync", lambda at: synced.append(at == path.parent and wal.exists()) or sync(at))
+    wal, synced, sync = Path(f"{path}.wal"), [], platform.sync
+    monkeypatch.setattr(platform, "sync", lambda at: synced.append(at == path.parent and wal.exists()) or sync(at))
     with replaydb.open(path, in_process=True) as db:
         db.buffer("b")
         db.compact()
@@ -236,9 +236,9 @@ def test_the_folder_is_synced_whenever_duckdb_has_a_new_log(path, monkeypatch):
 
 ELSEWHERE = """
     import pathlib
-    from replaydb import _platform
+    from replaydb._core import platform as _platform
     _platform.runtime_folder = lambda: pathlib.Path(sys.argv[2])
-    import replaydb._engine.engine, replaydb._engine.storage.migrate
+    import replaydb._kernel.engine, replaydb._kernel.storage.migrate
     print(flush=True), input()
     try:
         with replaydb.open(sys.argv[1], in_process=True) as db:
@@ -291,9 +291,9 @@ def test_spellings_that_a_mac_takes_for_one_path_have_one_seat(tmp_path, monkeyp
 
 
 def test_a_long_local_path_on_windows_is_no_network_share():
-    assert _platform.network_file_system(Path(r"\\?\C:\runs\run.duckdb")) is None
+    assert platform.network_file_system(Path(r"\\?\C:\runs\run.duckdb")) is None
     for shared in (r"\\?\UNC\server\runs\run.duckdb", r"\\server\runs\run.duckdb"):
-        assert _platform.network_file_system(Path(shared)) == "smb"
+        assert platform.network_file_system(Path(shared)) == "smb"
 
 
 # What is held

@@ -6,7 +6,7 @@ from unittest import mock
 
 import replaydb
 from ray_cluster import ray_cluster
-from replaydb._connection.shards.placing import Placer
+from replaydb._transport.shards.placing import Placer
 from served import Served
 
 

@@ -32,7 +32,8 @@ def test_a_search_is_exported_and_imported_whole(db, tmp_path):
     search = db.search("s", goal="min", capacity=4)
     for n in range(8):
         search.evaluate(n, lambda action: float(action), repeats=1 + n % 3, parents=range(n)[-1:])
-    assert db.export("s", path := tmp_path / "s.parquet") == 8
+    path = tmp_path / "s.parquet"
+    assert db.export("s", path) == 8
     db.import_file(path, "copy")
     query = "SELECT action_str, score, repeats, parents FROM history.{} ORDER BY _time"
     assert db.sql(query.format("copy")) == db.sql(query.format("s"))
@@ -43,7 +44,7 @@ def test_a_search_is_exported_and_imported_whole(db, tmp_path):
 
 
 def test_an_episode_set_is_imported_as_one(db, tmp_path, monkeypatch):
-    monkeypatch.setattr("replaydb._handles.transfer.import_episodes.PART_ROWS", 7)  # so that episodes span parts
+    monkeypatch.setattr("replaydb._store.transfer.import_episodes.PART_ROWS", 7)  # so that episodes span parts
     episodes = db.episodes("e", frame_stack=2)
     for n in range(30):
         episodes.add_episode(100 * n + np.arange(5)[:, None] + [0, 1], range(4), np.ones(4), terminated=n % 2 == 0)

@@ -33,7 +33,7 @@ def test_pandas_labels_are_kept(db):
 def test_a_misspelt_score_or_embedding_is_pointed_out(db):
     buffer = db.buffer("b", score="rewrd", embedding="emb")
     buffer.add({"reward": 1.0, "embedding": np.ones(4)})
-    with pytest.raises(replaydb.InvalidInput, match="score names 'rewrd'.*'reward'"):
+    with pytest.raises(replaydb.InvalidInput, match=r"score names 'rewrd'.*'reward'"):
         buffer.top_k(1)
     with pytest.raises(replaydb.InvalidInput, match="embedding names 'emb'"):
         buffer.near_duplicate(np.ones((1, 4)))

@@ -12,7 +12,7 @@ import pytest
 
 import replaydb
 from frequencies import follows
-from replaydb._engine.storage.row_table import RowTable
+from replaydb._kernel.storage.row_table import RowTable
 from support import eventually, owner_pid
 
 LIMIT = "16MiB"  # of which a cache gets 8

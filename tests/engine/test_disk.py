@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import replaydb
-from replaydb._engine.storage import catalog
+from replaydb._kernel.storage import catalog
 from support import contents, eventually, freeze, kill, owner_pid
 
 needs_rlimit = pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaydb
-from replaydb._engine.rows.cache import CacheFiles
+from replaydb._kernel.rows.cache import CacheFiles
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 
 import replaydb
 from frequencies import follows
-from replaydb._engine.query.queries import Queries
+from replaydb._kernel.query.queries import Queries
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 1)))
 FLOATS = [0.0, -0.0, 0.1, 0.3, 0.5, 1.0, -1.0, 2.0, 0.123456789, 16777216.0, 1e30, np.inf, -np.inf, np.nan]

@@ -64,7 +64,7 @@ def test_a_write_that_needs_lent_memory_keeps_it_however_long_it_takes(path, mon
             with suppress(replaydb.QueryFailed, replaydb.Timeout):
                 db.sql("SELECT count(sleep_ms(10 + (range < 0)::INT)) FROM range(10000)", timeout=3)
 
-    monkeypatch.setattr("replaydb._engine.storage.database._BORROW_SECONDS", 0)  # so that any machine is too slow
+    monkeypatch.setattr("replaydb._kernel.storage.database._BORROW_SECONDS", 0)  # so that any machine is too slow
     with replaydb.open(path, memory_limit="64MB", in_process=True) as db, ThreadPoolExecutor() as pool:
         stop, buffer, share = threading.Event(), db.buffer("b"), duckdb_share(db)
         running = [pool.submit(analyse) for _ in range(analysts)]

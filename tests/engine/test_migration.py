@@ -8,7 +8,7 @@ import pytest
 
 import replaydb
 from frozen import format_0001
-from replaydb._engine.storage import migrate
+from replaydb._kernel.storage import migrate
 from support import kill, python_command
 
 REVISION = '''
@@ -36,7 +36,7 @@ def upgrade():
 
 LATER_RELEASE = """
     import os, pathlib
-    from replaydb._engine.storage import migrate, schema
+    from replaydb._kernel.storage import migrate, schema
     migrate.MIGRATIONS, schema.REVISION = pathlib.Path(sys.argv[2]), "test"
     if sys.argv[3] == "stall":
         os.environ["STALL"] = "1"

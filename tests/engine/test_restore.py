@@ -8,7 +8,7 @@ import pytest
 
 import replaydb
 from connection.test_exactly_once import lose_one_answer
-from replaydb import _protocol as p
+from replaydb._kernel import protocol as p
 from support import contents, kill, owner_pid
 
 VIEWS = ["b", "s", "history.s", "e", "q", "meta.attempts", "meta.queue", "meta.evictions", "meta.codes"]
@@ -195,7 +195,7 @@ def test_a_restore_happens_once_and_outlives_the_owner(db, path, tmp_path, monke
 def test_a_kill_in_the_middle_leaves_the_store_as_it_was(path, tmp_path, spawn):
     restorer = spawn(
         """
-        from replaydb._engine.maintenance.restore import Restorer
+        from replaydb._kernel.copying.restore import Restorer
         db = replaydb.open(sys.argv[1], in_process=True)
         db.buffer("b").add({"x": 1})
         db.backup(sys.argv[2])

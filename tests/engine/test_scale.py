@@ -68,7 +68,7 @@ def test_small_searches_share_their_space(path):
 
 
 def test_the_record_of_evictions_stays_small_and_keeps_its_totals(path, monkeypatch):
-    monkeypatch.setattr("replaydb._engine.rows.eviction_log._MOST_ENTRIES", 8)
+    monkeypatch.setattr("replaydb._kernel.rows.eviction_log._MOST_ENTRIES", 8)
     with replaydb.open(path, in_process=True) as db:
         buf = db.buffer("b", capacity=1, score="r")
         for score in range(41):

@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 import replaydb
-from replaydb._engine.storage import migrate, schema
+from replaydb._kernel.storage import migrate, schema
 from support import ROOT
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 
 def column(*cells):

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 ROWS = [{"name": "béta", "n": 3, "obs": {"pos": [1.5, 2]}}, {"name": "007", "n": 4, "obs": {"pos": [0, -2]}}]
 VALUES = {"name": ["béta", "007"], "n": [3, 4], "obs.pos": [[1.5, 2], [0, -2]]}

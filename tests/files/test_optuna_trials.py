@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from replaydb._core.actions import canonical
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._files import Trials, open_source
 from support import shared_data
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from replaydb._core.arrays import objects
+from replaydb._core.errors import FileMissing, InvalidInput, Timeout
 from replaydb._core.rows.fields import NUMERIC, Spec
-from replaydb._errors import FileMissing, InvalidInput, Timeout
 from replaydb._files import Chunk, csv_header, csv_lines, json_lines, open_source, write_chunks
 from replaydb._files.chunk import blank
 

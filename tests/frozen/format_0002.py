@@ -118,9 +118,9 @@ def write_more(db):
     assert db["fitted"].nearest(-VECTORS[0], 1)["n"] == [-1] and db.check() == []
 
 
-def copy_to(folder, name):
+def copy_to(folder, name, source=ARCHIVE):
     """`name` is "closed" or "killed"."""
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(source) as archive:
         for member in archive:
             if member.name.startswith(name):
                 (folder / member.name).write_bytes(archive.extractfile(member).read())
@@ -135,7 +135,7 @@ def add_files(archive, path, name):
 
 
 if __name__ == "__main__":
-    from replaydb._engine.commit import committer
+    from replaydb._kernel.commit import committer
 
     socket.gethostname = lambda: "host"  # the ledger names the worker's machine
     committer.TABLES_DELAY = 3600  # so that the changes are still only in the log when it is copied

@@ -1,11 +1,10 @@
 """Searches whose actions have whole floats, from before those differed from integers.
 
-Run with release 0.1 and then with 0.2, each time with the same folder as its argument, this wrote old_actions.tar.xz.
-That file is never written again. `first` is of format 0001, `continued` is that store after some use by 0.2, and
-`closed` and `killed` are of format 0002 and hold the same.
+`PYTHONPATH=tests python tests/frozen/old_actions.py FOLDER`, run with release 0.1 and then with 0.2, wrote
+old_actions.tar.xz. That file is never written again. `first` is of format 0001, `continued` is that store after some
+use by 0.2, and `closed` and `killed` are of format 0002 and hold the same.
 """
 
-import io
 import shutil
 import socket
 import sys
@@ -13,6 +12,8 @@ import tarfile
 from pathlib import Path
 
 import replaydb
+from frozen import format_0002
+from frozen.format_0002 import add_files
 
 ARCHIVE = Path(__file__).with_suffix(".tar.xz")
 LONG = {"text": "x" * 2000, "n": 1.0}
@@ -50,18 +51,7 @@ def change_second(db):
 
 
 def copy_to(folder, name):
-    with tarfile.open(ARCHIVE) as archive:
-        for member in archive:
-            if member.name.startswith(name):
-                (folder / member.name).write_bytes(archive.extractfile(member).read())
-    return folder / f"{name}.duckdb"
-
-
-def add_files(archive, path, name):
-    for file in sorted(path.parent.glob(f"{path.name}*")):
-        member = tarfile.TarInfo(file.name.replace(path.stem, name))
-        member.size = len(data := file.read_bytes())
-        archive.addfile(member, io.BytesIO(data))
+    return format_0002.copy_to(folder, name, ARCHIVE)
 
 
 if __name__ == "__main__":
@@ -71,7 +61,7 @@ if __name__ == "__main__":
         with replaydb.open(first, in_process=True) as store:
             write_first(store)
         sys.exit()
-    from replaydb._engine.commit import committer
+    from replaydb._kernel.commit import committer
 
     committer.TABLES_DELAY = 3600  # so that the changes are still only in the log when it is copied
     with tarfile.open(ARCHIVE, "x:xz") as frozen:

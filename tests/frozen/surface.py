@@ -9,8 +9,8 @@ import numpy as np
 import typer
 
 import replaydb
-from replaydb._cli.app import app
-from replaydb._protocol import CreateStudy
+from replaydb._features.studies.messages import CreateStudy
+from replaydb._tools.cli.app import app
 
 LIST = Path(__file__).with_suffix(".txt")
 FIRST_RELEASE = LIST.with_name("surface_0001.txt")  # never rewritten

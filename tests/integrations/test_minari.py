@@ -7,7 +7,7 @@ import pytest
 
 import replaydb
 from episode_data import assert_same, ends_of
-from replaydb._cli import main
+from replaydb._tools.cli import main
 from support import peak_memory, run_python
 
 minari = pytest.importorskip("minari")

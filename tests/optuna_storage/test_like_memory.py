@@ -175,8 +175,8 @@ def test_trials_that_have_left_the_owners_memory_are_read_from_the_tables(storag
 
 @pytest.mark.slow
 def test_readers_of_any_states_agree_with_memory_through_random_changes(path, monkeypatch):
-    monkeypatch.setattr("replaydb._engine.kinds.study.trials._RECENT_BYTES", 600)
-    monkeypatch.setattr("replaydb._engine.kinds.study.trials._PAGE_BYTES", 900)
+    monkeypatch.setattr("replaydb._features.studies.engine.trials._RECENT_BYTES", 600)
+    monkeypatch.setattr("replaydb._features.studies.engine.trials._PAGE_BYTES", 900)
     rng, states = random.Random(0), list(TrialState)
     with replaydb.open(path, in_process=True) as db:
         ours, *readers = (replaydb.optuna.Storage(db) for _ in range(4))

@@ -12,7 +12,8 @@ import pytest
 from optuna.trial import TrialState
 
 import replaydb
-from replaydb import _protocol as p
+from replaydb._features.studies import messages as study_messages
+from replaydb._kernel import protocol as p
 from served import Served
 from support import eventually, freeze, kill, owner_pid
 
@@ -159,11 +160,11 @@ def test_a_request_that_the_next_owner_gets_again_counts_once(db, path):
     study, connection = joined(db), db._connection
     trial = study._study_id * p.TRIAL_IDS_PER_STUDY
     requests = [
-        p.CreateTrial(study._study_id, 1, p.Trial(0, "WAITING")),
-        p.SetTrialState(trial, 2, "RUNNING", None, 0),
-        p.CreateTrial(study._study_id, 3, p.Trial(0, "COMPLETE", [1.0], 0, 0)),
-        p.StartTrial(study._study_id, 4, 0, take_waiting=True),
-        p.SetTrialState(trial + 2, 5, "COMPLETE", [2.0], 0),
+        study_messages.CreateTrial(study._study_id, 1, study_messages.Trial(0, "WAITING")),
+        study_messages.SetTrialState(trial, 2, "RUNNING", None, 0),
+        study_messages.CreateTrial(study._study_id, 3, study_messages.Trial(0, "COMPLETE", [1.0], 0, 0)),
+        study_messages.StartTrial(study._study_id, 4, 0, take_waiting=True),
+        study_messages.SetTrialState(trial + 2, 5, "COMPLETE", [2.0], 0),
     ]
     for request in requests:
         answer = connection.call(request)

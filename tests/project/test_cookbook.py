@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb
-from replaydb._engine.query import guard
+from replaydb._kernel.query import guard
 from support import ROOT
 
 PAGE = "\n".join((ROOT / "docs" / name).read_text("utf-8") for name in ("sql.md", "sql-reference.md"))

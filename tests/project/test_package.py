@@ -36,7 +36,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         wheel.extractall(site := tmp_path / "site")
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"replaydb"}
     assert (site / "replaydb/py.typed").exists()
-    code = "import replaydb._cli as c, replaydb._engine.storage.migrate as m; print(m.MIGRATIONS); c.main()"
+    code = "import replaydb._tools.cli as c, replaydb._kernel.storage.migrate as m; print(m.MIGRATIONS); c.main()"
     demo = subprocess.run(
         [sys.executable, "-c", code, "demo", "--evaluations", "20"],
         cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True, timeout=120,

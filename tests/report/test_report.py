@@ -13,10 +13,10 @@ import pytest
 from rich.console import Console
 
 import replaydb
-from replaydb._cli import dashboard
-from replaydb._report.charts import Scale
-from replaydb._report.monitor import Monitor
-from replaydb._report.page import Report
+from replaydb._tools.cli import dashboard
+from replaydb._tools.report.charts import Axis
+from replaydb._tools.report.monitor import Monitor
+from replaydb._tools.report.page import Report
 from support import run_cli
 
 HOSTILE = "</h2><script>alert('$x \"?')</script>\x1b[31m[bold]\u202e"
@@ -161,7 +161,7 @@ def test_awkward_scores_are_drawn_or_accounted_for(db, name):
 
 @pytest.mark.parametrize("ends", [(0, 1), (17.71, 17.72), (-3e6, 4e6), (1e-9, 3e-9), (1e15, 1.00001e15), (5, 5)])
 def test_tick_labels_say_where_they_stand(ends):
-    ticks = (scale := Scale(*ends)).ticks()
+    ticks = (scale := Axis(*ends)).ticks()
     assert len(ticks) >= 2
     for place, label in ticks:
         value = float(label.replace(",", "").replace("k", "e3").replace("M", "e6"))
@@ -221,7 +221,7 @@ def test_watch_shows_best_scores_jobs_and_limits(db, path):
 
 def test_rates_count_rows_that_were_evicted_too(db, monkeypatch):
     buffer, monitor, clock = db.buffer("flowing", capacity=10), Monitor(db), [1000.0]
-    monkeypatch.setattr("replaydb._report.monitor.monotonic", lambda: clock[0])
+    monkeypatch.setattr("replaydb._tools.report.monitor.monotonic", lambda: clock[0])
     monitor.read()
     buffer.extend({"x": np.arange(50)})
     clock[0] += 2
@@ -231,7 +231,7 @@ def test_rates_count_rows_that_were_evicted_too(db, monkeypatch):
 
 def test_watching_an_unchanged_store_runs_no_sql(db, monkeypatch):
     monitor, clock = Monitor(db), [1000.0]
-    monkeypatch.setattr("replaydb._report.monitor.monotonic", lambda: clock[0])
+    monkeypatch.setattr("replaydb._tools.report.monitor.monotonic", lambda: clock[0])
     monitor.read()
     monkeypatch.setattr(db, "sql", None)
     clock[0] += 1000

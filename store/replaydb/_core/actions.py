@@ -12,8 +12,8 @@ import numpy as np
 
 from replaydb._core.arguments import brief, utf8
 from replaydb._core.arrays import Array
-from replaydb._core.search.forms import Spelling
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.forms import Spelling
 
 MAX_ACTION_BYTES = 16 * 2**20
 MAX_ACTION_DEPTH = 64

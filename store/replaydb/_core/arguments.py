@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 
 Rng = int | np.random.Generator | None
 

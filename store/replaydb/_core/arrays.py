@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 Array = NDArray[Any]
 

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from replaydb._core.codes.codec import code_bytes
-from replaydb._core.codes.directions import MAX_DIM
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._errors import InvalidInput
 
 CODE = ("_code",)
+TRAILER = np.dtype([("rms", "<f4"), ("angle", "<u2"), ("correction_and_basis", "<u2")])
+MAX_DIM = 32_768
 
 
 def vector_spec(name: str | None, specs: tuple[Spec, ...]) -> Spec | None:
@@ -45,3 +45,7 @@ def stored_layout(layout: Layout, name: str | None, bits: int, keep_exact: bool)
         return layout
     kept = [spec for spec in layout.specs if keep_exact or spec is not vector]
     return Layout.of([*kept, Spec(CODE, "uint8", (code_bytes(vector.elements, bits),), late=vector.late)])
+
+
+def code_bytes(dim: int, bits: int) -> int:
+    return -(-dim * bits // 8) + TRAILER.itemsize

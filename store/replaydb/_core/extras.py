@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from replaydb._errors import Error
+from replaydb._core.errors import Error
 
 
 class MissingExtra(Error, ModuleNotFoundError):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array, highest, lowest
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 
 
 def checked_priorities(given: Any, count: int) -> Array:

@@ -9,9 +9,9 @@ import msgspec
 
 from replaydb._core import arguments
 from replaydb._core.embedding import vector_spec
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
 from replaydb._core.sizes import parse_size
-from replaydb._errors import InvalidInput, InvalidType
 
 MAX_OBJECTIVES = 32
 

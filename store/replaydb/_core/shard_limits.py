@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from replaydb._core.errors import InvalidInput
 from replaydb._core.settings import Settings
-from replaydb._errors import InvalidInput
 
 MAX_SHARDS = 1000
 DIVIDED = ("budget", "capacity", "min_size", "pool_capacity", "max_codes")

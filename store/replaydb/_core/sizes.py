@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from numbers import Real
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 Size = int | str
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 _TIME, _DURATION = 1, 2
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)

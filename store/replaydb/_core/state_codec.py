@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
+from replaydb._core import arguments
 from replaydb._core.arguments import brief, text
 from replaydb._core.arrays import from_npy, to_npy
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 
 MAX_VALUE_BYTES = 256 * 2**20
 MAX_VALUE_DEPTH = 64
@@ -19,6 +20,7 @@ LARGEST_READABLE = 4096
 
 _ARRAY, _SCALAR, _GENERATOR, _BIG_INT, _TUPLE = range(1, 6)
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+Fields = Mapping[str, Any] | None
 
 
 def encode_value(value: Any) -> bytes:
@@ -96,3 +98,9 @@ def _from_extension(code: int, data: memoryview) -> Any:
         bits.state = state
         return np.random.Generator(bits)
     raise InvalidInput(f"The stored value is of an unknown kind ({code}).")
+
+
+def encoded_state(state: Fields) -> dict[str, bytes | None]:
+    if state is not None and not isinstance(state, Mapping):
+        raise InvalidType(f"state must be a dict of keys of db.state; got {arguments.brief(state)}.")
+    return {arguments.label("A state key", key): encode_value(value) for key, value in (state or {}).items()}

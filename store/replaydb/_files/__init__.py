@@ -6,7 +6,7 @@ from replaydb._files.formatting import csv_header, csv_lines, json_lines, plain_
 from replaydb._files.origin import Origin
 from replaydb._files.source import Source
 from replaydb._files.trials.optuna import is_optuna, optuna_state
-from replaydb._files.trials.records import TrialBatch, Trials
+from replaydb._files.trials.records import TrialBatch, TrialRecords
 from replaydb._files.trials.scores import score_column
 
 __all__ = [
@@ -14,7 +14,7 @@ __all__ = [
     "Origin",
     "Source",
     "TrialBatch",
-    "Trials",
+    "TrialRecords",
     "csv_header",
     "csv_lines",
     "find_column",

@@ -10,8 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, joined, listed
 from replaydb._files.steps.names import ENDING_ROLES, role_of
 
@@ -37,7 +37,7 @@ def cannot_hold(name: str, reason: str) -> InvalidInput:
     return InvalidInput(f"{name!r} cannot be imported: {reason}. To go on without it, pass --skip {name!r}")
 
 
-class Table:
+class ArrayTable:
     """An array has a value for each row, for each episode, or for the whole file, and each row gets its own.
 
     An array of observations may have a final one too, for the file or for each episode. It gives two columns.

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, blank, distinct
 
 

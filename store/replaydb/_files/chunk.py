@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Path, Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.limits import CHUNK_BYTES
 
 FieldPath = Path  # under a name that cannot be taken for a file's

@@ -6,7 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._files.chunk import shown
 from replaydb._files.limits import CHUNK_BYTES
 

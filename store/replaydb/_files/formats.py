@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.arrow import flat_batch, flat_names, nested_batch
 from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.csv.reader import CsvSource

@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.extras import needs_extra
 from replaydb._core.rows.fields import NUMERIC, Spec
-from replaydb._errors import InvalidInput
-from replaydb._files.arrays import Reader, StoredArray, Table, cannot_hold, run_lengths
+from replaydb._files.arrays import ArrayTable, Reader, StoredArray, cannot_hold, run_lengths
 from replaydb._files.chunk import Chunk, blank, distinct, joined, listed
 from replaydb._files.limits import MAX_DEPTH, TOO_DEEP
 from replaydb._files.source import Source
@@ -88,7 +88,7 @@ class Hdf5Source(Source):
         if groups:
             self._tables = self._grouped_tables(groups, arrays)
         else:
-            self._tables = {"": Table(arrays)}
+            self._tables = {"": ArrayTable(arrays)}
             self.next_may_hide_ends = self._tables[""].may_hide_ends
         self.rows = sum(table.rows for table in self._tables.values())
         self.notes += dict.fromkeys(note for table in self._tables.values() for note in table.notes())
@@ -133,7 +133,9 @@ class Hdf5Source(Source):
         for name in names:
             del arrays[name]
 
-    def _grouped_tables(self, groups: dict[str, dict[str, _Dataset]], rest: dict[str, _Dataset]) -> dict[str, Table]:
+    def _grouped_tables(
+        self, groups: dict[str, dict[str, _Dataset]], rest: dict[str, _Dataset]
+    ) -> dict[str, ArrayTable]:
         """The rows get their group's name, and whether robomimic's masks list it."""
         (label,) = distinct(["episode_id"], {name for arrays in groups.values() for name in arrays})
         self.episode_column = (label,)
@@ -146,7 +148,7 @@ class Hdf5Source(Source):
                 raise cannot_hold(name, array.flaw or f"it lies outside the episodes, such as {next(iter(groups))!r}")
         for group in groups:
             self._constants[group][Spec((label,), "text")] = group.removeprefix("data/")
-        return {group: Table(rest | arrays, f"{group}/") for group, arrays in groups.items()}
+        return {group: ArrayTable(rest | arrays, f"{group}/") for group, arrays in groups.items()}
 
     def _common_columns(self) -> list[Spec]:
         columns: dict[tuple[str, ...], Spec] = {}

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.arrow import from_arrow, nested_batch, no_rows
 from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.formatting import json_text, plain_values

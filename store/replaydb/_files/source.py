@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import AccessDenied, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._files.chunk import Chunk, FieldPath, least_bytes, loose
 from replaydb._files.limits import CHUNK_BYTES, MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_MANY_COLUMNS
 from replaydb._files.origin import Origin

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from replaydb._core.errors import InvalidInput
 from replaydb._core.extras import needs_extra
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import listed, loose
 from replaydb._files.csv.reader import CsvSource
 from replaydb._files.csv.rows import SAMPLE_ROWS, Quoted, Row, find_header, is_filler

@@ -13,13 +13,13 @@ from typing import Any, Literal, SupportsFloat
 import gymnasium
 import numpy as np
 
-from replaydb import _protocol as p
+from replaydb._client.encoder import OverBudget
 from replaydb._core import arguments
+from replaydb._core.errors import Busy, Error, InvalidInput, InvalidType
 from replaydb._core.sizes import Size, parse_size
-from replaydb._errors import Busy, Error, InvalidInput, InvalidType
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.encoder import OverBudget
-from replaydb._handles.store import Store
+from replaydb._features.buffers.handle import Buffer
+from replaydb._kernel import protocol as p
+from replaydb._store.handle import Store
 from replaydb.gym._references import Reference, followed
 from replaydb.gym._spaces import copier
 

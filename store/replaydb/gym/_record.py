@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
-from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.waiting import DEFAULT_TIMEOUT
+from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._features.episodes.handle import Episodes
 from replaydb.gym._autoreset import always_obeys_reset_mask, autoreset_wrappers, mode_of
 from replaydb.gym._references import Reference, followed
 from replaydb.gym._spaces import copier, final_of, info_of, slot_of

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from replaydb._connection.endpoint import SCHEME
-from replaydb._errors import FileMissing
-from replaydb._handles import opening
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.store import Store
+from replaydb._core.errors import FileMissing
+from replaydb._features.episodes.handle import Episodes
+from replaydb._store import opening
+from replaydb._store.handle import Store
+from replaydb._transport.endpoint import SCHEME
 
 
 class Reference(dict[str, str]):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import cells
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput, InvalidType
 
 # A vector environment's: a dict of columns or, under DictInfoToList, a dict for each environment.
 Infos = Mapping[str, Any] | Sequence[Mapping[str, Any]]

@@ -21,14 +21,20 @@ from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 import replaydb
-from replaydb import _protocol as p
-from replaydb._core import arguments, exact_json
-from replaydb._core.trial_references import are_foreign, generation_of, moved_to, with_ids
-from replaydb._errors import InvalidInput, InvalidType, NotFound
-from replaydb._handles.studies import codec
-from replaydb._handles.studies.mirror import Mirror
+from replaydb._core import arguments
+from replaydb._core.errors import InvalidInput, InvalidType, NotFound
+from replaydb._features.studies import codec, exact_json
+from replaydb._features.studies import messages as study_messages
+from replaydb._features.studies.mirror import Mirror
+from replaydb._features.studies.trial_references import (
+    TRIAL_IDS_PER_STUDY,
+    are_foreign,
+    generation_of,
+    moved_to,
+    with_ids,
+)
 from replaydb.optuna._caller import is_ask_seeking_waiting, is_optimize, is_seeking_unvisited, value_sampled
-from replaydb.optuna._worker import Asking, Running
+from replaydb.optuna._worker import Asking, RunningTrial
 
 _logger = optuna.logging.get_logger("optuna.storages.replaydb")
 
@@ -60,21 +66,23 @@ class Storage(BaseStorage):
         self, store: str | os.PathLike[str] | replaydb.Store, *, retries: int = 0, fail_asked: bool = False,
         **options: Any,
     ) -> None:  # fmt: skip
-        self._hold = p.Hold(arguments.whole("retries", retries))
+        self._hold = study_messages.Hold(arguments.whole("retries", retries))
         self._fail_asked = arguments.flag("fail_asked", fail_asked)
         self._owns_store = not isinstance(store, replaydb.Store)
         if not isinstance(store, replaydb.Store):
             store = replaydb.open(store, **options)
         elif options:
             raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
-        store._connection.call(p.ListStudies())  # a sharded or closed store is refused here, and not at first use
+        store._connection.call(
+            study_messages.ListStudies()
+        )  # a sharded or closed store is refused here, and not at first use
         self._store = store
         exact_json.forget_classes()
         self._connect()
 
     def _connect(self) -> None:
         self._connection = self._store._connection
-        self._asking, self._running = Asking(), Running()
+        self._asking, self._running = Asking(), RunningTrial()
         self._mirrors: dict[tuple[str, int], Mirror] = {}  # by client too, since a forked child cannot use their locks
 
     @property
@@ -110,31 +118,37 @@ class Storage(BaseStorage):
         name = f"{DEFAULT_STUDY_NAME_PREFIX}{uuid.uuid4()}" if study_name is None else study_name
         if not (goals := list(map(codec.direction_of, directions))):
             raise InvalidInput("A study needs at least one direction.")
-        study = self._connection.call(p.CreateStudy(arguments.text("study_name", name), codec.new_token(), goals))
+        study = self._connection.call(
+            study_messages.CreateStudy(arguments.text("study_name", name), codec.new_token(), goals)
+        )
         if study is None:
             raise DuplicatedStudyError(f"{self._connection.address.location} has a study named {name!r} already.")
         _logger.info(f"A new study created in {self._connection.address.location} with name: {name}")
         return study
 
     def delete_study(self, study_id: int) -> None:
-        self._connection.call(p.DeleteStudy(_id(study_id)))
+        self._connection.call(study_messages.DeleteStudy(_id(study_id)))
         self._mirrors.pop((self._connection.client, study_id), None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._connection.call(p.SetStudyAttr(_id(study_id), "user", _key(key), *codec.attr_to_json(key, value)))
+        self._connection.call(
+            study_messages.SetStudyAttr(_id(study_id), "user", _key(key), *codec.attr_to_json(key, value))
+        )
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._connection.call(p.SetStudyAttr(_id(study_id), "system", _key(key), *codec.attr_to_json(key, value)))
+        self._connection.call(
+            study_messages.SetStudyAttr(_id(study_id), "system", _key(key), *codec.attr_to_json(key, value))
+        )
 
     def get_study_id_from_name(self, study_name: str) -> int:
-        ids = self._connection.call(p.ListStudies()).by_name
+        ids = self._connection.call(study_messages.ListStudies()).by_name
         if study_name not in ids:
             names = ", ".join(map(repr, list(ids)[:10])) + ", ..." * (len(ids) > 10)
             raise NotFound(f"The store has no study named {study_name!r}. Its studies are: {names or 'none yet'}.")
         return ids[study_name]
 
-    def _study(self, study_id: int) -> p.Study:
-        return self._connection.call(p.GetStudy(_id(study_id)))
+    def _study(self, study_id: int) -> study_messages.Study:
+        return self._connection.call(study_messages.GetStudy(_id(study_id)))
 
     def get_study_name_from_id(self, study_id: int) -> str:
         return self._study(study_id).name
@@ -148,7 +162,7 @@ class Storage(BaseStorage):
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
         return self._attrs(self._study(study_id))[1]
 
-    def _attrs(self, study: p.Study) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _attrs(self, study: study_messages.Study) -> tuple[dict[str, Any], dict[str, Any]]:
         """`copy_study` brings parents by another storage's ids. A sampler that is not shown them chooses them again."""
         user, system = codec.decode_study(study)
         system = with_ids(system, moved_to(study.id))
@@ -164,7 +178,7 @@ class Storage(BaseStorage):
 
     def get_all_studies(self) -> list[FrozenStudy]:
         studies = []
-        for study_id in self._connection.call(p.ListStudies()).by_name.values():
+        for study_id in self._connection.call(study_messages.ListStudies()).by_name.values():
             try:
                 study = self._study(study_id)
             except NotFound:  # deleted meanwhile
@@ -179,15 +193,15 @@ class Storage(BaseStorage):
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if template_trial is None:
             return self._start_trial(_id(study_id))
-        request = p.CreateTrial(_id(study_id), codec.new_token(), codec.encode_trial(template_trial))
-        return request.study * p.TRIAL_IDS_PER_STUDY + self._connection.call(request)
+        request = study_messages.CreateTrial(_id(study_id), codec.new_token(), codec.encode_trial(template_trial))
+        return request.study * TRIAL_IDS_PER_STUDY + self._connection.call(request)
 
     def _start_trial(self, study_id: int) -> int:
         asking, optimizing = self._asking, is_optimize()
         in_ask, asking.study = asking.study == study_id, None
         hold = self._hold if optimizing or self._fail_asked else None
-        trial = self._connection.call(p.StartTrial(study_id, codec.new_token(), _now(), in_ask, hold))
-        trial_id = study_id * p.TRIAL_IDS_PER_STUDY + trial.number
+        trial = self._connection.call(study_messages.StartTrial(study_id, codec.new_token(), _now(), in_ask, hold))
+        trial_id = study_id * TRIAL_IDS_PER_STUDY + trial.number
         if in_ask:
             asking.started = trial_id, trial
         if optimizing:
@@ -198,12 +212,14 @@ class Storage(BaseStorage):
         self._running.trials.discard(trial_id)
         hold = self._hold if state == TrialState.RUNNING and (self._fail_asked or is_optimize()) else None
         numbers = None if values is None else list(map(float, values))
-        request = p.SetTrialState(_id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold)
+        request = study_messages.SetTrialState(
+            _id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold
+        )
         return _checked(self._connection.call(request), trial_id).outcome == "done"
 
-    def _write(self, write: p.StudyWrite) -> p.Verdict:
+    def _write(self, write: study_messages.TrialWrite) -> study_messages.Verdict:
         """It waits for the owner but not for the disk."""
-        while not isinstance(verdict := self._connection.apply(write), p.Verdict):
+        while not isinstance(verdict := self._connection.apply(write), study_messages.Verdict):
             pass  # the owner died between committing it and answering, and a repeat does no harm
         return _checked(verdict, write.trial)
 
@@ -215,7 +231,7 @@ class Storage(BaseStorage):
         if '"exact":' in described:
             _check_unchanged(param_name, chosen, value_sampled(sys._getframe(1), param_name, chosen))
         value = codec.to_json("Parameter", param_name, chosen)
-        write = p.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
+        write = study_messages.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
         if self._running.is_routine(write):
             return self._connection.post(write)
         if (verdict := self._write(write)).outcome == "incompatible":
@@ -225,33 +241,39 @@ class Storage(BaseStorage):
         self._running.accept(write)
 
     def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
-        self._write(p.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
+        self._write(study_messages.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(p.SetTrialAttr("", _id(trial_id), "user", _key(key), *codec.attr_to_json(key, value)))
+        self._write(study_messages.SetTrialAttr("", _id(trial_id), "user", _key(key), *codec.attr_to_json(key, value)))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(p.SetTrialAttr("", _id(trial_id), "system", _key(key), *codec.attr_to_json(key, value)))
+        self._write(
+            study_messages.SetTrialAttr("", _id(trial_id), "system", _key(key), *codec.attr_to_json(key, value))
+        )
 
     # Reading trials
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         started, self._asking.started = self._asking.started, None
-        trial = started[1] if started and started[0] == trial_id else self._connection.call(p.GetTrial(_id(trial_id)))
-        return codec.decode_trial(trial_id // p.TRIAL_IDS_PER_STUDY, trial)
+        trial = (
+            started[1]
+            if started and started[0] == trial_id
+            else self._connection.call(study_messages.GetTrial(_id(trial_id)))
+        )
+        return codec.decode_trial(trial_id // TRIAL_IDS_PER_STUDY, trial)
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
         if not 0 <= trial_number < self.get_n_trials(study_id):
             raise NotFound(f"The study has no trial with the number {trial_number}.")
-        return study_id * p.TRIAL_IDS_PER_STUDY + trial_number
+        return study_id * TRIAL_IDS_PER_STUDY + trial_number
 
     def get_n_trials(self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None) -> int:
         wanted = (state,) if isinstance(state, TrialState) else state
         states = [codec.state_of(each) for each in TrialState if wanted is None or each in wanted]
-        return self._connection.call(p.CountTrials(_id(study_id), states))
+        return self._connection.call(study_messages.CountTrials(_id(study_id), states))
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
-        best = self._connection.call(p.GetBestTrial(_id(study_id)))
+        best = self._connection.call(study_messages.GetBestTrial(_id(study_id)))
         if best is None:
             raise ValueError("The study has no complete trial yet.")
         if len(best.values or ()) > 1:
@@ -264,7 +286,9 @@ class Storage(BaseStorage):
         if is_ask_seeking_waiting(sys._getframe(1)):
             self._asking.study = study_id
             return []
-        if states == (TrialState.WAITING,) and not self._connection.call(p.CountTrials(_id(study_id), ["WAITING"])):
+        if states == (TrialState.WAITING,) and not self._connection.call(
+            study_messages.CountTrials(_id(study_id), ["WAITING"])
+        ):
             return []
         key = self._connection.client, _id(study_id)
         mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
@@ -313,9 +337,9 @@ def _key(name: str) -> str:
     return arguments.text("A name", name)
 
 
-def _checked(verdict: p.Verdict, trial_id: int) -> p.Verdict:
+def _checked(verdict: study_messages.Verdict, trial_id: int) -> study_messages.Verdict:
     if verdict.outcome == "missing":
         raise NotFound(f"The store has no trial with the id {trial_id}. Its study may have been deleted.")
     if verdict.outcome == "finished":
-        raise UpdateFinishedTrialError(f"Trial {trial_id % p.TRIAL_IDS_PER_STUDY} has finished, so it cannot change.")
+        raise UpdateFinishedTrialError(f"Trial {trial_id % TRIAL_IDS_PER_STUDY} has finished, so it cannot change.")
     return verdict

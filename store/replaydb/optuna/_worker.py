@@ -2,7 +2,8 @@
 
 import threading
 
-from replaydb import _protocol as p
+from replaydb._features.studies import messages as study_messages
+from replaydb._features.studies.trial_references import TRIAL_IDS_PER_STUDY
 
 
 class Asking(threading.local):
@@ -12,10 +13,10 @@ class Asking(threading.local):
     """
 
     study: int | None = None  # whose waiting trials were passed over, for the owner to choose from
-    started: tuple[int, p.Trial] | None = None  # a trial's id, and the answer to the next read of it
+    started: tuple[int, study_messages.Trial] | None = None  # a trial's id, and the answer to the next read of it
 
 
-class Running:
+class RunningTrial:
     """The trials that `optimize` is running here, and the distributions that the owner has accepted.
 
     A parameter of such a trial from such a distribution needs no answer, since nothing could be wrong with it.
@@ -25,9 +26,9 @@ class Running:
         self.trials: set[int] = set()
         self._accepted: dict[tuple[int, str], str] = {}
 
-    def accept(self, write: p.SetTrialParam) -> None:
-        self._accepted[write.trial // p.TRIAL_IDS_PER_STUDY, write.key] = write.distribution
+    def accept(self, write: study_messages.SetTrialParam) -> None:
+        self._accepted[write.trial // TRIAL_IDS_PER_STUDY, write.key] = write.distribution
 
-    def is_routine(self, write: p.SetTrialParam) -> bool:
-        accepted = self._accepted.get((write.trial // p.TRIAL_IDS_PER_STUDY, write.key))
+    def is_routine(self, write: study_messages.SetTrialParam) -> bool:
+        accepted = self._accepted.get((write.trial // TRIAL_IDS_PER_STUDY, write.key))
         return write.trial in self.trials and accepted == write.distribution

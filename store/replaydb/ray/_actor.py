@@ -13,26 +13,27 @@ from typing import TYPE_CHECKING, NamedTuple
 import ray
 from msgspec import msgpack
 
-from replaydb import _protocol as p
-from replaydb._connection.election import Seat
+from replaydb._core import families
+from replaydb._core.errors import BadFile, ConnectionFailed, Error, FileMissing
 from replaydb._core.shard_limits import file_name
-from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing
+from replaydb._kernel import protocol as p
+from replaydb._transport.election import Seat
 
 if TYPE_CHECKING:
-    from replaydb._engine.shard import ShardEngine
+    from replaydb._kernel.shard import ShardEngine
 
 THREADS = 128
 
 _IDLE_SECONDS = 60.0  # with the file closed, before the actor ends
 _HANDOVER_SECONDS = 10.0
-_HELLOS, _ENVELOPES = msgpack.Decoder(p.Hello), msgpack.Decoder(p.Envelope)
+_HELLOS, _ENVELOPES = msgpack.Decoder(p.Hello), families.decoder(p.Envelope)
 
 
-class Options(NamedTuple):
+class ActorOptions(NamedTuple):
     folder: str
     shards: int
     memory_limit: int
-    lease: float
+    silence_limit: float
 
 
 class Shard:
@@ -58,7 +59,10 @@ class Shard:
                 raise ConnectionFailed(f"The shards run replaydb {p.VERSION}, and this program {hello.version}.")
             with self._opened(options, hello.readonly) as engine:
                 client, envelope = engine.join(hello), _ENVELOPES.decode(message)
-                welcome.process, welcome.lease = str(self._store), None if client.holder.process else engine.lease
+                welcome.process, welcome.silence_limit = (
+                    str(self._store),
+                    None if client.holder.process else engine.silence_limit,
+                )
                 reply = engine.exchange(client, envelope)
             if isinstance(envelope.request, p.Goodbye):
                 self._close_if_unused()
@@ -78,7 +82,7 @@ class Shard:
     @contextmanager
     def _opened(self, options: bytes, readonly: bool) -> Iterator[ShardEngine]:
         with self._door:
-            engine = self._engine = self._engine or self._open(msgpack.decode(options, type=Options), readonly)
+            engine = self._engine = self._engine or self._open(msgpack.decode(options, type=ActorOptions), readonly)
             self._busy += 1
         try:
             yield engine
@@ -86,8 +90,8 @@ class Shard:
             with self._door:
                 self._busy, self._used = self._busy - 1, time.monotonic()
 
-    def _open(self, options: Options, readonly: bool) -> ShardEngine:
-        from replaydb._engine.shard import ShardEngine
+    def _open(self, options: ActorOptions, readonly: bool) -> ShardEngine:
+        from replaydb._kernel.shard import ShardEngine
 
         number = self._number
         path = Path(options.folder) / file_name(number, options.shards)
@@ -96,7 +100,9 @@ class Shard:
         self._seat = Seat(path)
         self._seat.take("a shard on Ray", _HANDOVER_SECONDS)
         try:
-            engine = ShardEngine(path, options.memory_limit, readonly=readonly, create=False, lease=options.lease)
+            engine = ShardEngine(
+                path, options.memory_limit, readonly=readonly, create=False, silence_limit=options.silence_limit
+            )
             if (stamp := engine.stamp()) is None or stamp[:2] != (number, options.shards):
                 engine.close()
                 really = f"shard {stamp.number} of {stamp.of}" if stamp else "no shard at all"

@@ -17,8 +17,8 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from replaydb._core.errors import BadFile, ConnectionFailed, Error, FileMissing, InvalidInput, StorageFailed
 from replaydb._core.shard_limits import FILE_NAME, file_name
-from replaydb._errors import BadFile, ConnectionFailed, Error, FileMissing, InvalidInput, StorageFailed
 
 NAMESPACE = "replaydb"
 HEAD_RESOURCE = "node:__internal_head__"
@@ -162,17 +162,17 @@ class _Founder:
 
 
 def _draft(folder: str, numbers: list[int], count: int, store: int) -> None:
-    from replaydb._engine import shard
-    from replaydb._engine.storage import store_file
+    from replaydb._kernel.storage import store_file
+    from replaydb._kernel.storage.stamps import Stamp, create_shard
 
     Path(folder).mkdir(parents=True, exist_ok=True)
     for number in numbers:
         store_file.check_before_opening(Path(folder) / file_name(number, count), readonly=False, create=True)
-        shard.create(Path(folder) / f".{file_name(number, count)}", shard.Stamp(number, count, store))
+        create_shard(Path(folder) / f".{file_name(number, count)}", Stamp(number, count, store))
 
 
 def _move_in(folder: str, numbers: list[int], count: int) -> None:
-    from replaydb._engine.storage import store_file
+    from replaydb._kernel.storage import store_file
 
     for number in numbers:
         store_file.replace(Path(folder) / f".{file_name(number, count)}", Path(folder) / file_name(number, count))

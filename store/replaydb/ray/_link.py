@@ -10,15 +10,16 @@ import ray
 from msgspec import msgpack
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
-from replaydb import _protocol as p
-from replaydb._connection import process_hooks
-from replaydb._connection.link import LinkDown
+from replaydb._core import families
+from replaydb._core.errors import BadFile, Closed, ConnectionFailed, FileMissing
 from replaydb._core.locks import ClientLock
-from replaydb._errors import BadFile, Closed, ConnectionFailed, FileMissing
+from replaydb._kernel import protocol as p
+from replaydb._transport import process_hooks
+from replaydb._transport.link import LinkDown
 from replaydb.ray import _files, _keeper
-from replaydb.ray._actor import THREADS, Options, Shard
+from replaydb.ray._actor import THREADS, ActorOptions, Shard
 
-_WELCOMES, _REPLIES = msgpack.Decoder(p.Welcome), msgpack.Decoder(p.Reply)
+_WELCOMES, _REPLIES = msgpack.Decoder(p.Welcome), families.decoder(p.Reply)
 _joining = ClientLock()
 _joined_in: int | None = None  # the process that first used Ray
 
@@ -34,7 +35,7 @@ def running_count(folder: str) -> int | None:
 class Cluster:
     """What the links to one store's shards share."""
 
-    def __init__(self, address: str, options: Options, homes: _files.Homes | None) -> None:
+    def __init__(self, address: str, options: ActorOptions, homes: _files.Homes | None) -> None:
         self.options = options
         self._address, self._homes = address, dict(enumerate(homes or ()))
         self._surveying = ClientLock()
@@ -81,7 +82,7 @@ class Cluster:
 
 class ActorLink:
     def __init__(self, cluster: Cluster, number: int) -> None:
-        self.lease: float | None = None
+        self.silence_limit: float | None = None
         self._cluster, self._number = cluster, number
         self._options = msgpack.encode(cluster.options)
         self._actor: Any = None
@@ -99,7 +100,7 @@ class ActorLink:
                 raise LinkDown(welcome.failure.message.rstrip("."), unreached=True)
             raise welcome.failure.error()
         self._cluster.check_store(welcome.process)
-        self.lease, self._has_connected = welcome.lease, True
+        self.silence_limit, self._has_connected = welcome.silence_limit, True
         return _REPLIES.decode(reply)
 
     def rehearse(self, request: p.Open | p.Define) -> None:
@@ -130,7 +131,7 @@ class ActorLink:
         return self._actor is not None
 
     def close(self) -> None:
-        self._actor, self.lease = None, None
+        self._actor, self.silence_limit = None, None
 
     def forget(self) -> None:
         """The actor's handle is kept, since freeing it would call into Ray."""

@@ -7,25 +7,25 @@ from typing import cast
 
 import ray
 
-from replaydb._connection.address import memory_bytes, resolved
-from replaydb._connection.interface import Address, Connection
-from replaydb._connection.session import RECONNECT_SECONDS, Session
-from replaydb._connection.shards.router import Router
 from replaydb._core import arguments
+from replaydb._core.errors import ConnectionFailed, InvalidInput
 from replaydb._core.shard_limits import MAX_SHARDS
 from replaydb._core.sizes import Size
-from replaydb._errors import ConnectionFailed, InvalidInput
-from replaydb._handles.store import Store
-from replaydb._protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._store.handle import Store
+from replaydb._transport.address import memory_bytes, resolved
+from replaydb._transport.interface import Address, Connection
+from replaydb._transport.session import RECONNECT_SECONDS, Session
+from replaydb._transport.shards.router import Router
 from replaydb.ray import _files
-from replaydb.ray._actor import Options
+from replaydb.ray._actor import ActorOptions
 from replaydb.ray._link import ActorLink, Cluster, running_count
 
 
 @dataclass(frozen=True)
 class RayAddress(Address):
     cluster: str
-    options: Options
+    options: ActorOptions
     patience: float
 
     @property
@@ -74,7 +74,9 @@ def open(
             _files.mark(path, count)
     if wanted not in (None, count):
         raise InvalidInput(f"{path} has {count} shards, not {wanted}, and the number cannot change. Omit shards=.")
-    address = RayAddress(readonly, ray.get_runtime_context().gcs_address, Options(path, count, memory, lease), patience)
+    address = RayAddress(
+        readonly, ray.get_runtime_context().gcs_address, ActorOptions(path, count, memory, lease), patience
+    )
     connection = address.connect(create=False, homes=homes)
     try:
         connection.flush()  # so that a missing or foreign shard fails here, and not at first use

@@ -14,17 +14,16 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaydb._connection.address import resolved
+from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments, settings
 from replaydb._core.arrays import Array
+from replaydb._core.errors import Empty, InvalidInput, InvalidType, NotFound
 from replaydb._core.sizes import Size
-from replaydb._errors import Empty, InvalidInput, InvalidType, NotFound
-from replaydb._handles.store import Store
-from replaydb._handles.waiting import DEFAULT_TIMEOUT
-from replaydb._protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._store.handle import Store
+from replaydb._transport.address import resolved
 from replaydb.sb3 import _older
 from replaydb.sb3._actions import ActionRange
-from replaydb.sb3._ahead import DrawnAhead, seed
 from replaydb.sb3._algorithm import Loading, attach, calling_algorithm
 from replaydb.sb3._copying import stock_transitions
 from replaydb.sb3._limits import Room
@@ -214,12 +213,9 @@ class ReplayBuffer(SavedBuffer):
         """Add one step of every environment, with the stock buffer's arguments. It commits within a second."""
         streams = self._start_writing() if self._streams is None else self._streams
         self._make_room(len(streams))
-        if streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos):
-            step = self._stored_actions(action[0, ...].copy()), reward[0], next_obs[0, ...].copy(), False, False
-            if streams.carry_on(obs, *step[:3]):
-                if self._ahead is not None:
-                    self._ahead.note((obs[0, ...].copy(), *step))
-                return
+        is_usual = streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos)
+        if is_usual and streams.carry_on(obs, self._stored_actions(action[0, ...]), reward[0], next_obs[0, ...].copy()):
+            return
         self._add(streams, obs, next_obs, action, reward, done, infos)
 
     def _add(self, streams: Streams, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
@@ -239,8 +235,6 @@ class ReplayBuffer(SavedBuffer):
                 after[index] = streams.with_exact_frames(before[index], after[index])
             step = (actions[index, ...], rewards[index], after[index], ended and not timed_out, truncated)
             streams.step(index, *step, self._fields_of(info))
-            if self._ahead is not None:
-                self._ahead.note((before[index], *step))
 
     def _fields_of(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
         """What is stored of a step's info."""
@@ -258,14 +252,11 @@ class ReplayBuffer(SavedBuffer):
         if self.n_envs == 1 and not self._has_dict_obs and self._fields_of({}) is None:
             streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
         self._streams, self._room, self._has_added = streams, room, True
-        self._ahead = DrawnAhead(episodes, self._timeout) if self.n_steps == 1 else None
         return streams
 
     def _make_room(self, count: int) -> None:
         assert self._room is not None
         self._room.make(count)
-        if self._room.shared:
-            self._ahead = None  # it counts on steps going only by eviction
 
     def _per_env(self, name: str, obs: Any, count: int) -> list[Any]:
         space: Any = self.observation_space
@@ -298,8 +289,6 @@ class ReplayBuffer(SavedBuffer):
             raise InvalidInput(f"Both buffers are {self._place}, so there is nothing to copy.")
         self._streams or self._start_writing()
         self._make_room(other._count() if isinstance(other, SavedBuffer) else other.size() * other.n_envs)
-        if self._ahead is not None:  # what it has fetched knows nothing of these steps
-            self._ahead = DrawnAhead(self.episodes, self._timeout)
         return self._copy(other)
 
     def _copy_stock(self, stock: buffers.ReplayBuffer) -> int:
@@ -340,7 +329,7 @@ class ReplayBuffer(SavedBuffer):
         """Draw from all that the episode set holds, whichever process wrote it."""
         n = self._start_sampling(batch_size)
         if self.n_steps == 1:
-            steps = self._ahead.sample(n) if self._ahead else self.episodes.sample(n, rng=seed(), timeout=self._timeout)
+            steps = self.episodes.sample(n, rng=seed(), timeout=self._timeout)
             rewards = self._normalize_reward(steps["reward"].astype(np.float32, copy=False).reshape(-1, 1), env)
             return self._tensors(steps, rewards, None, env)
         batch = self.episodes.sequences(n, self.n_steps, rng=seed(), pad=True, timeout=self._timeout)
@@ -403,6 +392,10 @@ class _Interrupter:
     def __setitem__(self, place: object, done: object) -> None:
         if self._streams is not None:
             self._streams.interrupt()
+
+
+def seed() -> int:
+    return int(np.random.random() * 2**53)  # the algorithm's `seed` is in numpy's global state
 
 
 def _info_of(infos: Any, index: int) -> Mapping[str, Any]:

@@ -9,11 +9,11 @@ import pyarrow as pa
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 
+from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array
 from replaydb._core.rows.fields import flatten
-from replaydb._handles.batch import Batch
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.episodes.writer import EpisodeWriter
+from replaydb._features.episodes.handle import Episodes
+from replaydb._features.episodes.writer import EpisodeWriter
 from replaydb.sb3._streams import OWN_STREAMS
 
 _BATCH_BYTES = 2**24

@@ -10,14 +10,13 @@ from stable_baselines3 import her
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
+from replaydb._client.batch import Batch
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
+from replaydb._core.errors import Empty, InvalidInput, InvalidType
 from replaydb._core.rows.fields import nest
-from replaydb._errors import Empty, InvalidInput, InvalidType
-from replaydb._handles.batch import Batch
-from replaydb._handles.episodes.hindsight import ACHIEVED, DESIRED, Hindsight
-from replaydb.sb3._ahead import seed
-from replaydb.sb3._buffer import ReplayBuffer
+from replaydb._features.episodes.hindsight import ACHIEVED, DESIRED, Hindsight
+from replaydb.sb3._buffer import ReplayBuffer, seed
 from replaydb.sb3._streams import Streams
 
 _INFO = "info"  # the field that holds each step's info, under `copy_info_dict`
@@ -71,7 +70,6 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     def _start_writing(self) -> Streams:
         streams = super()._start_writing()
-        self._ahead = None  # plain draws are of no use here
         return streams
 
     def _fields_of(self, info: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._client.state import State
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.sql_text import view_name
-from replaydb._errors import InvalidInput
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.state import State
-from replaydb._handles.store import Store
-from replaydb._protocol import Stats
+from replaydb._features.episodes.handle import Episodes
+from replaydb._kernel.protocol import Stats
+from replaydb._store.handle import Store
 from replaydb.sb3 import _older
 from replaydb.sb3._streams import CAPACITIES, OWN_STREAMS, Streams
 

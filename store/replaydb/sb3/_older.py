@@ -9,21 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from replaydb._connection import local, tcp
-from replaydb._connection.local.launch import LocalAddress
-from replaydb._connection.tcp.client import TcpAddress
+from replaydb._client.state import State
 from replaydb._core.arrays import Array
+from replaydb._core.errors import AccessDenied
 from replaydb._core.sql_text import view_name
-from replaydb._errors import AccessDenied
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.state import State
-from replaydb._handles.store import Store
+from replaydb._features.episodes.handle import Episodes
+from replaydb._store.handle import Store
 from replaydb.sb3._actions import ActionRange
 from replaydb.sb3._algorithm import Loading
 from replaydb.sb3._streams import CAPACITIES
-
-# A save whose `path` was an open Store holds its address, which 0.1 kept in these modules.
-vars(local)["LocalAddress"], vars(tcp)["TcpAddress"] = LocalAddress, TcpAddress
 
 _CONVERSIONS = "sb3-converted"  # of the state: when the judged episodes began, and the scaled ones' prints
 _ROUNDING = 1e-4  # by which an action may lie outside its bounds

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array
-from replaydb._handles.batch import Batch
-from replaydb._handles.episodes.episode_set import Episodes
+from replaydb._features.episodes.handle import Episodes
 
 
 @dataclass

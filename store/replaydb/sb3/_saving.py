@@ -13,9 +13,9 @@ from typing import Any
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array
-from replaydb._errors import Error, FileMissing, InvalidInput
-from replaydb._handles.batch import Batch
+from replaydb._core.errors import Error, FileMissing, InvalidInput
 from replaydb.sb3 import _older
 from replaydb.sb3._algorithm import calling_algorithm
 from replaydb.sb3._copying import batches_of, copy_steps, holds_just, packed, unpacked

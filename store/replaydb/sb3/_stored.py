@@ -8,24 +8,23 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
-from replaydb._connection import process_hooks
-from replaydb._connection.address import memory_bytes, resolved
-from replaydb._connection.in_process import InProcessAddress
-from replaydb._connection.local.launch import LocalAddress
-from replaydb._errors import FileMissing, InvalidInput
-from replaydb._handles import opening
-from replaydb._handles.episodes.episode_set import Episodes
-from replaydb._handles.state import State
-from replaydb._handles.store import Store
+from replaydb._client.state import State
+from replaydb._core.errors import FileMissing, InvalidInput
+from replaydb._features.episodes.handle import Episodes
+from replaydb._store import opening
+from replaydb._store.handle import Store
+from replaydb._transport import process_hooks
+from replaydb._transport.address import memory_bytes, resolved
+from replaydb._transport.in_process import InProcessAddress
+from replaydb._transport.local.launch import LocalAddress
 from replaydb.sb3 import _older
 from replaydb.sb3._actions import ActionRange
-from replaydb.sb3._ahead import DrawnAhead
 from replaydb.sb3._algorithm import Loading
 from replaydb.sb3._limits import Room
 from replaydb.sb3._streams import Streams
 
 # What belongs to one process, and is left out of a pickle.
-CONNECTION = ("_store", "_episodes", "_streams", "_room", "_ahead")
+CONNECTION = ("_store", "_episodes", "_streams", "_room")
 _RUNS = "sb3-run"  # of the state: for each set, the random name of the run that began it
 
 
@@ -49,7 +48,6 @@ class StoredBuffer(buffers.ReplayBuffer):
         self._episodes: Episodes | None = None
         self._streams: Streams | None = None
         self._room: Room | None = None
-        self._ahead: DrawnAhead | None = None
 
     @property
     def _place(self) -> str:
@@ -196,7 +194,7 @@ class StoredBuffer(buffers.ReplayBuffer):
     def _stop_writing(self) -> None:
         if self._streams is not None:
             self._streams.interrupt()
-        self._streams = self._room = self._ahead = None
+        self._streams = self._room = None
 
     def close(self) -> None:
         """Commit, mark the open episodes as interrupted, and let go of the file. Any later use opens it again."""

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaydb._core.arrays import Array
-from replaydb._handles.episodes.episode_set import Episodes
+from replaydb._features.episodes.handle import Episodes
 
 OWN_STREAMS = "sb3-"  # the start of their names, by which a buffer tells its steps from those of other writers
 CAPACITIES = "sb3-capacity"  # of the state: the capacity that a buffer last gave to each set

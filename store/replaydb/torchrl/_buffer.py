@@ -20,18 +20,18 @@ from tensordict.utils import NestedKey, expand_as_right
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
+from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.sizes import Size
-from replaydb._errors import InvalidInput, InvalidType
-from replaydb._handles import opening
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.store import Store
-from replaydb._handles.waiting import DEFAULT_TIMEOUT
-from replaydb._protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._features.buffers.handle import Buffer
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._store import opening
+from replaydb._store.handle import Store
 from replaydb.torchrl import _saves
 from replaydb.torchrl._sampler import StoreSampler
 from replaydb.torchrl._slices import Slicing
-from replaydb.torchrl._storage import Appender, Rows, refuse_change
+from replaydb.torchrl._storage import Appender, RowStorage, refuse_change
 
 _PASSED_ON = ("transform", "priority_key", "generator", "prefetch", "pin_memory", "shared")
 _POLL_SECONDS = 0.05
@@ -102,7 +102,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
                 name, budget=budget, capacity=capacity, evict=evict, alpha=alpha, shrink=shrink
             )
             super().__init__(
-                storage=Rows(self._rows, self._device), writer=Appender(self._rows, row_dims, traj_key, timeout),
+                storage=RowStorage(self._rows, self._device), writer=Appender(self._rows, row_dims, traj_key, timeout),
                 sampler=StoreSampler(self._store, self._rows, slicing, prioritized, beta, eps, timeout),
                 collate_fn=_unchanged, batch_size=batch_size, **options,
             )  # fmt: skip

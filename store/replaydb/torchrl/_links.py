@@ -17,7 +17,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 
 from replaydb._core.arrays import Array
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 
 RUN = 0  # a random name for the row's run
 STEP = 1  # how many rows come before it in its run

@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import RandomSampler
 
+from replaydb._client.batch import Batch
 from replaydb._core import arguments
-from replaydb._errors import InvalidInput
-from replaydb._handles.batch import Batch
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.store import Store
+from replaydb._core.errors import InvalidInput
+from replaydb._features.buffers.handle import Buffer
+from replaydb._store.handle import Store
 from replaydb.torchrl._slices import Slicing, boundary_flags, draw_slices, has_slice
 from replaydb.torchrl._storage import ids_at, index_of
 from replaydb.torchrl._tensordicts import tensordict_of

@@ -19,16 +19,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaydb._connection import process_hooks
-from replaydb._connection.interface import Address
 from replaydb._core.arrays import objects
+from replaydb._core.errors import BadFile, FileMissing, InvalidInput
 from replaydb._core.rows.fields import nest
 from replaydb._core.sql_text import view_name
 from replaydb._core.state_codec import decode_value, encode_value
-from replaydb._errors import BadFile, FileMissing, InvalidInput
-from replaydb._handles import opening
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.store import Store
+from replaydb._features.buffers.handle import Buffer
+from replaydb._store import opening
+from replaydb._store.handle import Store
+from replaydb._transport import process_hooks
+from replaydb._transport.interface import Address
 from replaydb.torchrl._links import Relinker
 from replaydb.torchrl._tensordicts import LINK
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from replaydb._client.batch import Batch
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
+from replaydb._core.errors import Empty, InvalidInput
 from replaydb._core.sql_text import view_name
-from replaydb._errors import Empty, InvalidInput
-from replaydb._handles.batch import Batch
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.store import Store
+from replaydb._features.buffers.handle import Buffer
+from replaydb._store.handle import Store
 from replaydb.torchrl._links import OFFSET, RUN, STEP, id_before_stretch
 from replaydb.torchrl._tensordicts import LINK
 

@@ -11,11 +11,11 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torchrl.data import Storage, Writer
 
+from replaydb._client.state import State
 from replaydb._core import arguments
 from replaydb._core.arrays import Array
-from replaydb._errors import InvalidInput, InvalidType, NotFound
-from replaydb._handles.buffer import Buffer
-from replaydb._handles.state import State
+from replaydb._core.errors import InvalidInput, InvalidType, NotFound
+from replaydb._features.buffers.handle import Buffer
 from replaydb.torchrl import _saves
 from replaydb.torchrl._links import Linker
 from replaydb.torchrl._tensordicts import LINK, columns_of, tensordict_of
@@ -58,7 +58,7 @@ class _NoPlace(NotFound, IndexError):
     """It is an IndexError too, as the stock buffer's is."""
 
 
-class Rows(Storage):  # type: ignore[misc]
+class RowStorage(Storage):  # type: ignore[misc]
     def __init__(self, rows: Buffer, device: torch.device) -> None:
         super().__init__(rows.stats().capacity or 2**62)
         self._rows, self._device = rows, device

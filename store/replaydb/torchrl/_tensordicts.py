@@ -9,11 +9,11 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from replaydb._core import exact_json
+from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import nest
-from replaydb._errors import InvalidInput
-from replaydb._handles.batch import Batch
+from replaydb._features.studies import exact_json
 
 LINK = "_link"  # a row's place in its trajectory
 _BATCH_DIMS = "_batch_dims"  # in a TensorDict with more batch dimensions than the rows', such as one for agents

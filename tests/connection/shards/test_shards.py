@@ -12,7 +12,7 @@ import pytest
 import replaydb
 from frequencies import follows
 from ray_cluster import ray_cluster
-from replaydb._connection.session import Session
+from replaydb._transport.session import Session
 from support import check_and_empty, eventually, kill, owner_pid
 from writers import Writers
 

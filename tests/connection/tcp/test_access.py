@@ -11,11 +11,11 @@ from dataclasses import replace
 import pytest
 
 import replaydb
-from replaydb import _protocol as p
-from replaydb._connection.endpoint import Endpoint
-from replaydb._connection.tcp import handshake, listener
-from replaydb._connection.tcp.client import TcpAddress
-from replaydb._connection.wire import Channel
+from replaydb._kernel import protocol as p
+from replaydb._transport.endpoint import Endpoint
+from replaydb._transport.tcp import handshake, listener
+from replaydb._transport.tcp.client import TcpAddress
+from replaydb._transport.wire import Channel
 from served import Served, make_certificate
 from support import eventually, run_cli, run_python
 

@@ -5,14 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from replaydb._core.codes import scan
-from replaydb._core.codes.codec import Codec
-from replaydb._core.codes.diverse import diverse_top_k
-from replaydb._core.codes.ranking import best_first
-from replaydb._core.codes.scan import METRICS, exact_similarities, nearest
-from replaydb._core.codes.signs import Signs
-from replaydb._core.codes.sketch import Sketch
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
+from replaydb._features.embeddings.codes import scan
+from replaydb._features.embeddings.codes.codec import Codec
+from replaydb._features.embeddings.codes.diverse import diverse_top_k
+from replaydb._features.embeddings.codes.ranking import best_first
+from replaydb._features.embeddings.codes.scan import METRICS, exact_similarities, nearest
+from replaydb._features.embeddings.codes.sketch import Signs, Sketch
 from support import shared_data
 
 pytestmark = pytest.mark.filterwarnings("error")

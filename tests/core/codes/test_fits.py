@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from replaydb._core.codes.codec import Codec
-from replaydb._core.codes.fits import learner
-from replaydb._core.codes.fits.allocation import allocate
-from replaydb._core.codes.scan import METRICS, nearest
-from replaydb._core.codes.sketch import Sketch
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
+from replaydb._features.embeddings.codes.codec import Codec
+from replaydb._features.embeddings.codes.fits import learner
+from replaydb._features.embeddings.codes.fits.fit import allocate
+from replaydb._features.embeddings.codes.scan import METRICS, nearest
+from replaydb._features.embeddings.codes.sketch import Sketch
 from vectors import documented_decoder, isotropic, steep
 
 pytestmark = pytest.mark.filterwarnings("error")

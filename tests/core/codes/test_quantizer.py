@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 
-from replaydb._core.codes.codebook import lloyd_max_codebook
-from replaydb._core.codes.codec import Codec
-from replaydb._core.codes.quantizer import Quantizer
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
+from replaydb._features.embeddings.codes.codebook import lloyd_max_codebook
+from replaydb._features.embeddings.codes.codec import Codec
+from replaydb._features.embeddings.quantizer import Quantizer
 from vectors import documented_decoder
 
 pytestmark = pytest.mark.filterwarnings("error")

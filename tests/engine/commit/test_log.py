@@ -8,10 +8,10 @@ import duckdb
 import pytest
 
 import replaydb
-from replaydb import _platform
-from replaydb._engine.commit import committer, log
-from replaydb._engine.commit.changes import Commit, StateSet
-from replaydb._engine.storage.database import Database
+from replaydb._core import platform
+from replaydb._kernel.commit import committer, log
+from replaydb._kernel.commit.changes import Commit, StateSet
+from replaydb._kernel.storage.database import Database
 from support import contents
 
 COMMITS = 4
@@ -165,7 +165,7 @@ class PowerCuts:
         self.images, self.acknowledged = [], 1
         self._path, self._rng = path, random.Random(0)
         self._synced_log = log_of(path).read_bytes()
-        sync, transaction, checkpoint = _platform.sync_data, Database.transaction, Database.checkpoint
+        sync, transaction, checkpoint = platform.sync_data, Database.transaction, Database.checkpoint
 
         def watched_sync(descriptor):
             self.take()
@@ -184,7 +184,7 @@ class PowerCuts:
             checkpoint(database, **options)
             self.take()
 
-        monkeypatch.setattr(_platform, "sync_data", watched_sync)
+        monkeypatch.setattr(platform, "sync_data", watched_sync)
         monkeypatch.setattr(Database, "transaction", watched_transaction)
         monkeypatch.setattr(Database, "checkpoint", watched_checkpoint)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb
-from replaydb._core.codes.fits import learner
+from replaydb._features.embeddings.codes.fits import learner
 from support import shared_data
 from vectors import isotropic, recall_at_10, steep
 

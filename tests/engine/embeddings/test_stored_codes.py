@@ -8,7 +8,7 @@ import pytest
 
 import replaydb
 from frozen import format_0001
-from replaydb import _protocol as p
+from replaydb._kernel import protocol as p
 from support import kill, start_python
 from vectors import documented_decoder, recall_at_10, steep
 

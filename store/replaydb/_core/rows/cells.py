@@ -9,9 +9,9 @@ import numpy as np
 
 from replaydb._core.arguments import brief, utf8
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import MAX_ROW_BYTES, NUMERIC, Path, Spec
-from replaydb._errors import InvalidInput, InvalidType
 
 _SIZE_PREFIX = 4  # a compressed value starts with its plain size, little-endian
 _STRUCT_CODES = {"float64": "d", "float32": "f", "int64": "q", "int32": "i", "bool": "?"}

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from replaydb._core.arguments import brief, label, whole
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 
 Path = tuple[str, ...]
 
@@ -186,3 +187,18 @@ def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
         if old.widens and spec.dtype.startswith("float") and alike:
             merged[spec.path] = msgspec.structs.replace(old, dtype="float64", widens=False)
     return tuple(merged.values())
+
+
+def stretched(specs: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
+    """The fields, of which an array comes to vary in length if one of another length is offered."""
+    held = {spec.path: spec for spec in specs}
+    for spec in offered:
+        old = held.get(spec.path)
+        if old and _may_stretch(old) and spec.shape and spec.shape != old.shape and spec.shape[1:] == old.shape[1:]:
+            held[spec.path] = replace(old, shape=(None, *old.shape[1:]))
+    return tuple(held.values())
+
+
+def _may_stretch(spec: Spec) -> bool:
+    is_image = spec.dtype == "uint8" and spec.nbytes > 8192 and not spec.ragged  # stored as bytes, and not as a list
+    return bool(spec.shape) and not (spec.compress or is_image or 0 in spec.shape[1:])

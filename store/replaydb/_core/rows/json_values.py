@@ -9,7 +9,7 @@ import numpy as np
 
 from replaydb._core.arguments import brief
 from replaydb._core.arrays import Array, objects
-from replaydb._errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 
 MAX_JSON_DEPTH = 64
 

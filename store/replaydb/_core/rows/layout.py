@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from replaydb._core.arrays import Array, from_bytes, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows import cells
 from replaydb._core.rows.fields import Path, Spec, check_specs
-from replaydb._errors import InvalidInput
 
 ROW_OVERHEAD = 32  # charged to the budget for a row's id, arrival number, time and recency
 
@@ -174,6 +174,11 @@ class Rows:
             else:
                 columns[spec.path] = fixed[f"f{number}"].copy()
         return columns
+
+    @property
+    def nbytes(self) -> int:
+        """What they cost a budget."""
+        return len(self) * self.layout.fixed_bytes + int(self.variable_bytes().sum())
 
     def variable_bytes(self) -> Array:
         """What each row is charged beyond the layout's `fixed_bytes`."""

@@ -10,6 +10,7 @@ and after its work has seen one moment. Files only ever grow, so a stale reader 
 
 import mmap
 import os
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import IO, NamedTuple
 
@@ -26,16 +27,14 @@ FILE_BYTES = 3  # of all the files, so it changes when any has grown
 SLOTS = 4  # no slot from here on has ever been used
 POPULATION = 5  # how many rows a reader may draw among by itself; 0 if it must ask the owner
 ROOM = 6  # how many rows can be added before one is evicted
-FORESEEN = 7  # how many can be added before one is evicted that is not marked DOOMED
 HEADER_BYTES = 64
 
 RETIRED = -1  # the last version of all
 
-FREE = 0  # a slot's state; any other has the bit LIVE
-LIVE, DOOMED = 1, 2
-MARKS = (4, 8, 16, 32, 64, 128)  # each stands for a filter that the row meets
+FREE, LIVE = 0, 1  # a slot's state
 
 ID, WRITTEN_IN, HEAP_OFFSET, FIRST_LENGTH = range(4)  # the tail's columns
+StandIn = tuple[int, bytes, bytes, int]  # a place in a batch, and the ids, the records and the one of them to put there
 
 
 class Files(NamedTuple):
@@ -71,9 +70,13 @@ class MappedRows:
         self.ids: Array = self.tails[:, ID]
         self._id_column = tail_start(layout) // 8 + ID
 
-    def gather(self, slots: Array, ids: bytes | None = None) -> Packed:
+    def gather(self, slots: Array, ids: bytes | None = None, stand_ins: Iterable[StandIn] = ()) -> Packed:
         """A copy of these slots' rows, for `Rows.unpack` alone: each record is still followed by its tail."""
-        table = self.table.take(slots, 0)
+        table, width = self.table.take(slots, 0), self.layout.width
+        for place, their_ids, records, at in stand_ins:
+            row = table[place].data
+            row[:width] = records[at * width : (at + 1) * width]
+            row[8 * self._id_column : 8 * self._id_column + 8] = their_ids[8 * at : 8 * at + 8]
         if ids is None:
             ids = table.view(np.int64)[:, self._id_column].tobytes()
         return Packed(self.layout.key, ids, table.reshape(-1).data, self.blobs(slots))  # type: ignore[arg-type]

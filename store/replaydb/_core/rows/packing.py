@@ -8,11 +8,11 @@ import numpy as np
 
 from replaydb._core.arguments import brief
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import cells, json_values
 from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import Path, Spec, checked_path, flatten, merge
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._errors import InvalidInput, InvalidType
 
 Values = dict[Path, Any]
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, distinct, listed, shown
 from replaydb._files.csv.dates import ORDERS
 from replaydb._files.csv.rows import Quoted, Row, find_header, first_rows, read_rows

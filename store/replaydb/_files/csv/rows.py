@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._files.chunk import shown
 from replaydb._files.json.types import MISSING_WORDS
 from replaydb._files.limits import MAX_COLUMNS, MAX_ROW_BYTES, ROW_TOO_LARGE, TEXT_BATCH_BYTES, TOO_MANY_COLUMNS

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import shown
 from replaydb._files.csv.dates import DateProfile, readings
 from replaydb._files.csv.rows import Quoted

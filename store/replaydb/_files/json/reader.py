@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from replaydb._core.arrays import objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, distinct, listed, shown
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.json.scanner import Scanner

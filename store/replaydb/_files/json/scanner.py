@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._files.chunk import shown
 from replaydb._files.limits import MAX_ROW_BYTES, ROW_TOO_LARGE, TOO_DEEP
 

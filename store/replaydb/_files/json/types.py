@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import FieldPath, blank, shown
 from replaydb._files.limits import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
 

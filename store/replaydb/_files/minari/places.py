@@ -6,7 +6,7 @@ from pathlib import Path
 from minari.dataset.minari_dataset import DATASET_ID_RE
 from minari.storage.datasets_root_dir import get_dataset_path
 
-from replaydb._errors import FileMissing, InvalidInput
+from replaydb._core.errors import FileMissing, InvalidInput
 
 
 def is_id(name: str) -> bool:

@@ -14,9 +14,9 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.serialization import serialize_space
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import NUMERIC, Spec
 from replaydb._core.state_codec import encode_value
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, blank, joined, least_bytes, listed
 from replaydb._files.limits import CHUNK_BYTES
 from replaydb._files.minari.about import REST, SEED, About

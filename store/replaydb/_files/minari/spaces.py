@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows.fields import Spec, nest
-from replaydb._errors import InvalidInput, InvalidType
 from replaydb._files.chunk import FieldPath
 
 Space = spaces.Space[Any]

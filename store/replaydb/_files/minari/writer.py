@@ -18,12 +18,12 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import create_namespace, list_local_namespaces
 from minari.serialization import deserialize_space
 
-from replaydb import _platform
+from replaydb._core import platform
 from replaydb._core.arrays import Array
+from replaydb._core.errors import Error, InvalidInput
 from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import Spec, flatten, nest
 from replaydb._core.state_codec import decode_value
-from replaydb._errors import Error, InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, distinct
 from replaydb._files.minari.about import REST, SEED, About
 from replaydb._files.minari.places import new_place
@@ -103,7 +103,7 @@ class MinariWriter:
         try:
             yield draft
             for file in (draft / "data").rglob("*"):
-                _platform.sync(file)
+                platform.sync(file)
             draft.rename(self.folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

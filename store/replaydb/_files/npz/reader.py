@@ -18,9 +18,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from replaydb._core.arrays import Array, objects
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import NUMERIC, Spec
-from replaydb._errors import InvalidInput
-from replaydb._files.arrays import Reader, StoredArray, Table, run_lengths
+from replaydb._files.arrays import ArrayTable, Reader, StoredArray, run_lengths
 from replaydb._files.arrow import unflatten
 from replaydb._files.chunk import Chunk, FieldPath, listed, spans
 from replaydb._files.limits import (
@@ -140,7 +140,7 @@ class NpzSource(Source):
             )
             if member.row_bytes > MAX_ROW_BYTES:
                 raise InvalidInput(f"each row of {name!r} {ROW_TOO_LARGE}")
-        self._stored, self._table = list(found.values()), Table(found)
+        self._stored, self._table = list(found.values()), ArrayTable(found)
         self.rows, self.columns = self._table.rows, self._table.columns
         self.next_may_hide_ends = self._table.may_hide_ends
         self.notes += self._table.notes()

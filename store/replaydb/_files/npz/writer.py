@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.arrow import flatten, unflatten
 from replaydb._files.chunk import Chunk, distinct
 from replaydb._files.limits import CHUNK_BYTES

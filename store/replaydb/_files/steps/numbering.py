@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaydb._core.arrays import Array
-from replaydb._errors import InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath
 from replaydb._files.steps.transitions import EARLIER, EPISODE, STEP, TERMINATED, TRUNCATED
 

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, distinct, joined, listed
 from replaydb._files.limits import CHUNK_BYTES
 from replaydb._files.source import Source

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, find_column, listed, loose, shown
 from replaydb._files.source import Source
 

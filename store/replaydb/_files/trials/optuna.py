@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, FieldPath, find_column, listed, loose, shown
 from replaydb._files.csv.types import literal
 from replaydb._files.source import Source
@@ -104,7 +104,7 @@ def parameter_columns(source: Source) -> dict[FieldPath, Spec]:
     return {(c.name.partition("_")[2],): c for c in source.columns if loose(c.name).startswith(_PARAMS)}
 
 
-class Parameters(Actions):
+class OptunaParameters(Actions):
     """Actions that equal `trial.params` wherever the file can tell, with notes on where it cannot.
 
     An empty cell is a parameter that the trial did not use, or the choice None. In CSV, 16 may have been "16".

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, distinct, listed
 from replaydb._files.source import Source
 from replaydb._files.trials.actions import ABSENT, Actions, match_action, spelled_out
 from replaydb._files.trials.optuna import (
-    Parameters,
+    OptunaParameters,
     infeasible,
     is_optuna,
     only_objective,
@@ -37,7 +37,7 @@ class TrialBatch(NamedTuple):
     blurred: Array  # whether the file leaves open which of an action's whole numbers were floats
 
 
-class Trials:
+class TrialRecords:
     """Iterate for batches of records. `notes` and `skipped` are complete once the last has been read."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Trials:
             raise InvalidInput(f"column {self.score.name!r} cannot be both the action and the score")
         columns = {path: column for path, column in chosen.items() if column != self.score}
         if self._state:
-            return Parameters(self._source, columns, self._state)
+            return OptunaParameters(self._source, columns, self._state)
         return Actions(self._source, columns, as_json=as_json)
 
     def __iter__(self) -> Iterator[TrialBatch]:

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._errors import InvalidInput
 from replaydb._files.chunk import Chunk, find_column, shown
 from replaydb._files.json.types import MISSING_WORDS
 from replaydb._files.source import Source

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from replaydb._errors import Error, InvalidInput
+from replaydb._core.errors import Error, InvalidInput
 from replaydb._files.source import file_errors
 
 if TYPE_CHECKING:

@@ -1,6 +1,0 @@
-"""The `replaydb` command. Each command parses, calls the library and prints."""
-
-from replaydb._cli import demo, inspect, invalidate, maintenance, reports, run, serve, transfer  # noqa: F401  (they add commands)
-from replaydb._cli.app import main
-
-__all__ = ["main"]

@@ -1,1 +1,0 @@
-"""Serving an engine to clients in other processes."""

@@ -1,1 +1,0 @@
-"""Sampling from the cache of an engine on this host, through a read-only map of it."""

@@ -1,1 +1,0 @@
-"""The live state of each kind of collection, and the registry that loads them."""

@@ -1,1 +1,0 @@
-"""Which rows a `where=` selects, without testing again those that have not changed."""

@@ -1,7 +1,0 @@
-"""Copies of rows, so that reading them needs no SQL. The tables alone are durable, and a cache may go at any time."""
-
-from replaydb._engine.rows.cache.cache import Cache
-from replaydb._engine.rows.cache.files import CacheFiles
-from replaydb._engine.rows.cache.memory import Memory
-
-__all__ = ["Cache", "CacheFiles", "Memory"]

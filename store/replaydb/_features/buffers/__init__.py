@@ -1,0 +1,1 @@
+"""Buffers: plain rows, which may be staged before they are published."""

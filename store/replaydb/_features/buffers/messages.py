@@ -1,0 +1,10 @@
+"""What only buffers need."""
+
+from replaydb._kernel.protocol.base import (
+    Command,
+)
+
+
+class Refresh(Command[int]):
+    once = True
+    name: str

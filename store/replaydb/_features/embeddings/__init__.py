@@ -1,0 +1,1 @@
+"""Vectors kept as codes, and the search for neighbours."""

@@ -1,0 +1,35 @@
+"""What only episode sets need."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from replaydb._kernel.protocol.base import Count, Write
+from replaydb._kernel.protocol.rows import Shape
+
+GoalStrategy = Literal["future", "final", "episode"]
+
+
+class SetEpisodeStatus(Write):
+    holds = True
+    episode: Count
+    stream: str
+    status: Literal["open", "interrupted"]
+
+
+class Window(Shape, frozen=True):
+    """Each pick is a step, with the frames before it and the steps that follow it."""
+
+    steps: Annotated[int, Meta(ge=1, le=2**20)] = 1
+    whole: bool = False  # only windows that have all their steps
+    across: bool = False  # a window goes on into the next episode of its stream
+    every_step: bool = False  # the filter must hold for all of a window's steps
+    goals: GoalStrategy | None = None  # finished episodes only, and each window ends with its goal's frames
+
+    @property
+    def narrows(self) -> bool:
+        return self.whole or self.every_step or self.goals is not None
+
+    @property
+    def reads_others(self) -> bool:
+        return self.every_step

@@ -1,0 +1,1 @@
+"""Groups, and the leases under which a buffer's rows are consumed."""

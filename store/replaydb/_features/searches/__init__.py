@@ -1,0 +1,1 @@
+"""Searches: scored actions, their history, and the jobs that evaluate them."""

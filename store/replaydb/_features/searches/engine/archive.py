@@ -1,0 +1,266 @@
+"""All that a search knows of its results, evicted or not: the ledger, the history of their fields, and the front."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from replaydb._core import fronts, score_keys
+from replaydb._core.actions import split_digests
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.niches import leaders, niche_keys, niche_paths
+from replaydb._core.rows.fields import Path
+from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import FORM
+from replaydb._features.searches.engine.history import History
+from replaydb._features.searches.engine.history_view import LONGEST_VALUE, MOST_NUMBERS
+from replaydb._features.searches.engine.ledger import Attempt, Ledger, Outcome
+from replaydb._features.searches.engine.recording import ACTION, ON_POLICY, SCORE, Objectives, rank
+from replaydb._features.searches.engine.results import (
+    COUNTS,
+    HAS_FIELDS,
+    ONE_DRAW,
+    REPLAYS,
+    Draws,
+    ResultIndex,
+    draws_with,
+    mean_with,
+)
+from replaydb._kernel.rows.context import Context
+from replaydb._kernel.storage.cursor import Cursor
+from replaydb._kernel.storage.entry import Entry
+
+_REMEMBERED_BYTES = 4 * 2**20
+
+
+class Front:
+    """A new result is compared with the front alone. Only the correction of a member looks at all the results."""
+
+    def __init__(self, results: ResultIndex, goals: list[str]) -> None:
+        self.ordinals = NO_POSITIONS  # best first by the first objective, then by the second, and so on
+        self._results, self._goals = results, goals
+        self._points: Array = np.zeros((0, len(goals)))
+        self._offer(np.flatnonzero(results["flags"] & COUNTS))
+
+    def ids(self) -> Array:
+        ids: Array = self._results["id"][self.ordinals]
+        return ids
+
+    def update(self, ordinals: Array, *, all_new: bool = False) -> Array:
+        """These results have changed. Returns the ordinals of any others that have come onto the front by it."""
+        counted = ordinals[self._results["flags"][ordinals] & COUNTS != 0]
+        if all_new or not len(uncovered := self._remove(ordinals)):
+            self._offer(counted)
+            return NO_POSITIONS
+        self._offer(np.union1d(counted, uncovered))
+        return np.intersect1d(np.setdiff1d(uncovered, ordinals), self.ordinals)
+
+    def _costs(self, ordinals: Array | slice) -> Array:
+        return fronts.costs(self._results["objectives"][ordinals], self._goals)
+
+    def _remove(self, ordinals: Array) -> Array:
+        """Returns the results that only those which left may have been hiding."""
+        if not (gone := np.isin(self.ordinals, ordinals)).any():
+            return NO_POSITIONS
+        corner = self._points[gone].min(axis=0)
+        self.ordinals, self._points = self.ordinals[~gone], self._points[~gone]
+        behind = (self._costs(slice(None)) >= corner).all(axis=1) & (self._results["flags"] & COUNTS != 0)
+        behind[self.ordinals] = False
+        return np.flatnonzero(behind)
+
+    def _offer(self, ordinals: Array) -> None:
+        points = self._costs(ordinals)
+        if not len(ordinals) or (len(ordinals) == 1 and fronts.is_dominated(points[0], self._points)):
+            return
+        if len(ordinals) == 1:
+            stay = ~fronts.dominated_by(points[0], self._points)
+            ordinals, points = np.append(self.ordinals[stay], ordinals), np.concatenate([self._points[stay], points])
+        else:
+            ordinals, points = np.append(self.ordinals, ordinals), np.concatenate([self._points, points])
+            front = fronts.front_of(points)
+            ordinals, points = ordinals[front], points[front]
+        order = np.lexsort((self._results["id"][ordinals], *points.T[::-1]))
+        self.ordinals, self._points = ordinals[order], points[order]
+
+
+class Details(NamedTuple):
+    """What a result has beside its row."""
+
+    parents: bytes = b""
+    draws: Draws | None = None  # if its score is a mean already
+    any_spelling: bool = False
+    finished: int | None = None
+
+
+@dataclass(slots=True)
+class Arrivals:
+    """New results. The rows are in the layout that users see."""
+
+    rows: Rows
+    digests: list[bytes]
+    details: list[Details]
+    attempt: Attempt
+    replay: bool
+    repeat: bool  # each is one more draw of its action's result
+
+    def only(self, some: Array) -> "Arrivals":
+        digests, details = [self.digests[n] for n in some], [self.details[n] for n in some]
+        return Arrivals(self.rows.take(some), digests, details, self.attempt, self.replay, self.repeat)
+
+
+class Archive:
+    """Every method needs the engine's lock."""
+
+    def __init__(self, context: Context, entry: Entry) -> None:
+        self.ledger = Ledger(context, entry)
+        self.history = History(context.committer, entry)
+        self.objectives = Objectives(entry.settings)
+        self.front: Front | None = None
+        self.left_out = ""  # what the history has had to leave out since this was last reset
+        self._context, self._entry, self._settings = context, entry, entry.settings
+        self._remembered: tuple[dict[int, int], Rows] = {}, Rows.blank(entry.layout, NO_POSITIONS)  # by attempt
+
+    def load(self, cursor: Cursor) -> None:
+        self.ledger.load(cursor)
+        self.results = results = self.ledger.results
+        paths = self.objectives.paths + niche_paths(self._settings.niche or (), self._entry.specs)
+        if paths and results.ordinals.end:
+            order = results["number"].argsort()
+            for numbers, rows in self.history.scan(cursor, paths):
+                found, ordinals = self.ledger.ordinals_of(numbers, order)
+                rows = rows.take(found).conformed(self._entry.layout.only({SCORE, *paths}))
+                rows.assign(SCORE, results["score"][ordinals])
+                self._note_values(ordinals, rows)
+        if self.objectives.paths:
+            results["objectives"][:, 0] = results["score"]
+            self.front = Front(results, self.objectives.goals)
+
+    def _note_values(self, ordinals: Array | list[int], rows: Rows) -> None:
+        if self.objectives.paths:
+            self.results["objectives"][ordinals] = self.objectives.values(rows)
+        if self._settings.niche:
+            self.results["niche"][ordinals] = niche_keys(rows, self._settings.niche)
+
+    # Writing
+
+    def add(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> Array:
+        """Enter the results, whose actions are distinct and have these ordinals, and give the rows their means.
+
+        `standing` lists the offsets of those that had a result already. Returns the ordinals of other results that
+        have come onto the front, since one that hid them has changed.
+        """
+        rows, attempt, count = arrivals.rows, arrivals.attempt, len(ordinals)
+        drawn = rows.stored(SCORE).tolist()
+        own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.front else [None] * count
+        draws = self._average(arrivals, ordinals, standing) if arrivals.repeat else {}
+        scores, numbers = rows.stored(SCORE).tolist(), [self._context.committer.next_number() for _ in ordinals]
+        whole = self._kept_whole(arrivals, scores)
+        sizes = self._keep_fields(rows, np.array(numbers), whole) if self.history.paths else [0] * count
+        on_policy = rows.stored(ON_POLICY).tolist()
+        texts, ids = rows.stored(ACTION), rows.ids.tolist()
+        forms = rows.stored(FORM) if FORM in rows.layout.number else [b""] * count
+        filled, first_draw = [], ONE_DRAW if arrivals.repeat else None
+        for n, ordinal in enumerate(ordinals):
+            parents, given_draws, any_spelling, finished = arrivals.details[n]
+            if ordinal is not None and (n in draws or not parents):
+                parents = self.results.parents(ordinal) or parents
+            outcome = Outcome(
+                arrivals.digests[n], ordinal, texts[n], forms[n], ids[n], drawn[n], scores[n],
+                draws.get(n, given_draws or first_draw), own[n], parents, arrivals.replay, sizes[n], whole[n],
+                on_policy[n], any_spelling, finished,
+            )  # fmt: skip
+            filled.append(self.ledger.finish(numbers[n], outcome, attempt))
+        self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
+        self._note_values(filled, rows)
+        self.ledger.account()
+        return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
+
+    def _average(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
+        """A draw adds to a result that has a score, and replaces a failure."""
+        rows = arrivals.rows
+        draws, scores = {}, rows.stored(SCORE)
+        for n in standing:
+            if (ordinal := ordinals[n]) is None or math.isnan(mean := self.results.get(ordinal).score):
+                continue
+            before, draw, more = self.results.draws(ordinal), scores.item(n), arrivals.details[n].draws or ONE_DRAW
+            draws[n] = draws_with(mean, before, draw, more)
+            scores[n] = mean_with(mean, before.repeats, draw, more.repeats)
+            for column, path in enumerate(self.objectives.paths):
+                if path != SCORE:
+                    values, mean = rows.stored(path), self.results["objectives"].item(ordinal, column)
+                    values[n] = mean_with(mean, before.repeats, values.item(n), more.repeats)
+                    scores[n] = math.nan if math.isnan(values[n]) else scores[n]
+        return draws
+
+    def _kept_whole(self, arrivals: Arrivals, scores: list[float]) -> list[bool]:
+        """A result that does not enter the pool has no other copy of its action and fields."""
+        may_be = self._settings.history == "standard"
+        return [may_be and (not arrivals.replay or math.isnan(score)) for score in scores]
+
+    def _keep_fields(self, rows: Rows, numbers: Array, whole: list[bool]) -> list[int]:
+        sizes, left_out = self.history.write(rows, numbers, np.array(whole) if any(whole) else None)
+        if left_out:
+            self._note_large_fields(left_out)
+        kept: list[int] = sizes.tolist()
+        return kept
+
+    def _note_large_fields(self, paths: list[Path]) -> None:
+        names = ", ".join(repr(".".join(path)) for path in paths[:5])
+        self.left_out = (
+            f"The history of {self._entry.name!r} leaves out large values of {names} (over {MOST_NUMBERS} numbers or "
+            f"{LONGEST_VALUE:,} bytes), so they go when their sample is evicted. history='full' keeps everything."
+        )
+
+    def _note_long_actions(self, texts: list[bytes]) -> None:
+        if max(map(len, texts), default=0) > self.ledger.longest_action:
+            self.left_out = (
+                f"The history of {self._entry.name!r} leaves out actions of over {self.ledger.longest_action:,} bytes, "
+                "so only their scores outlive eviction. history='full' keeps everything."
+            )
+
+    # Reading
+
+    async def read(self, ordinals: Array) -> Rows:
+        """The results as far as the history has them."""
+        results = self.results
+        scores, with_fields = results["score"][ordinals], results["flags"][ordinals] & HAS_FIELDS != 0
+        rows = await self.history.read(results["number"][ordinals], results["id"][ordinals], with_fields)
+        rows.assign(SCORE, scores)
+        rank(rows, self._settings)
+        return rows
+
+    async def read_often(self, ordinals: Array) -> Rows:
+        """The same for results that will be asked for again, as the best are."""
+        numbers, (places, known) = self.results["number"][ordinals].tolist(), self._remembered
+        rows = Rows.blank(known.layout, self.results["id"][ordinals])
+        offsets = np.array([places.get(number, -1) for number in numbers])
+        rows.put(found := np.flatnonzero(offsets >= 0), known.take(offsets[found]))
+        if len(missing := np.flatnonzero(offsets < 0)):
+            rows.put(missing, await self.read(ordinals[missing]))
+            if rows.records.nbytes + rows.variable_bytes().sum() <= _REMEMBERED_BYTES:
+                self._remembered = {number: place for place, number in enumerate(numbers)}, rows
+        return rows
+
+    def belongs_in_pool(self, ordinals: Array) -> Array:
+        belongs: Array = self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS
+        return belongs
+
+    def elites(self, niches: Array) -> Array:
+        """The ordinals of the `keep_best` best results of each of these niches."""
+        keys = self.results["niche"]
+        ordinals = np.flatnonzero(np.isin(keys, niches, kind="sort"))
+        ordinals = ordinals[self.belongs_in_pool(ordinals)]
+        merits = score_keys.merits(self.results["score"][ordinals], np.zeros(len(ordinals), bool), self._settings.goal)
+        best: Array = ordinals[leaders(keys[ordinals], merits, self._settings.keep_best)]
+        return best
+
+    def ancestry(self, digests: list[bytes]) -> dict[bytes, bytes]:
+        """The parents of these actions and of all their ancestors, for each that has had a result."""
+        found: dict[bytes, bytes] = {}
+        pending = list(digests)
+        while pending:
+            if (digest := pending.pop()) not in found and (ordinal := self.results.named(digest)) is not None:
+                parents = found[digest] = self.results.parents(ordinal)
+                pending += split_digests(parents)
+        return found

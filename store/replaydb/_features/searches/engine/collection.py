@@ -1,0 +1,411 @@
+"""A search's live state: the replay pool and the on-policy window, kept in step with its archive."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+
+from replaydb._core import actions
+from replaydb._core.arrays import NO_POSITIONS, Array, objects
+from replaydb._core.embedding import check_vectors
+from replaydb._core.errors import Busy, InvalidInput
+from replaydb._core.niches import NO_NICHE
+from replaydb._core.rows.layout import Rows
+from replaydb._core.settings import FORM
+from replaydb._features.embeddings.engine.field import Embedded
+from replaydb._features.searches.engine import joins, recording, tables
+from replaydb._features.searches.engine.archive import Archive, Arrivals, Details
+from replaydb._features.searches.engine.claims import Claims
+from replaydb._features.searches.engine.jobs import Jobs
+from replaydb._features.searches.engine.ledger import Attempt
+from replaydb._features.searches.engine.recording import ACTION, ON_POLICY, RANK, SCORE, fill_left_out, rank
+from replaydb._features.searches.engine.results import COUNTS, HAS_FIELDS, HAS_FORM, STANDS
+from replaydb._features.searches.messages import RankedAtLeast
+from replaydb._kernel.commit.clients import Holder
+from replaydb._kernel.index import MERIT
+from replaydb._kernel.limits import Part
+from replaydb._kernel.lock import in_one_hold, unlocked
+from replaydb._kernel.protocol import MAX_BATCH_BYTES, Append, Drawn, Select, Stats
+from replaydb._kernel.query.mentions import Mentions
+from replaydb._kernel.rows.context import Context
+from replaydb._kernel.rows.rowset import RowSet
+from replaydb._kernel.select.candidates import Candidates
+from replaydb._kernel.select.niches import NICHE
+from replaydb._kernel.select.victims import Kept, KeptFront
+from replaydb._kernel.storage.cursor import Cursor, name_of
+from replaydb._kernel.storage.entry import Entry
+
+
+class _OnPolicy(Part):
+    """The last few on-policy records, which are outside the budget."""
+
+    def __init__(self, context: Context, entry: Entry) -> None:
+        self.rows, self._size = RowSet(context, entry.table("recent")), entry.settings.window
+
+    def load(self, cursor: Cursor) -> None:
+        self.rows.load(cursor)
+
+    def close(self) -> None:
+        self.rows.close()
+
+    def excess(self) -> str | None:
+        count = len(self.rows)
+        return f"{count:,} on-policy records, more than window={self._size}" if count > self._size else None
+
+    def trim(self) -> None:
+        if (excess := len(self.rows) - self._size) > 0:
+            self.rows.remove(self.rows.index.nth(np.arange(excess)))
+
+
+class LiveSearch(Embedded):
+    def __init__(self, context: Context, entry: Entry, claims: Claims) -> None:
+        super().__init__(context, entry)
+        self.archive = Archive(context, entry)
+        self.ledger = self.archive.ledger
+        self.jobs = Jobs(context, entry, self.ledger, claims)
+        self.parts.append(on_policy := _OnPolicy(context, entry))
+        self._window = on_policy.rows
+        self._has_forms = FORM in self.layout.number
+
+    def _load_own(self, cursor: Cursor) -> None:
+        for part in (self.archive, self.jobs.queue):
+            part.load(cursor)
+        self.results = self.archive.results
+        if self.settings.niche:  # the pool may have fields that the history left out before they named a niche
+            lacking = np.flatnonzero(self.results["niche"] == NO_NICHE)
+            positions = self.index.find_ids(self.results["id"][lacking])
+            self.results["niche"][lacking[positions >= 0]] = self.index[NICHE][positions[positions >= 0]]
+
+    def _kept(self) -> Kept | None:
+        front = self.archive.front
+        return KeptFront(self.rows, front.ids, super()._kept()) if front else super()._kept()
+
+    def close(self) -> None:
+        super().close()
+        self.ledger.close()
+
+    def stats(self) -> Stats:
+        ledger = self.ledger
+        return msgspec.structs.replace(
+            super().stats(), evaluated=ledger.evaluated, ledger_bytes=ledger.nbytes, best=ledger.best,
+            running=self.jobs.running, queued=len(self.jobs.queue),
+        )  # fmt: skip
+
+    def accept(self, write: Append, rows: Rows, calls: Sequence[int], holder: Holder) -> NoReturn:
+        self.editor()
+
+    def editor(self) -> NoReturn:
+        raise InvalidInput(f"{self.entry.name!r} is a search, whose rows change only with its results.")
+
+    # Recording
+
+    def record(
+        self, rows: Rows, details: list[Details], attempt: Attempt, *, replay: bool, repeat: bool, fresh: bool
+    ) -> str:
+        """Returns a note on what the history had to leave out, if anything. With `fresh`, none may replace a score."""
+        rows = self.conformed(rows).copy()
+        if rows.any_absent(ACTION) or rows.any_absent(SCORE):
+            raise InvalidInput("A result needs an action and a score.")
+        if self.archive.front:
+            self.archive.objectives.check(rows)
+        if self.embeddings:
+            check_vectors(self.embeddings.vector.path[0], rows)
+        digests = [actions.digest(action) for action in rows.stored(ACTION)]
+        if fresh and any(map(self._has_score, digests)):
+            raise Busy(f"Another process has just recorded one of these actions in {self.entry.name!r}. Try again.")
+        self.archive.left_out, arrivals = "", Arrivals(rows, digests, details, attempt, replay, repeat)
+        if self.results.has_old:
+            self._settle_spellings(arrivals)
+        if len(set(digests)) == len(digests) > 0:
+            self._record_distinct(arrivals)
+        else:
+            for some in (recording.rounds_of_draws if repeat else recording.runs_without_repeats)(digests):
+                self._record_distinct(arrivals.only(some))
+        return self.archive.left_out if self.settings.budget or self.settings.capacity else ""
+
+    def _has_score(self, digest: bytes) -> bool:
+        return (ordinal := self.results.find(digest)) is not None and not math.isnan(self.results.get(ordinal).score)
+
+    def _settle_spellings(self, arrivals: Arrivals) -> None:
+        """A result of unknown spelling takes further draws in any. A new score replaces it, and says which it was."""
+        results, texts, replaced = self.results, arrivals.rows.stored(ACTION), dict[bytes, int]()
+        for n, (digest, details) in enumerate(zip(arrivals.digests, arrivals.details, strict=True)):
+            parents = b"".join(map(results.answering, actions.split_digests(details.parents)))
+            if (other := results.answering(digest)) != digest and arrivals.repeat:
+                arrivals.digests[n], texts[n] = other, self._text_of(other, texts[n])
+            elif other != digest and replaced.setdefault(other, n) == n:
+                parents = parents or results.parents(results.standing(other) or 0)
+            arrivals.details[n] = details._replace(parents=parents)
+        if replaced:
+            old = in_one_hold(self.read_results(np.array([results.standing(digest) for digest in replaced])))
+            fill_left_out(arrivals.rows, np.array([*replaced.values()]), old, self.layout.number.keys() - {RANK, FORM})
+            self.withdraw(list(replaced), arrivals.attempt.token, False, {})
+
+    def _text_of(self, digest: bytes, action: bytes) -> bytes:
+        """The action as the result that answers for it spells it."""
+        for text in (action, actions.without_floats(action)):
+            if actions.digest(text) == digest:
+                return text
+        kept: bytes = in_one_hold(self.read_results(np.array([self.results.standing(digest)]))).stored(ACTION)[0]
+        return kept or action
+
+    def _record_distinct(self, arrivals: Arrivals) -> None:
+        rows, ordinals = arrivals.rows, [self.results.ordinals.get(digest) for digest in arrivals.digests]
+        if ordinals.count(None) == len(ordinals) and not (self.embeddings or self.archive.front):
+            self._record_new(arrivals, ordinals)
+            return
+        known = {n: self.results.get(ordinal) for n, ordinal in enumerate(ordinals) if ordinal is not None}
+        standing = [n for n, result in known.items() if result.flags & STANDS]
+        positions, before = np.full(len(rows), -1), NO_POSITIONS
+        if known:
+            rows.ids[list(known)] = [result.id for result in known.values()]
+            positions, before = self.index.find_ids(rows.ids), np.array([ordinals[n] for n in standing], np.int64)
+        stored = self._with_earlier_fields(rows, positions, np.array(standing, np.int64), before)
+        niches = self.results["niche"][before] if self.niches else NO_POSITIONS
+        uncovered = self.archive.add(arrivals, ordinals, standing)
+        if stored is not rows:
+            stored.patch(slice(None), rows.conformed(self.layout.only({SCORE, *self.archive.objectives.paths})))
+        rank(stored, self.settings)
+        for digest in arrivals.digests:
+            self.jobs.queue.discard(digest)
+        self._enter(stored, positions, arrivals)
+        self._bring_back(uncovered, niches)
+
+    def _record_new(self, arrivals: Arrivals, ordinals: list[int | None]) -> None:
+        """The usual case, in which no earlier result is affected. A numpy call costs much beside one row."""
+        rows = arrivals.rows
+        self.archive.add(arrivals, ordinals, [])
+        rank(rows, self.settings)
+        for digest in arrivals.digests:
+            self.jobs.queue.discard(digest)
+        is_plain = not any(rows.stored(ON_POLICY).tolist()) and not any(map(math.isnan, rows.stored(SCORE).tolist()))
+        if is_plain and arrivals.replay:
+            self.append(rows, [1] * len(ordinals))
+        else:
+            self._enter(rows, np.full(len(ordinals), -1), arrivals)
+
+    def _with_earlier_fields(self, rows: Rows, positions: Array, standing: Array, ordinals: Array) -> Rows:
+        """Give the rows that had a result its form, and the fields that they leave out. Returns them as stored."""
+        if not len(standing):
+            return self.encoded(rows)
+        evicted = positions[standing] < 0
+        self._inherit_from_history(rows, standing[evicted], ordinals[evicted])
+        stored = self.encoded(rows)
+        self._inherit_from_pool(stored, positions)
+        if stored is not rows:
+            rows.patch(slice(None), stored.conformed(self.layout.only(stored.layout.number)))
+        return stored
+
+    def _inherit_from_history(self, rows: Rows, which: Array, ordinals: Array) -> None:
+        paths = [path for path in self.archive.history.paths if rows.absent(path)[which].any()]
+        if self._has_forms:
+            paths.append(FORM)
+            self._clear_forms(rows, which)
+        worth_reading = self.results["flags"][ordinals] & (HAS_FORM | HAS_FIELDS * (paths != [FORM])) != 0
+        if paths and worth_reading.any():
+            fill_left_out(rows, which[worth_reading], in_one_hold(self.archive.read(ordinals[worth_reading])), paths)
+
+    def _inherit_from_pool(self, stored: Rows, positions: Array) -> None:
+        if len(held := np.flatnonzero(positions >= 0)):
+            if self._has_forms:
+                self._clear_forms(stored, held)
+            old = self.rows.read(positions[held])
+            fill_left_out(stored, held, old, stored.layout.number.keys() - {RANK})
+
+    @staticmethod
+    def _clear_forms(rows: Rows, which: Array) -> None:
+        forms, absent = rows.stored(FORM), rows.absent(FORM)
+        forms[which], absent[which] = objects([b""]), True
+        rows.assign(FORM, forms, absent)
+
+    def _enter(self, rows: Rows, positions: Array, arrivals: Arrivals) -> None:
+        """Bring the pool and the window up to date with these results, which have these positions or -1."""
+        on_policy, failed = np.flatnonzero(rows.stored(ON_POLICY)), np.isnan(rows.stored(SCORE))
+        if self.embeddings:
+            self.embeddings.compressed.forget(rows.ids)
+        if len(on_policy):
+            self._window.append(rows.take(on_policy))
+        held, failed = positions >= 0, failed | (arrivals.attempt.source == "lookup")  # neither belongs in the pool
+        if len(withdrawn := positions[held & failed]):
+            self.rows.remove(withdrawn)
+        if len(changed := np.flatnonzero(held & ~failed)):
+            self.rows.replace(positions[changed], rows.take(changed))
+            self.evict_oversized(positions[changed])
+        if arrivals.replay and len(fresh := np.flatnonzero(~held & ~failed)):
+            self.append(rows.take(fresh), [1] * len(fresh))
+        else:
+            self.limits.enforce()
+
+    def revisit(self, action: bytes, form: str) -> None:
+        if (ordinal := self.results.find(actions.digest(action))) is None:
+            return
+        result = self.results.get(ordinal)
+        rows = Rows.blank(self.rows.layout, np.array([result.id]))
+        for path, value in ((ACTION, action), (SCORE, result.score), (ON_POLICY, True)):
+            rows.assign(path, value)
+        if form and self._has_forms:
+            rows.assign(FORM, form.encode())
+        if self.archive.front:
+            self.archive.objectives.assign(rows, self.results["objectives"][[ordinal]])
+        rank(rows, self.settings)
+        self._inherit_from_pool(rows, positions := self.index.find_ids(rows.ids))
+        if positions[0] < 0 and result.flags & HAS_FIELDS:
+            old = in_one_hold(self.archive.read(np.array([ordinal])))
+            fill_left_out(rows, np.array([0]), old, self.archive.history.paths)
+        self._window.append(rows)
+        self.limits.enforce()
+
+    # Correcting
+
+    def admit(self, action: bytes) -> None:
+        """If the action's result was recorded only to be looked up, make an ordinary one of it."""
+        ordinal = self.results.standing(digest := self.results.answering(actions.digest(action)))
+        if ordinal is None or (result := self.results.get(ordinal)).flags & COUNTS or math.isnan(result.score):
+            return
+        rows = in_one_hold(self.archive.read(ordinals := np.array([ordinal])))
+        rows.assign(ACTION, self._text_of(digest, action))
+        self.ledger.admit(ordinal)
+        if self.archive.front:
+            self.archive.front.update(ordinals, all_new=True)
+        self._readmit(rows)
+
+    def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, tuple[bytes, str]]) -> int:
+        """Withdraw the results that these actions have. `given` has the text and form of any that the caller knows."""
+        standing = {digest: ordinal for digest in digests if (ordinal := self.results.standing(digest)) is not None}
+        if not standing:
+            return 0
+        ordinals = np.array(list(standing.values()))
+        again = self._to_requeue(list(standing), ordinals, given) if requeue else []
+        ids, niches = self.results["id"][ordinals], self.results["niche"][ordinals] if self.niches else NO_POSITIONS
+        self.ledger.withdraw(list(standing), ordinals, token)
+        for rowset in (self.rows, self._window):
+            live = rowset.index.live()
+            if len(positions := live[np.isin(rowset.index.id[live], ids)]):
+                rowset.remove(positions)
+        if self.embeddings:
+            self.embeddings.compressed.forget(ids)
+        self._bring_back(self.archive.front.update(ordinals) if self.archive.front else NO_POSITIONS, niches)
+        self.jobs.enqueue([action for action, _ in again], [form for _, form in again], None)
+        return len(ordinals)
+
+    def _to_requeue(
+        self, digests: list[bytes], ordinals: Array, given: dict[bytes, tuple[bytes, str]]
+    ) -> list[tuple[bytes, str]]:
+        if given:
+            wanted = set(digests)
+            return [spelled for own, spelled in given.items() if self.results.answering(own) in wanted]
+        found: list[tuple[bytes, str]] = []
+        for start in range(0, len(ordinals), step := self.results_at_once()):
+            rows = in_one_hold(self.read_results(ordinals[start : start + step]))
+            if rows.absent(ACTION).any():
+                raise InvalidInput(
+                    f"Nothing was withdrawn: {self.entry.name!r} no longer has the text of some of these actions, so "
+                    "it cannot queue them. Give the actions themselves, or withdraw them without requeue."
+                )
+            forms = [form.decode() for form in rows.stored(FORM)] if self._has_forms else [""] * len(rows)
+            found += zip(rows.stored(ACTION), forms, strict=True)
+        return found
+
+    def _bring_back(self, uncovered: Array, niches: Array) -> None:
+        """After a correction, evicted results that are now on the front or lead their niche return to the pool."""
+        if not (len(uncovered) or len(niches)) or not self.evictions.total:
+            return
+        ordinals = uncovered[self.archive.belongs_in_pool(uncovered)]
+        if len(niches):
+            ordinals = np.union1d(ordinals, self.archive.elites(niches))
+        if len(ordinals := ordinals[self.index.find_ids(self.results["id"][ordinals]) < 0]):
+            self._readmit(in_one_hold(self.archive.read(ordinals)))
+
+    def _readmit(self, rows: Rows) -> None:
+        rows = rows.take(np.flatnonzero(~rows.absent(ACTION) & (self.index.find_ids(rows.ids) < 0)))
+        rows.assign(ON_POLICY, rows.stored(ON_POLICY))
+        if self.embeddings:
+            self.embeddings.compressed.forget(rows.ids)
+        self.append(rows, [1] * len(rows))
+
+    # Reading
+
+    async def read_results(self, ordinals: Array) -> Rows:
+        """Distinct results: whole from the pool if they are held, and otherwise from the history."""
+        return await self._from_both(ordinals, self.archive.read)
+
+    async def deliver_results(self, ordinals: Array, use: bool) -> Drawn:
+        """The same for the best ones."""
+        positions = self.index.find_ids(self.results["id"][ordinals])
+        if positions.min(initial=0) >= 0:
+            return Drawn((await self.deliver(positions, use)).pack())
+        if use and self.settings.evict == "lru" and len(held := positions[positions >= 0]):
+            self.rows.touch(held)
+        return Drawn((await self._from_both(ordinals, self.archive.read_often)).pack())
+
+    async def _from_both(self, ordinals: Array, read_evicted: Callable[[Array], Awaitable[Rows]]) -> Rows:
+        if len(ordinals) * self.layout.width > MAX_BATCH_BYTES:
+            raise InvalidInput(f"One call returns at most {MAX_BATCH_BYTES >> 30} GiB of rows. Query its history view.")
+        rows = Rows.blank(self.layout, self.results["id"][ordinals])
+        positions = self.index.find_ids(rows.ids)
+        if len(held := np.flatnonzero(positions >= 0)):
+            rows.put(held, self.decoded(self.rows.read(positions[held], admit=False)))
+        if len(others := np.flatnonzero(positions < 0)):
+            rows.put(others, await read_evicted(ordinals[others]))
+        return rows
+
+    async def complete_remains(self, rows: Rows, compressed: Array) -> None:
+        """Their rank, and the action where the ledger has it."""
+
+        def read(cursor: Cursor) -> dict[int, tuple[str, str | None]]:
+            with cursor.among("row_id", np.unique(rows.ids[compressed])) as (condition, _):
+                source = f"{name_of(tables.attempts)} WHERE collection = {self.entry.id} AND action IS NOT NULL"
+                query = f"SELECT row_id, action, form FROM {source} AND final AND {condition} ORDER BY number"
+                return {row_id: (action, form) for row_id, action, form in cursor.all(query)}
+
+        texts = await unlocked(self.context.committer.read_acknowledged, read, self.ledger.last_commit)
+        remains = rows.take(compressed)
+        for column, path in enumerate([ACTION, FORM] if FORM in remains.layout.number else [ACTION]):
+            found = objects([(texts.get(row_id, ("", ""))[column] or "").encode() for row_id in remains.ids.tolist()])
+            remains.assign(path, found, found == b"")
+        rank(remains, self.settings)
+        rows.put(compressed, remains)
+
+    def pools_all(self) -> bool:
+        """Whether the pool holds every result that counts."""
+        return len(self) == self.ledger.counted
+
+    def has_fields(self, ordinal: int) -> bool:
+        """Whether there may be any to read."""
+        if not (self.archive.history.paths or self.embeddings):
+            return False
+        result = self.results.get(ordinal)
+        return bool(result.flags & HAS_FIELDS or self.index.find_ids(np.array([result.id]))[0] >= 0)
+
+    def results_at_once(self) -> int:
+        """How many results make a piece of a large read."""
+        each = max(self.ledger.nbytes // max(self.results.ordinals.end, 1), self.rows.nbytes // max(len(self), 1))
+        return max(1, 2**24 // (each + self.layout.width))
+
+    def contains(self, digest: bytes) -> bool:
+        ordinal = self.results.find(digest)
+        return ordinal is not None and bool(self.index.find_ids(self.results["id"][[ordinal]])[0] >= 0)
+
+    def recent(self, count: int) -> Drawn:
+        size = len(self._window)
+        rows = self._window.read(self._window.index.nth(np.arange(max(0, size - count), size)))
+        return Drawn(self.decoded(rows).pack())
+
+    def source(self, mentions: Callable[[str], Mentions], *expressions: str) -> str:
+        return joins.source(self.entry, mentions, *expressions)
+
+    def check_shape(self, request: Select) -> None:
+        if not isinstance(request.shape, RankedAtLeast):
+            super().check_shape(request)
+
+    def narrowed(self, request: Select, among: Candidates) -> Candidates:
+        if not isinstance(request.shape, RankedAtLeast) or self.settings.reference is None:
+            return among
+        positions = among.listed()
+        return Candidates(self, positions[self.reach(self.scores(self.index[MERIT][positions]), request.shape.rank)])
+
+    def reach(self, scores: Array, min_rank: float) -> Array:
+        """Which of the scores rank so high. With no reference, all do."""
+        return ~(actions.ranks(scores, self.settings.goal, self.settings.reference) < min_rank)

@@ -1,0 +1,171 @@
+"""Reading and correcting a search's results, evicted or not."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from replaydb._core import actions
+from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.errors import InvalidInput, NotFound, QueryFailed
+from replaydb._core.sql_text import quote
+from replaydb._features.searches import messages as m
+from replaydb._features.searches.columns import added_names
+from replaydb._features.searches.engine import history_view
+from replaydb._features.searches.engine.claims import Claims, Doubt
+from replaydb._features.searches.engine.collection import LiveSearch
+from replaydb._features.searches.engine.handlers import check_actions, search_of
+from replaydb._features.searches.engine.results import ANY_SPELLING, COUNTS, REPLAYS, STANDS
+from replaydb._kernel import protocol as p
+from replaydb._kernel.commit.changes import now
+from replaydb._kernel.dispatch import Call, handles
+from replaydb._kernel.handlers import selection
+from replaydb._kernel.select.conditions import unless_too_early
+from replaydb._kernel.selectors import Best
+
+
+async def _selected(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
+    """The digests, attempt numbers and times of the results that stand and pass the filter."""
+
+    def too_early() -> tuple[list[bytes], Array, Array] | None:
+        return None if search_of(call, name).ledger.evaluated else ([], NO_POSITIONS, NO_POSITIONS)
+
+    return await unless_too_early(lambda: _query_selected(call, name, filter), too_early)
+
+
+async def _query_selected(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
+    entry = search_of(call, name).entry
+    query = f"""SELECT unhex({quote(added_names(entry.specs)["digest"])}), _seq, epoch_us(_time)
+        FROM {history_view.view_of(entry)} WHERE (\n{filter.where if filter else "true"}\n) ORDER BY _seq"""
+    found = await call.query(query, filter and filter.params)
+    if [str(kind) for kind in found.schema.types] != ["binary", "int64", "int64"] or found.column(0).null_count:
+        raise QueryFailed("where= must be one condition, such as 'params.depth > ?'.")
+    return found.column(0).to_pylist(), found.column(1).to_numpy(), found.column(2).to_numpy()
+
+
+@handles(m.ListResults)
+async def list_results(call: Call, request: m.ListResults) -> m.Listed:
+    digests, _, times = await _selected(call, request.name, request.filter)
+    return m.Listed(b"".join(digests), times.tobytes())
+
+
+@handles(m.BestResults)
+async def best_results(call: Call, request: m.BestResults) -> p.Drawn:
+    search, flags = search_of(call, request.name), COUNTS | REPLAYS * request.to_replay
+    if request.filter and request.by is None and search.pools_all():
+        # A condition on the pool is kept up to date, whereas one on the history is tested on every result.
+        shape = None if request.min_rank is None else m.RankedAtLeast(request.min_rank)
+        in_pool = p.Select(request.name, request.count, Best(), request.filter, shape, use=request.use)
+        picked = await selection.pick(call, search, in_pool)
+        if search.pools_all():
+            return await selection.deliver(call, search, in_pool, picked)
+    ordinals = await _best(call, search, request, flags)
+    if request.min_rank is not None:
+        ordinals = ordinals[search.reach(search.results["score"][ordinals], request.min_rank)]
+    return await search.deliver_results(ordinals, request.use and not call.client.readonly)
+
+
+async def _best(call: Call, search: LiveSearch, request: m.BestResults, flags: int) -> Array:
+    entry, filter = search.entry, request.filter or p.Filter("true")
+    if request.by_niche:
+        search.require_niches()
+    if request.by_niche or (request.filter is None and request.by is None):
+        return search.ledger.leaders.best(request.count, flags, by_niche=request.by_niche)
+    added = {name: quote(column) for name, column in added_names(entry.specs).items()}
+    counted = f"FROM {history_view.view_of(entry)} WHERE score IS NOT NULL AND NOT {added['lookup_only']}"
+    source = f"({counted}) {quote(entry.sql_name)}"
+
+    async def in_sql() -> tuple[Array, Array]:
+        return await selection.values_of(call, source, Best(request.by or "score"), filter, 2**62, entry.settings.goal)
+
+    numbers, values = await unless_too_early(
+        in_sql, lambda: None if search.ledger.evaluated else (NO_POSITIONS, np.zeros(0))
+    )
+    search.rows.still_current()
+    found, ordinals = search.ledger.ordinals_of(numbers, search.results["number"].argsort(kind="stable"))
+    wanted = search.results["flags"][ordinals] & flags == flags
+    found, ordinals = found[wanted], ordinals[wanted]
+    # SQL has given ties to the earlier attempt, and they go to the action that came first.
+    is_tied = (values[found][1:] == values[found][:-1]) & (np.abs(values[found][1:]) < 2**53)
+    best: Array = ordinals[np.lexsort((ordinals, np.r_[0, np.cumsum(~is_tied)][: len(ordinals)]))[: request.count]]
+    return best
+
+
+async def _results(search: LiveSearch, ordinals: Array) -> m.Results:
+    stands, any_spelling = (search.results["flags"][ordinals] & flag != 0 for flag in (STANDS, ANY_SPELLING))
+    repeats, spreads = search.results.draws_of(ordinals)
+    types, at_once = msgspec.json.encode(search.ledger.types).decode(), search.results_at_once()
+    distinct, places = np.unique(ordinals, return_inverse=True)
+    rows = (await search.read_results(distinct)).take(places)
+    return m.Results(
+        rows.pack(), stands.tobytes(), repeats.tobytes(), spreads.tobytes(), any_spelling.tobytes(), types, at_once
+    )
+
+
+@handles(m.GetResults)
+async def get_results(call: Call, request: m.GetResults) -> m.Results:
+    search = search_of(call, request.name)
+    ordinals = [search.results.named(digest) for digest in actions.split_digests(request.digests)]
+    if None in ordinals:
+        raise NotFound(f"{request.name!r} does not have these results. Was it dropped or restored meanwhile?")
+    return await _results(search, np.array(ordinals, np.int64))
+
+
+@handles(m.Pareto)
+async def pareto(call: Call, request: m.Pareto) -> m.Results:
+    search = search_of(call, request.name)
+    if search.archive.front is None:
+        raise InvalidInput(
+            f"pareto needs objectives, and {request.name!r} has one score. Make a search with them, as in "
+            "db.search(name, goal={'loss': 'min', 'ms': 'min'})."
+        )
+    return await _results(search, search.archive.front.ordinals)
+
+
+@handles(m.Ancestry)
+def ancestry(call: Call, request: m.Ancestry) -> m.Ancestors:
+    found = search_of(call, request.name).archive.ancestry(request.digests)
+    return m.Ancestors(list(found), list(found.values()))
+
+
+@handles(m.Withdraw)
+async def withdraw(call: Call, request: m.Withdraw) -> int:
+    check_actions(request.actions, request.forms)
+    forms = request.forms or [""] * len(request.actions)
+    given = {actions.digest(action): (action, form) for action, form in zip(request.actions, forms, strict=True)}
+    seen = last = search_of(call, request.name).ledger.last_number
+    selected = await _selected(call, request.name, request.filter) if request.filter else None
+
+    def change() -> int:
+        nonlocal last
+        search = search_of(call, request.name)
+        digests = _still_latest(search, selected) if selected else [search.results.answering(d) for d in given]
+        count = search.withdraw(digests, request.token, request.requeue, {} if request.filter else given)
+        _doubt_claims(call, request, search, {*digests, *given})
+        last = search.ledger.last_number
+        return count
+
+    await call.keep_pace()
+    count = call.once(change)
+    if request.filter and last != seen:  # results that arrived during the query were neither tested nor doubted
+        selected = await _selected(call, request.name, request.filter)
+        search = search_of(call, request.name)
+        count += search.withdraw(_still_latest(search, selected, last), request.token, request.requeue, {})
+    call.reply_when_durable()
+    return count
+
+
+def _still_latest(
+    search: LiveSearch, selected: tuple[list[bytes], Array, Array], last: float = math.inf
+) -> list[bytes]:
+    pairs = zip(selected[0], selected[1].tolist(), strict=True)
+    return [digest for digest, number in pairs if number <= last and search.results.is_latest(digest, number)]
+
+
+def _doubt_claims(call: Call, request: m.Withdraw, search: LiveSearch, named: set[bytes]) -> None:
+    """A further draw of a withdrawn result falls with it. Any other result will be tested when it arrives."""
+    claims = call.store.registry.held(Claims)
+    for claim in claims.within(search.entry.id):
+        if claim.digest in named or request.filter:
+            filter = None if claim.digest in named else request.filter
+            claims.doubt(claim, Doubt(request.token, now(), filter, request.requeue))

@@ -1,0 +1,99 @@
+"""Opening, changing and summing up collections."""
+
+from typing import Any
+
+from replaydb._core.rows.fields import Spec
+from replaydb._core.settings import Kind, Settings
+from replaydb._kernel.protocol.base import Command, Message, Request, Texts
+
+
+class Description(Message):
+    kind: Kind
+    settings: Settings
+    layout: bytes
+    sql_name: str
+
+
+class Stats(Message):
+    """A collection's totals, from its `stats()`.
+
+    Attributes:
+        name, kind: The collection: a "buffer", a "search", "episodes" or a "study".
+        rows, bytes: The rows or steps held now, and the bytes that the budget counts.
+        budget, capacity: Its limits in bytes and in rows, or None.
+        evicted: The rows evicted over its whole life.
+        compressed, codes_dropped: The evicted rows whose embedding's code is still held, and those whose is not.
+        staged, staged_dropped: The rows that wait for `refresh`, and those that `pool_capacity` pushed out.
+        evaluated: The actions of a search that have a result.
+        ledger_bytes: The size of the record of every result, or of every episode, which is outside the budget.
+        best: The best score among the results that stand, evicted or not.
+        running, queued: The evaluations under way, and the actions in the queue.
+        episodes: The episodes ever begun, less those deleted.
+        fits, fit_bytes: How often the embedding's codes were fitted to the data, and what that takes, which is
+            outside the budget.
+    """
+
+    name: str
+    kind: str
+    rows: int
+    bytes: int
+    budget: int | None
+    capacity: int | None
+    evicted: int
+    compressed: int = 0
+    codes_dropped: int = 0
+    staged: int = 0
+    staged_dropped: int = 0
+    evaluated: int = 0
+    ledger_bytes: int = 0
+    best: float | None = None
+    running: int = 0
+    queued: int = 0
+    episodes: int = 0
+    fits: int = 0
+    fit_bytes: int = 0
+
+
+class Summary(Message):
+    collections: list[Stats]
+
+
+class Open(Request[Description]):
+    once = True
+    slow = True
+    name: str
+    kind: Kind | None = None  # None opens whatever has the name, and creates nothing
+    settings: dict[str, Any] = {}
+    fields: tuple[Spec, ...] | None = None
+    shrink: bool = False  # a limit may be below what is held
+
+
+class Define(Command[Description]):
+    name: str
+    fields: tuple[Spec, ...]
+    kind: Kind | None = None  # what its sender takes it for: a drop or a restore may have given the name to another
+
+
+class Drop(Command[None]):
+    once = True
+    name: str
+
+
+class Clear(Command[None]):
+    once = True
+    name: str
+
+
+class GetStats(Request[Stats]):
+    name: str
+
+
+class Summarize(Request[Summary]):
+    slow = True
+
+
+class ListNames(Request[Texts]):
+    kind: Kind | None = None
+
+    def patience(self) -> float:
+        return 5  # it is the first request of every `open`

@@ -1,0 +1,1 @@
+"""Users' SQL: the guard, the limits, and conditions."""

@@ -1,0 +1,1 @@
+"""Choosing rows: to sample, to rank and to evict."""

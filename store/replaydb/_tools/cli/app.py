@@ -1,0 +1,100 @@
+"""What all commands share: the application, common arguments, and how errors end the program."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer.core import TyperGroup
+
+import replaydb
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._tools.cli.text import printable
+
+# Exit codes. A command whose work found problems or had failures exits with FAILED too.
+FAILED, INTERRUPTED = 1, 130
+
+StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file, or replaydb://HOST:PORT.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
+MemoryOption = Annotated[
+    str, typer.Option(metavar="SIZE", help="The owner process's memory limit, if this command starts it.")
+]
+
+_ORDER = """demo info top sql watch report run invalidate import
+    export check backup restore compact upgrade repair delete clear drop""".split()
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as with `| head`, which has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+        return result
+
+
+app = typer.Typer(
+    cls=_Commands,
+    help="A persistent replay store for reinforcement learning and long black-box searches.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+# Users' text must never be read as markup.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"replaydb {replaydb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def is_missing(store: str) -> bool:
+    """Whether opening it for writing would make a new store."""
+    path = Path(os.path.expanduser(store))
+    return "://" not in store and not (os.path.isfile(path) and path.stat().st_size)
+
+
+def open_existing(store: str, memory_limit: str = DEFAULT_MEMORY_LIMIT) -> replaydb.Store:
+    """Open a store for writing. A missing one is opened read-only, which says what is wrong with the path."""
+    return replaydb.open(store, readonly=is_missing(store), memory_limit=memory_limit)
+
+
+def say(text: str) -> None:
+    print(printable(text, lines=True))
+
+
+def warn(text: str) -> None:
+    err.print(printable(text, lines=True), soft_wrap=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # programs get UTF-8, and a terminal what it can show
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    try:
+        app(arguments, prog_name="replaydb")
+    except (replaydb.Error, OSError) as error:
+        warn(f"Error: {error}")
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,147 @@
+"""Commands that look after the file. None of them creates a store."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import replaydb
+from replaydb._core.sizes import format_size
+from replaydb._tools.cli.app import FAILED, JsonOption, StoreArgument, app, err, is_missing, open_existing, say, warn
+from replaydb._tools.cli.inspect import file_bytes
+from replaydb._tools.cli.options import ParamOption, YesOption
+from replaydb._tools.cli.tables import print_json
+from replaydb._tools.cli.text import counted, printable
+
+FileArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file.")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search or episode set.")]
+
+
+@app.command()
+def backup(
+    store: StoreArgument, destination: Annotated[Path, typer.Argument(metavar="COPY", help="A file to create.")]
+) -> None:
+    """Write a consistent copy of a store, even while a run is using it."""
+    with replaydb.open(store, readonly=True) as db, err.status("Copying"):
+        db.backup(destination)
+    say(f"Copied {store} to {destination} ({format_size(file_bytes(str(destination)) or 0)}).")
+
+
+@app.command()
+def restore(
+    store: FileArgument,
+    source: Annotated[Path, typer.Argument(metavar="COPY", help="A file from `replaydb backup`.")],
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="The collections to restore. By default, everything."),
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Take a store, or some of its collections, back to a backup, even while a run is using it."""
+    if is_missing(store):
+        raise replaydb.FileMissing(f"{store} does not exist. If the store is lost, copy the backup to its path.")
+    what = ", ".join(map(repr, names)) if names else "every collection and the state"
+    with open_existing(store) as db:
+        _confirm(f"Replace {what} of {store} with what {source} holds?", yes)
+        with err.status("Restoring"):
+            db.restore(source, names=names or None)
+    say(f"Restored {what} from {source}.")
+
+
+@app.command()
+def compact(store: StoreArgument) -> None:
+    """Give the file's free space back to the disk. It is safe to kill."""
+    with open_existing(store) as db, err.status("Compacting"):
+        before = file_bytes(store)
+        db.compact()
+    after = file_bytes(store)
+    say(f"Compacted {store}" + (f" from {format_size(before)} to {format_size(after)}." if before and after else "."))
+
+
+@app.command()
+def upgrade(store: FileArgument) -> None:
+    """Bring a store to this release's format, in one transaction."""
+    with err.status("Upgrading"):
+        replaydb.upgrade(store)
+    say(f"{store} is in the format of replaydb {replaydb.__version__}.")
+
+
+@app.command()
+def repair(store: FileArgument) -> None:
+    """Make a store with a damaged log open again. The files are copied first."""
+    with err.status("Repairing"):
+        done = replaydb.repair(store)
+    if done.copy is None:
+        return say(f"{store} opens as it is, so nothing was changed. `replaydb check` recounts its contents.")
+    say(
+        f"Repaired {store}.\n"
+        f"Kept: the file, and the first {counted(done.kept_bytes, 'byte')} of its log.\n"
+        f"Dropped: the last {counted(done.dropped_bytes, 'byte')} of the log, which held the damaged commit and "
+        "all later ones.\n"
+        f"The files as they were are in {done.copy}. `replaydb info` shows what the store holds now."
+    )
+
+
+@app.command()
+def delete(
+    store: StoreArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A buffer or episode set.")],
+    ids: Annotated[
+        list[int] | None,
+        typer.Option("--id", min=0, max=2**63 - 1, help="A row's or episode's id. Repeat it for more."),
+    ] = None,
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="Delete the rows that meet this condition.")] = None,
+    params: ParamOption = None,
+    yes: YesOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Delete some rows of a collection, with the rest of their episodes or groups."""
+    if bool(ids) == (where is not None) or (params and where is None):
+        raise typer.BadParameter("Give either --id or --where. `replaydb clear` deletes every row.")
+    with open_existing(store) as db:
+        if not isinstance(collection := db[name], replaydb.Buffer | replaydb.Episodes):
+            raise replaydb.InvalidInput(f"{name!r} is not a buffer or an episode set, so its rows cannot be deleted.")
+        chosen = ids or collection.ids(where, params or None)
+        if count := collection._count_doomed(chosen):
+            _confirm(f"Delete {counted(count, 'row')} of {name!r}?", yes)
+            count = collection.delete(chosen)
+    if json:
+        return print_json({"name": name, "deleted": count})
+    say(f"Deleted {counted(count, 'row')} of {name!r}.")
+
+
+@app.command()
+def clear(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> None:
+    """Delete a collection's rows. Its settings, fields and ledger stay."""
+    with open_existing(store) as db:
+        collection = db[name]
+        loss = f"the {counted(len(collection), 'row')} of {name!r}"
+        _confirm(f"Delete {loss}?", yes)
+        collection.clear()
+    say(f"Deleted {loss}.")
+
+
+@app.command()
+def drop(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> None:
+    """Delete a collection with all that is recorded of it, its ledger included."""
+    with open_existing(store) as db:
+        stats = db._stats_of(name)
+        loss = f"{name!r} with its {counted(stats.rows, 'row')}"
+        if stats.kind == "study":
+            loss = f"the study {name!r} with its {counted(stats.rows, 'trial')}"
+        elif stats.evaluated:
+            loss += f" and its ledger of {counted(stats.evaluated, 'evaluation')}"
+        _confirm(f"Delete {loss}?", yes)
+        db.drop(name)
+    say(f"Deleted {loss}. `replaydb compact` gives the space back to the disk.")
+
+
+def _confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise replaydb.InvalidInput(f"{question} There is no terminal to ask, so nothing was deleted. Pass --yes.")
+    if not typer.confirm(printable(question), err=True):
+        warn("Nothing was deleted.")
+        raise typer.Exit(FAILED)

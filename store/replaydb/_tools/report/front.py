@@ -1,0 +1,78 @@
+"""The panels of a search with several objectives."""
+
+import math
+from itertools import combinations
+
+from markupsafe import Markup
+
+from replaydb._tools.report.charts import Axis, Plot, Point, legend
+from replaydb._tools.report.markup import nothing, panel, parts, table
+from replaydb._tools.report.subject import Subject
+
+_MOST_PAIRS = 3
+_MOST_DOTS = 600
+_GRID = 40  # the other results are drawn as one dot for each cell that has any
+_FENCE = 1.5
+
+Objective = tuple[str, str]
+
+
+def pairs(subject: Subject) -> list[tuple[Objective, Objective]]:
+    return list(combinations(subject.settings.objectives or (), 2))[:_MOST_PAIRS]
+
+
+def chart(subject: Subject, up: Objective, across: Objective) -> Markup:
+    front, title = subject.front, f"Pareto front: {up[0]} against {across[0]}"
+    every = zip(front[across[0]].tolist(), front[up[0]].tolist(), strict=True)
+    points = sorted(point for point in every if math.isfinite(point[0]) and math.isfinite(point[1]))
+    if not points:
+        return panel(title, nothing("No result has finite objectives yet."))
+    source = f"""SELECT {subject.column((across[0],))} AS x, {subject.column((up[0],))} AS y
+        FROM {subject.results} v WHERE isfinite(x) AND isfinite(y)"""
+    (marks,) = subject.rows(
+        f"SELECT {', '.join(f'quantile_disc({c}, [0, 0.1, 0.9, 1])' for c in 'xy')} FROM ({source})"
+    )
+    (left, right), (low, high) = (_range(marks[n], [point[n] for point in points]) for n in range(2))
+    others = subject.rows(
+        f"""SELECT min(x), arg_min(y, x) FROM ({source}) WHERE x BETWEEN $left AND $right AND y BETWEEN $low AND $high
+        GROUP BY floor((x / 2 - $left / 2) / $across), floor((y / 2 - $low / 2) / $up) ORDER BY ALL""",
+        left=left, right=right, low=low, high=high,
+        across=(right / 2 - left / 2) / _GRID or 1.0, up=(high / 2 - low / 2) / _GRID or 1.0,
+    )  # fmt: skip
+    plot = Plot(Axis(left, right, margin=0.02), Axis(low, high, margin=0.04), across[0])
+    plot.dots(others, "dots")
+    drawn = points[:: 1 + len(points) // _MOST_DOTS]
+    if len(subject.settings.objectives or ()) == 2:
+        plot.line(_staircase(drawn, across[1]), "record")
+    plot.dots(drawn, "record peak")
+    keys = legend(("record", f"the front, {len(front):,} result{'s' * (len(front) != 1)}"), ("dots", "other results"))
+    better = {"min": "Lower", "max": "Higher"}
+    note = f"{better[up[1]]} {up[0]} and {better[across[1]].lower()} {across[0]} are better. Evicted or not."
+    return panel(title, keys + plot.svg(title), note)
+
+
+def _range(marks: list[float] | None, on_front: list[float]) -> tuple[float, float]:
+    """All of the front, and the others but for far outliers."""
+    low, tenth, ninetieth, high = marks or on_front[:1] * 4
+    reach = _FENCE * (ninetieth - tenth) or math.inf
+    return min(max(low, tenth - reach), *on_front), max(min(high, ninetieth + reach), *on_front)
+
+
+def _staircase(points: list[Point], goal_across: str) -> list[Point]:
+    """The edge of what the points dominate."""
+    corners = points[:1]
+    for x, y in points[1:]:
+        corners += [(x, corners[-1][1]) if goal_across == "min" else (corners[-1][0], y), (x, y)]
+    return corners
+
+
+def listing(subject: Subject, k: int) -> Markup:
+    front, names = subject.front, [name for name, _ in subject.settings.objectives or ()]
+    shown = min(k, len(front))
+    rows = sorted({round(n * (len(front) - 1) / max(shown - 1, 1)) for n in range(shown)})
+    cells = [
+        [n + 1, *(float(front[name][n]) for name in names), parts.code(front["action_str"][n][:1001])] for n in rows
+    ]
+    note = f"{shown:,} of its {len(front):,} results, evenly spaced." * (shown < len(front))
+    body = table(["#", *names, "action"], cells) if cells else nothing("No result has a score yet.")
+    return panel("On the front", body, note, wide=True)
