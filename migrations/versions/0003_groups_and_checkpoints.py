@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "0003"
-down_revision = "0002"
+down_revision = "0003c"
 
 _COLUMNS = [
     ("attempts", "on_policy", sa.Boolean),
