@@ -144,8 +144,12 @@ def _lock(file: Path) -> Any:
     return FileLock(file, mode=0o600, thread_local=False, fallback_to_soft=False)
 
 
+class OwnerStopped(Timeout):
+    """A caller with time to spare may ask again."""
+
+
 def owner_is_stopped(pid: str, location: str) -> Timeout:
-    return Timeout(
+    return OwnerStopped(
         f"Process {pid}, which holds {location}, has been stopped and does not answer. Continue it with "
         f"`kill -CONT {pid}`, or kill it, which loses nothing that was acknowledged. "
         "A change that was under way may still be made."
