@@ -173,6 +173,8 @@ class LiveEpisodes(LiveCollection, Watcher):
 
     def narrowed(self, request: Select, among: Candidates) -> Candidates:
         window = cast("Window", request.shape)
+        if window.across:
+            self._streams.catch_up()
         if request.filter and not window.narrows:  # only steps match
             return among
         return Narrowed(
@@ -209,11 +211,9 @@ class LiveEpisodes(LiveCollection, Watcher):
 
     def _start_test(self, window: Window, allowed: Array | None) -> Callable[[Array], Array]:
         """A function that says at which positions the windows can start. Their steps must all be `allowed`."""
-        usable, gaps = self.drawable()[: self.index.end], self._links.gaps
+        usable = self.drawable()[: self.index.end]
+        gaps = self._streams.gaps if window.across else self._links.gaps
         steps = window.steps if window.whole else 1
-        if window.across:
-            self._streams.catch_up()
-            gaps = self._streams.gaps
         if allowed is not None:
             usable, steps = np.zeros(len(usable), bool), window.steps
             usable[allowed] = True
