@@ -26,5 +26,7 @@ def recall_at_10(buffer, ids, vectors, queries):
 
 def documented_decoder():
     namespace = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/codes.md").read_text(), re.DOTALL)[-1], namespace)
+    exec(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing/codes.md").read_text(), re.DOTALL)[-1], namespace
+    )
     return namespace["decode"]

@@ -38,7 +38,7 @@ SITES = {
     "ray": shards,
 }
 
-# docs/cluster-reference.md lists these differences; tests/connection/shards/test_shards.py tests what holds instead.
+# docs/processes.md lists these differences; tests/connection/shards/test_shards.py tests what holds instead.
 NOT_ON_SHARDS = {
     "a capacity below the number of shards is refused": """
         test_a_full_buffer_forgets_its_oldest_rows

@@ -1,1 +1,1 @@
-"""Packed embedding codes and the search over them. docs/codes.md gives the method and the format."""
+"""Packed embedding codes and the search over them. docs/contributing/codes.md gives the method and the format."""
