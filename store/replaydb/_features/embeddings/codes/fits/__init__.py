@@ -1,1 +1,1 @@
-"""Fits: codes that spend their bits where a collection's vectors vary. docs/contributing/codes.md gives the method
+"""Fits: codes that spend their bits where a collection's own vectors vary. See docs/contributing/codes.md."""
