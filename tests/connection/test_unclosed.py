@@ -58,3 +58,16 @@ def test_exit_starts_a_dead_owner_once_at_most(path):
     assert run_python(script, path, 15).count("started") == 1
     with replaydb.open(path, in_process=True) as db:
         assert len(db["b"]) == 45
+
+
+def test_a_store_in_this_process_is_closed_at_exit(path):
+    script = """
+        import logging
+        logging.basicConfig(stream=sys.stdout)
+        db = replaydb.open(sys.argv[1], in_process=True)
+        db.buffer("b").extend({"n": np.arange(5000)})  # so many go through Arrow, which DuckDB gives up at exit
+    """
+    assert run_python(script, path) == ""
+    assert list(path.parent.iterdir()) == [path]
+    with replaydb.open(path, in_process=True) as db:
+        assert len(db["b"]) == 5000

@@ -13,6 +13,7 @@ from replaydb._kernel import protocol as p
 from replaydb._transport.election import Seat
 from replaydb._transport.interface import Address, Connection
 from replaydb._transport.local.mapping import MappingSession
+from replaydb._transport.process_hooks import exit_before
 from replaydb._transport.shield import shielded
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class InProcessLink:
                     self._seat.leave()
                     raise
                 self._create = False
+                exit_before("duckdb")
             self._client = self._engine.join(hello)
             return self._engine, self._client
 

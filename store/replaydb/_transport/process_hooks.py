@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from contextlib import suppress
+from functools import cache
 from typing import Protocol
 
 from replaydb._core import platform
@@ -124,6 +125,12 @@ def disconnect_all() -> None:
             session.disconnect(revive=False)
         except Error as error:
             _report_loss(session, error)
+
+
+@cache
+def exit_before(library: str) -> None:
+    """Call it once the library is in use. It shuts down at exit too, and the hook that came last runs first."""
+    atexit.register(disconnect_all)
 
 
 def _report_loss(session: Tracked, error: Error) -> None:
