@@ -81,6 +81,8 @@ def test_a_float_parameter_means_what_its_literal_means(db, value):
     narrow = wide.astype("float32")
     ids = buffer.extend({"r": narrow, "v": narrow[:, None], "wide": wide, "half": wide.astype("float16")})
     assert buffer.ids("r = ?", [value]).tolist() == buffer.ids("r IN ?", [[value, 7]]).tolist() == [ids[1]]
+    for where in "r = ANY(?) AND wide = ANY(?)", "r IN (SELECT unnest(?)) AND wide IN ?":
+        assert buffer.ids(where, [[value, 7], [value]]).tolist() == [ids[1]], where
     for condition in FLOAT_CONDITIONS:
         expected = db.sql(f"SELECT _id FROM b WHERE {condition.format(f'{value:.17f}')} ORDER BY 1")["_id"].to_pylist()
         for where, params in (condition.format("?"), [value]), (condition.format(value), None):

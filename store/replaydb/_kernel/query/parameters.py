@@ -53,7 +53,10 @@ def as_meant(cursor: Cursor, sql: str, params: Any) -> tuple[str, Any]:
     met = dict(_casts_in(_plan(cursor, _replaced(query, places, markers))))
     literals = {}
     for number, place in enumerate(places, _FIRST_MARKER):
-        if (kind := met.get(str(number))) and (value := _beside(cursor, place.value, kind)) is not place.value:
+        kind = met.get(str(number))
+        if isinstance(place.value, list):
+            kind = kind or met.get(f"scale {_list_scale(number)}")
+        if kind and (value := _beside(cursor, place.value, kind)) is not place.value:
             if place.parameter:
                 given[place.parameter] = value
             else:
@@ -93,7 +96,7 @@ def _stand_in(value: Any, marker: int) -> str:
     """SQL that is bound as the value would be if it were a literal."""
     if isinstance(value, list):
         telling = next((item for item in value if item is not None), None)
-        return f"[{_stand_in(0.0, marker) if _is_in_doubt(value) else _stand_in(telling, 0)}]"
+        return f"[0.{marker:0{_list_scale(marker)}}]" if _is_in_doubt(value) else f"[{_stand_in(telling, 0)}]"
     if _is_in_doubt(value):
         return f"'{marker}'" if isinstance(value, str) else f"(0.{marker})"
     if isinstance(value, str):
@@ -101,6 +104,11 @@ def _stand_in(value: Any, marker: int) -> str:
     if type(value) is int:
         return f"({value})"
     return f"(NULL::{_OTHER_TYPES[type(value)]})" if type(value) in _OTHER_TYPES else "(NULL)"
+
+
+def _list_scale(marker: int) -> int:
+    """The items of an unnested list, as in ANY, are cast far from its marker. Their type tells whose they are."""
+    return 13 + (marker - _FIRST_MARKER) % 24
 
 
 def _replaced(query: str, places: list[_Place], texts: dict[int, str]) -> str:
@@ -135,6 +143,8 @@ def _casts_in(plan: Any) -> Iterator[tuple[str, str]]:
                 if inner.get("type") == "VALUE_CONSTANT":
                     if target != "DECIMAL" or _element_type(inner["value"], "type") == "VARCHAR":
                         yield str(inner["value"].get("value")).removeprefix("-"), target
+                elif inner.get("type") == "BOUND_REF" and inner["return_type"]["id"] == "DECIMAL":
+                    yield f"scale {inner['return_type']['type_info']['scale']}", target
                 elif "return_type" in inner and _element_type(inner) == "DECIMAL":
                     pending += inner.get("children", [])
 
