@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import zipfile
 from decimal import Decimal
 
 import pyarrow as pa
@@ -139,3 +140,13 @@ def test_a_workbook_of_several_sheets_needs_one_named(workbook, tmp_path, load):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InvalidInput, match="damaged"):
         load(path)
+
+
+def test_an_opendocument_sheet_is_read(workbook, tmp_path, load):
+    row = "<table:table-row><table:table-cell office:value-type={}></table:table-cell></table:table-row>"
+    rows = row.format('"string" office:string-value="n"') + row.format('"float" office:value="2"')
+    with zipfile.ZipFile(path := tmp_path / "trials.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Sheet">{rows}</table:table>')
+    assert load(path).values == {"n": [2]}

@@ -13,7 +13,7 @@ from replaydb._files.csv.reader import CsvSource
 from replaydb._files.csv.rows import SAMPLE_ROWS, Quoted, Row, find_header, is_filler
 
 with needs_extra("xlsx", "python_calamine", user="Reading a workbook"):
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported
 
 _MAX_UNPACKED_BYTES = 2**30  # the library holds a whole sheet in memory
 
@@ -38,7 +38,7 @@ class WorkbookSource(CsvSource):
             names = [wanted] if wanted in names else [name for name in names if loose(name) == loose(wanted)]
             if len(names) != 1:
                 raise InvalidInput(f"it has no sheet {wanted!r}; its sheets are {listed(workbook.sheet_names)}")
-        filled = [sheet for sheet in map(workbook.get_sheet_by_name, names) if sheet.start]
+        filled = [sheet for name in names if (sheet := _sheet(workbook, name)).start]
         if not filled:
             raise InvalidInput("the sheet is empty")
         remarks = [s.name for s in filled if s.width == 1 and all(isinstance(row[0], str) for row in s.iter_rows())]
@@ -51,7 +51,7 @@ class WorkbookSource(CsvSource):
 
     def _sheet_rows(self) -> Iterator[Row]:
         """A cell that is merged down several rows belongs to each of them."""
-        merged = {first: last[0] for first, last in self._sheet.merged_cell_ranges or () if first[1] == last[1]}
+        merged = _merged_downwards(self._sheet)
         carried: dict[int, tuple[int, str]] = {}  # by column, the last row and the cell
         for number, values in enumerate(self._sheet.iter_rows()):
             cells = list(map(_cell, values))
@@ -65,6 +65,21 @@ class WorkbookSource(CsvSource):
 
     def _body(self) -> Iterator[Row]:
         return (row for row in self._sheet_rows() if row.line > self._header.line)
+
+
+def _sheet(workbook: Any, name: str) -> Any:
+    try:
+        return workbook.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # in ods
+        return workbook.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _merged_downwards(sheet: Any) -> dict[tuple[int, int], int]:
+    """By each such cell's row and column, its last row."""
+    try:
+        return {first: last[0] for first, last in sheet.merged_cell_ranges if first[1] == last[1]}
+    except MergedCellsNotSupported:
+        return {}
 
 
 def _cell(value: Any) -> str:
