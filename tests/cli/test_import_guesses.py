@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import replaydb
+
 ADVICE = "import the study's own SQLite or journal file"
 
 
@@ -172,3 +174,17 @@ def test_a_parquet_tensor_has_its_logical_shape(db, name, tmp_path, stored, perm
     assert db.sql(f"SELECT t FROM {name}")["t"].to_pylist() == expected.reshape(2, -1).tolist()
     shape = db.sql("SELECT shape FROM meta.fields WHERE collection = ? AND field = 't'", [name])["shape"][0].as_py()
     assert shape == ([2, 3] if len(stored) == 2 else [4, 2, 3])
+
+
+def test_bare_spaces_that_tell_tokens_apart_are_not_removed_on_a_guess(db, name, load, scores):
+    tokens = "token,n /  the,1 / the,1 / the ,1 /  ,1"  # as pandas writes them
+    with pytest.raises(replaydb.InvalidInput, match=r"line 3 has 'the', and another has it after a space.*--text"):
+        load(tokens, action="token", score="n")
+    load(tokens, action="token", score="n", text="token")
+    assert set(scores()) == {'" the"', '"the"', '"the "', '" "'}
+
+
+@pytest.mark.parametrize("lines", ["n, t / 1, a / 2,a", "n,t /  1, a / 2,a", "n,t / 1, a  / 2,a", 'n,t / "1",a  / 2,a'])
+def test_stray_spaces_are_still_removed(db, name, load, lines):
+    load(lines, score="n")
+    assert db[name].to_dict()["t"].tolist() == ["a", "a"]

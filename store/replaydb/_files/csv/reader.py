@@ -16,7 +16,7 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
 from replaydb._files.chunk import Chunk, distinct, listed, shown
 from replaydb._files.csv.dates import ORDERS
-from replaydb._files.csv.rows import Quoted, Row, find_header, first_rows, read_rows
+from replaydb._files.csv.rows import Padded, Quoted, Row, find_header, first_rows, read_rows
 from replaydb._files.csv.types import CellProfile, Cells, CellType, NumberHabits, decide
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.formatting import GUARDED_CELL
@@ -62,6 +62,7 @@ class CsvSource(Source):
         self._open()
         # A writer that quotes names needlessly does so to all text, or to every cell.
         self._quotes_names = all(type(name) is Quoted for name in self._header.cells if name)
+        self._pads_names = Padded in map(type, self._header.cells)
         profiles, last = self._profile()
         if self._repeated_header and not any(p.number_like == p.values > 0 for p in profiles):
             self.notes.append(f"line {self._repeated_header} is like the header, but is kept, since it could be data")
@@ -74,6 +75,7 @@ class CsvSource(Source):
             self.notes.append(f"skipped line {last.line}, which says that it holds totals, and does")
             profiles, _ = self._profile()
         self._decide_types(profiles)
+        self._doubt_spaces(profiles)
         commas = [t.column.name for t in self._types.values() if t.style and t.style.decimal == ","]
         if commas and not self.reading.decimal:
             self.notes.append(f"read ',' as the decimal mark in {listed(commas, 5)}")
@@ -110,6 +112,21 @@ class CsvSource(Source):
                     "column holds versions, or --decimal . if it holds numbers"
                 )
             self._add_column(index, replace(cell_type, empty_text=empty_text))
+
+    def _doubt_spaces(self, profiles: list[CellProfile]) -> None:
+        """Spaces are layout if names or numbers have them too. Otherwise " the" beside "the" may be another token."""
+        spaced = {index: profiles[index] for index in self._types if profiles[index].after_a_space}
+        if self._pads_names or any(self._types[index].column.dtype != "text" for index in spaced):
+            return
+        spaced = {index: profile for index, profile in spaced.items() if (profile.name,) not in self.kept_as_text}
+        for row in self._rows() if spaced else ():
+            for index, profile in spaced.items():
+                if type(cell := row.cells[index]) is str and cell in profile.after_a_space:
+                    self.doubts[profile.name,] = (
+                        f"column {profile.name!r}: line {row.line} has {shown(cell)}, and another has it after a "
+                        f"space; pass --text {profile.name!r} if spaces are data, or else remove them from the file"
+                    )
+                    return
 
     def _add_column(self, index: int, cell_type: CellType) -> None:
         self._types[index] = cell_type
@@ -212,8 +229,9 @@ class CsvSource(Source):
             chunk = Chunk({})
             for index, cells in enumerate(_by_column(rows)):
                 if cell_type := self._types.get(index):
-                    path, part = cell_type.column.path, Cells(cells)
-                    values, present = cell_type.convert(part)
+                    if (path := cell_type.column.path) in self.kept_as_text and not self._pads_names:
+                        cells = tuple(getattr(cell, "written", cell) for cell in cells)
+                    values, present = cell_type.convert(part := Cells(cells))
                     chunk.put(path, values, present)
                     if cell_type.note and not present.all():  # a column with such words has a note
                         chunk.words[path] = np.where(present, "", part.texts.to_numpy(zero_copy_only=False))

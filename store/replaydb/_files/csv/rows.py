@@ -33,6 +33,12 @@ class Quoted(str):
     __slots__ = ()
 
 
+class Padded(str):
+    """A cell without quotes, less the spaces that it was `written` with."""
+
+    written: str
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
@@ -71,8 +77,9 @@ def _split(lines: Iterator[str], separator: str, first_line: int, check_quotes: 
     for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=True):
         cells = list(map(str.strip, cells))
         if '"' in held[0] and well_quoted.fullmatch(text := "".join(held)):
-            written = map(str.strip, each_cell.findall(text))
-            cells = [_unquoted(raw) if raw[:1] == '"' else cell for cell, raw in zip(cells, written, strict=False)]
+            cells = list(map(_as_marked, cells, each_cell.findall(text)))
+        elif '"' not in held[0] and " " in held[0] and separator != " ":
+            cells = list(map(_as_marked, cells, held[0].rstrip("\r\n").split(separator)))
         elif '"' in held[0] and check_quotes:
             raise InvalidInput(
                 f"line {line} has a quote that does not close at the end of its cell: "
@@ -84,8 +91,16 @@ def _split(lines: Iterator[str], separator: str, first_line: int, check_quotes: 
         held.clear()
 
 
-def _unquoted(raw: str) -> str:
-    return Quoted(raw[1:-1].replace('""', '"'))
+def _as_marked(cell: str, raw: str) -> str:
+    if raw == cell:
+        return cell
+    if (bare := raw.strip())[:1] == '"':
+        return Quoted(bare[1:-1].replace('""', '"'))
+    if bare == (raw := raw.rstrip("\r\n")):
+        return cell
+    padded = Padded(cell)
+    padded.written = raw
+    return padded
 
 
 def is_filler(cells: list[str]) -> bool:

@@ -15,7 +15,7 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
 from replaydb._files.chunk import shown
 from replaydb._files.csv.dates import DateProfile, readings
-from replaydb._files.csv.rows import Quoted
+from replaydb._files.csv.rows import Padded, Quoted
 from replaydb._files.formatting import GUARDED_CELL
 from replaydb._files.json.types import MISSING_WORDS, IntegerRange, ValueProfile, fill
 
@@ -48,6 +48,7 @@ _STYLES = POINT, COMMA, GROUPED_POINT, GROUPED_COMMA
 _INTEGER = r"^-?(0|[1-9]\d{0,14})$"
 _LONG_INTEGER = r"^[-+\x{2212}]?[1-9]\d{15,}$"
 _LONGEST_NUMBER = 300  # characters; more digits would overflow a float
+_SPACED_CELLS = 10_000
 _SURELY_GROUPED = rf"\d(,\d{{3}}\.|[. ]\d{{3}},|[{_SPACES}])\d"
 _NUMBER_LIKE = r"^[-+\x{2212}(]?[$€£¥]?[\d\x{ff10}-\x{ff19}]+([.,][\d\x{ff10}-\x{ff19}]+)*([eE][-+]?\d+)?[-%)]?$"
 
@@ -80,8 +81,10 @@ class Cells:
         if (wide := _matches(self.texts, _FULL_WIDTH_NUMBER)).any():
             self.narrowed = pc.if_else(wide, pc.utf8_normalize(self.texts, "NFKC"), self.texts)
         self.quoted = np.zeros(len(cells), bool)
-        if Quoted in set(map(type, cells)):
+        if Quoted in (kinds := set(map(type, cells))):
             self.quoted[:] = [type(cell) is Quoted for cell in cells]
+        padded = (cell for cell in cells if isinstance(cell, Padded)) if Padded in kinds else ()
+        self.after_a_space = {cell for cell in padded if cell and cell.written.endswith(cell)}
 
 
 def _flags(booleans: Any) -> Array:
@@ -103,6 +106,7 @@ class CellProfile:
         self.name, self._separator = name, separator
         self.bare = 0  # the values that are not in quotes
         self.quoted_freely = False  # whether any cell has quotes that it could have done without
+        self.after_a_space: set[str] = set()  # some cells that have spaces only before them, as tokens do
         self.values = 0
         self.number_like = 0
         self.missing_word: str | None = None
@@ -125,6 +129,8 @@ class CellProfile:
     def add(self, part: Cells, lines: Array) -> None:
         cells = part.narrowed
         has_value = _has_value(cells)
+        if len(self.after_a_space) < _SPACED_CELLS:
+            self.after_a_space |= part.after_a_space
         self.bare += int((has_value & ~part.quoted).sum())
         if part.quoted.any() and not self.quoted_freely:
             self.quoted_freely = bool((part.quoted & ~_flags(pc.match_substring(cells, self._separator))).any())
@@ -181,7 +187,7 @@ class CellProfile:
 
     def like_versions(self) -> str | None:
         """The place of a cell whose last zero may matter: 3.10 beside 3.9, or 1.20 beside 1.2."""
-        cells, is_named_so = self.short_decimals or {}, "version" in self.name.lower()
+        cells, is_named_so = self.short_decimals or {}, re.search("(?i)version|^python$", self.name)
         for cell, line in cells.items():
             major, _, minor = cell.partition(".")
             if len(minor) == 2 and minor[0] != "0" == minor[1]:

@@ -154,7 +154,9 @@ class OptunaParameters(Actions):
         self._note(none, "an empty cell, read as the choice None and not as a parameter that the trial did not use")
         self._note(unused, "an empty cell, read as a parameter that the trial did not use and not as the choice None")
         self._note(digits, "digits, read as text since pandas would have given a number a decimal point")
-        self._note(unquoted, "a number or a bool, which CSV does not tell from a choice of text such as '16'")
+        self._note(
+            unquoted, "a number or a bool, which CSV does not tell from a choice of text such as '16' (see --text)"
+        )
 
     def _note(self, first_rows: dict[FieldPath, int], what: str) -> None:
         if first_rows:
