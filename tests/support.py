@@ -6,11 +6,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+import replaydb
 from replaydb._transport.election import Seat
 
 ROOT = Path(__file__).parents[1]
@@ -93,6 +95,9 @@ def contents(folder):
 def check_and_empty(db):
     """For a store that tests share. It is emptied even if unsound, so that one failure spoils no later test."""
     problems = db.check()
+    with suppress(replaydb.InvalidInput):  # shards have none
+        for checkpoint in db.checkpoints():
+            db.drop_checkpoint(checkpoint.name)
     for name in db:
         db.drop(name)
     db.state.clear()

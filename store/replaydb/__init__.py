@@ -48,7 +48,7 @@ from replaydb._features.searches.handle import Search
 from replaydb._features.searches.job import Job
 from replaydb._features.searches.result import Result
 from replaydb._kernel.protocol import VERSION, Stats
-from replaydb._store.handle import Store
+from replaydb._store.handle import Checkpoint, Store
 from replaydb._store.merge import merge
 from replaydb._store.opening import open
 from replaydb._store.repair import Repair, repair, upgrade
@@ -61,6 +61,7 @@ __all__ = [
     "Batch",
     "Buffer",
     "Busy",
+    "Checkpoint",
     "ClaimLost",
     "Closed",
     "ConnectionFailed",

@@ -20,6 +20,8 @@ def summary(stats: Stats) -> dict[str, str]:
     for total in ("evicted", "compressed", "staged", "evaluated", "running", "queued", "episodes"):
         if count := getattr(stats, total):
             shown[total] = f"{count:,}"
+    if stats.checkpoint_bytes:
+        shown["kept"] = format_size(stats.checkpoint_bytes)
     return shown | ({} if stats.best is None else {"best": f"{stats.best:.8g}"})
 
 

@@ -14,8 +14,9 @@ from replaydb._transport.interface import Address, Connection
 class State(MutableMapping[str, Any]):
     """`db.state`: a durable dict for what a run needs to resume.
 
-    Keys are text. Values are JSON-like values, bytes, tuples, numpy arrays and Generators, and anything else raises
-    InvalidType. An assignment returns after its commit. A read returns a copy, so assign a changed value again.
+    Keys are text. Values are JSON-like values, bytes, tuples, numpy arrays and Generators, and PyTorch's tensors
+    and state dicts, which come back on the CPU. Anything else raises InvalidType. An assignment returns after its
+    commit. A read returns a copy, so assign a changed value again.
 
     >>> db.state["step"] = db.state.get("step", 0) + 1
     >>> db.state["step"]

@@ -14,7 +14,7 @@ from replaydb._core.errors import AccessDenied, Closed, Error, InvalidInput, Sto
 from replaydb._kernel.commit.clients import DEFAULT_SILENCE_LIMIT, Client
 from replaydb._kernel.commit.committer import RoomMade
 from replaydb._kernel.dispatch import HANDLERS, Call
-from replaydb._kernel.handlers import rows, selection, state, whole_store  # noqa: F401  (they fill HANDLERS)
+from replaydb._kernel.handlers import checkpoints, rows, selection, state, whole_store  # noqa: F401  (they fill HANDLERS)
 from replaydb._kernel.lock import Stale
 from replaydb._kernel.open_store import OpenStore
 from replaydb._kernel.protocol import READ_ONLY, Envelope, Failure, Hello, Message, Reply, Request

@@ -123,9 +123,9 @@ class OpenStore:
         with self.committer.acknowledged(self.committer.latest, live=True) as missing:
             return self.queries.table(client, sql, params, missing, tables)
 
-    def back_up(self, destination: Path) -> None:
+    def back_up(self, destination: Path, checkpoint: str | None = None) -> None:
         self.write_back()
-        write_backup(self.database, self.committer, self.row_groups, destination)
+        write_backup(self.database, self.committer, self.row_groups, destination, checkpoint)
 
     def write_back(self, mentions: Mentions | None = None) -> None:
         """Record the priorities and recency that a query may read, or all that are loaded, in the rows' own columns."""

@@ -11,6 +11,7 @@ from replaydb._core.arguments import label
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.rows.fields import Spec, check_specs, merge, stretched
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings, objective_fields, shown_fields
+from replaydb._kernel.checkpoints import Checkpoints, Rewind
 from replaydb._kernel.collection import LiveCollection
 from replaydb._kernel.commit.changes import Mark
 from replaydb._kernel.holds import SORTS, Holdings
@@ -20,6 +21,7 @@ from replaydb._kernel.rows.context import Context
 from replaydb._kernel.storage import catalog, schema
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.entry import Entry
+from replaydb._kernel.storage.kept import Keeper, kept_bytes, records_of, rows_of
 
 H = TypeVar("H", bound=Holdings)
 
@@ -52,6 +54,7 @@ class Registry:
         self.entries.clear()
         self.entries.update(stored)
         self.holdings = committer.read(lambda cursor: {sort: sort(self, cursor) for sort in SORTS})
+        self.checkpoints = committer.read(lambda cursor: Checkpoints(committer, cursor))
 
     def held(self, sort: type[H]) -> H:
         return cast("H", self.holdings[sort])
@@ -141,9 +144,16 @@ class Registry:
         kind, settings, specs = plan
         self.context.committer.spill(always=True)
         old = self.entries.get(request.name)
-        entry = old or catalog.create(cursor, self.entries, request.name, kind, settings)
-        self.entries[request.name] = catalog.save(cursor, entry, settings, specs)
-        self.context.committer.pending.nbytes += _DDL_BYTES
+        if old:
+            keeper = Keeper(cursor)
+            keeper.keep(records_of(schema.collections), "copied", f"id = {old.id}")
+            if any(before.dtype != after.dtype for before, after in zip(old.specs, specs, strict=False)):
+                keeper.keep(rows_of(old.table_name), "copied", f"collection = {old.id}")  # their values will move
+            with keeper.rewriting(records_of(schema.fields), f"collection = {old.id}"):
+                self.entries[request.name] = catalog.save(cursor, old, settings, specs)
+            self.context.committer.pending.nbytes += _DDL_BYTES
+        else:
+            self.create(cursor, request.name, kind, settings, specs)
         self._unload(request.name)
         if old:
             self.settings_version += old.settings != settings
@@ -153,15 +163,16 @@ class Registry:
                 self.get(request.name).limits.check_room()
                 self.get(request.name).limits.enforce()
 
-    def create(self, cursor: Cursor, name: str, kind: Kind, settings: Settings) -> Entry:
-        """For a collection with no rows, which its feature makes in its own way."""
+    def create(self, cursor: Cursor, name: str, kind: Kind, settings: Settings, specs: tuple[Spec, ...] = ()) -> Entry:
         blank = catalog.create(cursor, self.entries, name, kind, settings)
-        self.entries[name] = catalog.save(cursor, blank, settings, ())
+        self.entries[name] = catalog.save(cursor, blank, settings, specs)
+        Keeper(cursor).created(blank.id)
         self.context.committer.pending.nbytes += _DDL_BYTES
         return self.entries[name]
 
-    def adopt(self, entry: Entry) -> None:
+    def adopt(self, cursor: Cursor, entry: Entry) -> None:
         """A collection has been put in the file whole."""
+        Keeper(cursor).created(entry.id)
         self.entries[entry.name] = entry
         for later in [other for other in self.entries.values() if other.id > entry.id]:  # keep them oldest first
             self.entries[later.name] = self.entries.pop(later.name)
@@ -170,20 +181,41 @@ class Registry:
 
     def clear(self, cursor: Cursor, name: str) -> None:
         self.context.committer.pending.freed_bytes += self.get(name).nbytes
-        catalog.clear(cursor, self.entry(name))
+        entry = self.entry(name)
+        Keeper(cursor).keep_all(entry.id, entry.table_name, catalog.CLEARED)
+        catalog.clear(cursor, entry)
         self._unload(name)
 
     def drop(self, cursor: Cursor, name: str) -> list[Callable[[Entry], None]]:
         """Returns the ways to pass what was held in it to a collection that is restored in its place."""
         entry = self.entry(name)
-        heirs = [heir for holdings in self.holdings.values() if (heir := holdings.dropped(entry))]
+        heirs = self._end_holds(entry)
         if KINDS[entry.kind].has_rows:
             self.context.committer.pending.freed_bytes += self.get(name).nbytes
+        Keeper(cursor).keep_all(entry.id, entry.table_name, schema.tables())
         catalog.drop(cursor, entry)
         self._unload(name)
         del self.entries[name]
         self.settings_version += 1
         return heirs
+
+    def _end_holds(self, entry: Entry) -> list[Callable[[Entry], None]]:
+        return [heir for holdings in self.holdings.values() if (heir := holdings.dropped(entry))]
+
+    def rewind(self, cursor: Cursor, rewind: Rewind) -> None:
+        committer = self.context.committer
+        for entry in rewind.affected:
+            self._end_holds(entry)
+            self._unload(entry.name)
+        committer.spill(always=True)
+        committer.pending.freed_bytes += sum(kept_bytes(cursor).values())  # as a guess at what took their place
+        rewind.run()
+        committer.number_after(catalog.highest_number(cursor))
+        rewound = catalog.load(cursor)
+        self.entries.clear()
+        self.entries.update(rewound)
+        self.checkpoints = Checkpoints(committer, cursor)
+        self.settings_version += 1
 
 
 def other_kind(entry: Entry, wanted: str) -> InvalidInput:

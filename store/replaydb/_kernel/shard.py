@@ -126,6 +126,8 @@ async def _weigh(call: Call, request: p.Weigh) -> p.Weight:
 
 @handles_on_shard(p.Backup)
 async def _backup(call: Call, request: p.Backup) -> None:
+    if request.checkpoint is not None:
+        raise InvalidInput("backup(at=) is not available on shards, which have no checkpoints. Leave out at=.")
     try:
         (folder := Path(request.destination)).mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from types import EllipsisType as Omitted
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -37,6 +39,21 @@ Policy = Literal["lru", "fifo", "worst"]
 SQL_TIMEOUT = 60.0
 _HANDOVER_SECONDS = 3.0  # that the owner of a backup which was just closed may take to end
 _HANDLES: dict[str, type[Buffer | Search | Episodes]] = {"buffer": Buffer, "search": Search, "episodes": Episodes}
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A moment that a store can go back to, from `db.checkpoints()`.
+
+    Attributes:
+        name, time: What it is called, and when it was made, in UTC.
+        bytes: What is kept for it alone, which dropping it gives back.
+    """
+
+    name: str
+    time: datetime
+    bytes: int
 
 
 class Store:
@@ -341,16 +358,72 @@ class Store:
         """
         return self._connection.call(p.Check()).items
 
-    def backup(self, path: str | os.PathLike[str]) -> None:
+    def checkpoint(self, name: str, *, keep: int | None = None) -> None:
+        """Mark the present moment of every buffer, episode set and `db.state`, under `name`. It copies no rows.
+
+        It is durable on return. With `keep`, all but that many of the newest checkpoints are dropped.
+
+        >>> db.checkpoint("step-1000", keep=3)
+
+        Raises:
+            InvalidInput: If the name is in use.
+        """
+        most = None if keep is None else arguments.whole("keep", keep, 1)
+        self._connection.call(p.MakeCheckpoint(_checkpoint_name(name), most))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints, oldest first.
+
+        >>> db.checkpoint("step-1000")
+        >>> [(checkpoint.name, checkpoint.bytes) for checkpoint in db.checkpoints()]
+        [('step-1000', 0)]
+        """
+        listed = self._connection.call(p.ListCheckpoints()).items
+        return [Checkpoint(name, _EPOCH + timedelta(microseconds=time), size) for name, time, size in listed]
+
+    def rewind(self, name: str, *, names: Iterable[str] | None = None) -> None:
+        """Go back to the checkpoint `name`, in one transaction. Later checkpoints go. Searches and studies stay.
+
+        >>> steps = db.buffer("steps")
+        >>> db.checkpoint("empty")
+        >>> ids = steps.extend({"reward": [1.0, 2.0]})
+        >>> db.rewind("empty")
+        >>> len(steps)
+        0
+
+        Args:
+            names: The collections to take back. Without them, all buffers, episode sets and `db.state` go back, and
+                those that were made since are dropped.
+
+        Raises:
+            NotFound: If there is no such checkpoint, or it lacks one of the names. Nothing is changed.
+        """
+        self._connection.call(p.Rewind(_checkpoint_name(name), _collections(names)))
+
+    def drop_checkpoint(self, name: str) -> None:
+        """Forget the checkpoint `name`, and give back what was kept for it alone.
+
+        >>> db.checkpoint("step-1000")
+        >>> db.drop_checkpoint("step-1000")
+
+        Raises:
+            NotFound: If there is no such checkpoint.
+        """
+        self._connection.call(p.DropCheckpoint(_checkpoint_name(name)))
+
+    def backup(self, path: str | os.PathLike[str], *, at: str | None = None) -> None:
         """Write a consistent copy of the store to a new file at `path`, while the run goes on.
+
+        With `at`, the copy is rewound to that checkpoint, which branches the run.
 
         >>> db.backup("copy.duckdb")
 
         Raises:
             InvalidInput: If the file exists already.
             FileMissing: If its folder does not exist.
+            NotFound: If there is no such checkpoint.
         """
-        self._connection.call(p.Backup(str(resolved(path))))
+        self._connection.call(p.Backup(str(resolved(path)), None if at is None else _checkpoint_name(at)))
 
     def restore(self, path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> None:
         """Go back to a backup, in one transaction, while other processes stay connected. No id is used again.
@@ -371,9 +444,7 @@ class Store:
             NotFound: If the backup lacks one of the names. Like any other failure, that changes nothing.
             FileMissing, BadFile, Busy: If the backup does not exist, is not a store, or is open.
         """
-        if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
-            raise InvalidType(f"names must be a list of collections' names; got {arguments.brief(names)}.")
-        chosen = None if names is None else [arguments.text("A collection's name", name) for name in names]
+        chosen = _collections(names)
         if (
             isinstance(path, str | os.PathLike)
             and "://" not in str(path)
@@ -433,6 +504,16 @@ class Store:
 
     def _repr_html_(self) -> str:
         return display.html_table(self._connection.address.location, [display.summary(s) for s in self.stats()])
+
+
+def _checkpoint_name(name: str) -> str:
+    return arguments.label("A checkpoint's name", name)
+
+
+def _collections(names: Iterable[str] | None) -> list[str] | None:
+    if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
+        raise InvalidType(f"names must be a list of collections' names; got {arguments.brief(names)}.")
+    return None if names is None else [arguments.text("A collection's name", name) for name in names]
 
 
 def _restore(address: Address) -> Store:

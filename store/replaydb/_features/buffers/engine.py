@@ -177,6 +177,7 @@ class BufferRecount(EmbeddedRecount):
 class BufferKind(Kind):
     name, article = "buffer", "a buffer"
     recount, copier = BufferRecount, EmbeddedCopier
+    rewinds = True
 
     def live(self, registry: Registry, entry: Entry) -> LiveBuffer:
         return (LiveGroups if entry.has_groups else LiveBuffer)(registry.context, entry)

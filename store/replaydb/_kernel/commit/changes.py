@@ -171,6 +171,20 @@ class CounterDropped(KeyDeleted):
     name: str
 
 
+# Checkpoints
+
+
+class CheckpointMade(Change):
+    number: int
+    name: str
+    time: int
+
+
+class CheckpointsDropped(Change):
+    first: int  # with all between them
+    last: int
+
+
 class Commit(Struct):
     """Changes that are durable together or not at all. Commits are numbered without gaps over a store's life."""
 

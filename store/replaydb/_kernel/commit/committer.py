@@ -150,6 +150,10 @@ class Committer:
         return pending.number - (not pending.used)
 
     @property
+    def in_tables(self) -> int:
+        return self._in_tables
+
+    @property
     def durable(self) -> int:
         return max(self._synced, self._in_tables)
 

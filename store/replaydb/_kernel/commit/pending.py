@@ -32,8 +32,11 @@ class Pending:
         if isinstance(change, Insert) and change.replaces:
             self.freed_bytes += nbytes  # as a guess at the size of the value before it
 
-    def seal(self) -> Commit:
+    def drain(self) -> None:
         for holder in self.deferred:
             holder.drain(self)
         self.deferred = {}
+
+    def seal(self) -> Commit:
+        self.drain()
         return Commit(self.number, self.changes, self.nbytes, self.freed_bytes)

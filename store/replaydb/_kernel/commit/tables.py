@@ -16,10 +16,13 @@ from replaydb._kernel.commit.changes import RowsUpdated
 from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import GIVEN, Cursor, name_of
+from replaydb._kernel.storage.kept import How, Keeper, Source, drop_checkpoints, marks_of, records_of, rows_of
 from replaydb._kernel.storage.row_table import CHUNK_BYTES, GROUP_COLUMN, RowTable, scope_of
 
 FollowUp = Callable[[Cursor, list[Any]], None]
 
+# These work on what the tables hold.
+_InOrder = c.MarksWrittenBack | c.MarksCleared | c.EvictionsMerged | c.CheckpointMade | c.CheckpointsDropped
 _SIZES = "variable_bytes"
 _FOLLOW_UPS: dict[type[c.Change], FollowUp] = {}
 
@@ -54,8 +57,8 @@ def write_changes(cursor: Cursor, changes: Iterable[c.Change]) -> None:
     """Neighbouring changes are folded, so that each table takes one DELETE and one INSERT however many there are."""
     folded = _Folded()
     for change in changes:
-        if isinstance(change, c.MarksWrittenBack | c.MarksCleared | c.EvictionsMerged):
-            folded.write(cursor)  # these work on what the tables hold
+        if isinstance(change, _InOrder):
+            folded.write(cursor)
             folded = _Folded()
             _execute(cursor, change)
         else:
@@ -95,26 +98,55 @@ class _Folded:
             self._removed[change.place].append(change.seqs)
 
     def write(self, cursor: Cursor) -> None:
+        keeper = Keeper(cursor)
         for place in {**self._written, **self._removed}:
-            _write_rows(cursor, place, self._written[place], self._removed[place])
-        for updates in self.updated.values():
+            _write_rows(keeper, place, self._written[place], self._removed[place])
+        for place, updates in self.updated.items():
+            _keep_rows(keeper, rows_of(place.table), "copied", place, b"".join(update.seqs for update in updates))
             write_updates(cursor, updates)
-        for table, keys in self._deleted.items():
-            cursor.delete(name_of(table), table.columns.keys()[0], list(keys))
-        for table, rows in self._inserted.items():
-            if rows:
-                columns = map(list, zip(*rows.values(), strict=True))
-                cursor.insert(name_of(table), dict(zip(table.columns.keys(), columns, strict=True)))
+        for table in {**self._deleted, **self._inserted}:
+            columns = map(list, zip(*self._inserted[table].values(), strict=True))
+            write_records(
+                keeper, table, list(self._deleted[table]), dict(zip(table.columns.keys(), columns, strict=False))
+            )
         for follow_up, changes in self._followed.items():
             follow_up(cursor, changes)
 
 
-def _write_rows(cursor: Cursor, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:
+def write_records(keeper: Keeper, table: sa.Table, outdated: Any, columns: dict[str, Any]) -> None:
+    """Delete the rows of a catalog's table that have these keys, and then insert the columns, if there are any."""
+    cursor, key, source = keeper.cursor, table.columns.keys()[0], records_of(table)
+    if len(outdated):
+        with cursor.among(key, outdated) as (condition, params):
+            keeper.keep(source, "copied", condition, params)
+            cursor.execute(f"DELETE FROM {name_of(table)} WHERE {condition}", params)
+    if not columns:
+        return
+    cursor.insert(name_of(table), columns)
+    if source and keeper.latest and source.rising:
+        for collection in set(columns["collection"]):
+            keeper.began(source.table, int(collection), None, int(min(columns[key])))
+    elif source and keeper.latest:
+        with cursor.among(key, columns[key]) as (condition, params):
+            keeper.keep(source, "absent", condition, params)
+
+
+def _keep_rows(keeper: Keeper, source: Source, how: How, place: c.Place, seqs: bytes) -> None:
+    if seqs and keeper.covers(place.collection):
+        with keeper.cursor.among("seq", np.unique(from_bytes(seqs, "int64"))) as (condition, _):
+            keeper.keep(source, how, f"{scope_of(place.collection, place.part)} AND {condition}")
+
+
+def _write_rows(keeper: Keeper, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:
+    """Only searches replace rows, and checkpoints do not cover those."""
+    cursor = keeper.cursor
     replaced = [change.seqs for change in written if isinstance(change, c.RowsReplaced)]
     outdated = np.unique(from_bytes(b"".join(removed + replaced), "int64"))
     if appended := next((change for change in written if isinstance(change, c.RowsAppended)), None):
         outdated = outdated[outdated < from_bytes(appended.seqs, "int64")[0]]  # the table never had the later ones
+        keeper.began(place.table, place.collection, place.part, int(from_bytes(appended.seqs, "int64")[0]))
     if len(outdated):
+        _keep_rows(keeper, rows_of(place.table), "moved", place, outdated.tobytes())
         cursor.delete(place.table, "seq", outdated, scope_of(place.collection, place.part))
     if not written:
         return
@@ -143,19 +175,26 @@ def _table_of(change: c.RowsWritten) -> RowTable:
     return RowTable(place.table, place.collection, place.part, columns)
 
 
-def _execute(cursor: Cursor, change: c.MarksWrittenBack | c.MarksCleared | c.EvictionsMerged) -> None:
-    scope = scope_of(change.place.collection, change.place.part)
+def _execute(cursor: Cursor, change: _InOrder) -> None:
+    keeper = Keeper(cursor)
     match change:
-        case c.MarksWrittenBack():
+        case c.MarksWrittenBack(place):
+            _keep_rows(keeper, marks_of(place.table), "marks", place, change.seqs)
             values = from_bytes(change.values, "int64" if change.mark == "tick" else "float64")
+            same = f"seq = key AND {scope_of(place.collection, place.part)}"
             with cursor.given(key=from_bytes(change.seqs, "int64"), value=values):
-                cursor.execute(
-                    f"UPDATE {change.place.table} SET {change.mark} = value FROM {GIVEN} WHERE seq = key AND {scope}"
-                )
-        case c.MarksCleared():
-            cursor.execute(f"DELETE FROM {name_of(schema.usage)} WHERE {scope} AND kind = '{change.mark}'")
-        case c.EvictionsMerged():
+                cursor.execute(f"UPDATE {place.table} SET {change.mark} = value FROM {GIVEN} WHERE {same}")
+        case c.MarksCleared(place):
+            logged = f"{scope_of(place.collection, place.part)} AND kind = '{change.mark}'"
+            keeper.keep(records_of(schema.usage), "copied", logged)
+            cursor.execute(f"DELETE FROM {name_of(schema.usage)} WHERE {logged}")
+        case c.EvictionsMerged(place):
+            keeper.keep(records_of(schema.evictions), "copied", scope := scope_of(place.collection, place.part))
             _merge_evictions(cursor, scope, change.spans)
+        case c.CheckpointMade():
+            cursor.execute(sa.insert(schema.checkpoints).values(astuple(change)))
+        case c.CheckpointsDropped(first, last):
+            drop_checkpoints(cursor, first, last)
 
 
 def _merge_evictions(cursor: Cursor, scope: str, spans: int) -> None:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
 import duckdb
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from replaydb._core import platform
 from replaydb._core.errors import Error, FileMissing, InvalidInput, QueryFailed, StorageFailed
+from replaydb._kernel import checkpoints
 from replaydb._kernel.commit.committer import Committer
 from replaydb._kernel.storage import schema, store_file
 from replaydb._kernel.storage.cursor import name_of
@@ -20,7 +21,9 @@ from replaydb._kernel.storage.row_groups import RowGroups
 Pause = Callable[[], AbstractContextManager[object]]  # keeps commits off
 
 
-def write_backup(database: Database, committer: Committer, row_groups: RowGroups, destination: Path) -> None:
+def write_backup(
+    database: Database, committer: Committer, row_groups: RowGroups, destination: Path, checkpoint: str | None
+) -> None:
     """Copy one snapshot of the store while writers go on."""
     if not destination.parent.is_dir():
         raise FileMissing(f"The folder {destination.parent} does not exist. Create it first.")
@@ -32,6 +35,8 @@ def write_backup(database: Database, committer: Committer, row_groups: RowGroups
     draft = _copy(database, row_groups, committer.writer.held, disown=True)
     partial = destination.with_name(f".{destination.name}.partial")
     try:
+        if checkpoint is not None:
+            _rewind(draft, checkpoint, database.share)
         _remove(partial)
         os.close(store_file.create_beside(database.path, partial))  # on another disk, the move copies into it
         platform.share_like(database.path, draft)
@@ -42,6 +47,16 @@ def write_backup(database: Database, committer: Committer, row_groups: RowGroups
         raise StorageFailed(f"Could not write {destination}: {error.strerror}.") from None
     finally:
         _remove(draft, partial)
+
+
+def _rewind(draft: Path, checkpoint: str, memory: int) -> None:
+    try:
+        with closing(Database(draft, memory, readonly=False, create=False)) as copy:
+            with copy.transaction() as cursor:
+                checkpoints.branch(cursor, checkpoint)
+            copy.checkpoint()
+    except duckdb.Error as error:
+        raise StorageFailed(f"Could not take the copy back to {checkpoint!r}: {error}") from error
 
 
 def compact_file(database: Database, committer: Committer, row_groups: RowGroups) -> None:

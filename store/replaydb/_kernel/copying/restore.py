@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import duckdb
-import msgspec
 import sqlalchemy as sa
 
 from replaydb._core.errors import BadFile, Error, InvalidInput, NotFound, StorageFailed
 from replaydb._core.sql_text import distinct_name, fold, quote
+from replaydb._kernel.checkpoints import import_prefix
 from replaydb._kernel.commit import recovery, tables
 from replaydb._kernel.commit.committer import Committer, RoomMade
 from replaydb._kernel.kinds import KINDS
-from replaydb._kernel.protocol import IMPORT_STATE
 from replaydb._kernel.registry import Registry
 from replaydb._kernel.storage import catalog, row_groups, schema, store_file
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.database import Database
 from replaydb._kernel.storage.entry import OWN_TABLE_PREFIX, Entry
+from replaydb._kernel.storage.kept import Keeper, records_of
 from replaydb._kernel.storage.row_table import SYSTEM_COLUMNS_DDL, add_columns
 
 _PREFIX = "restoring_"  # of the attached copy's alias, and of the tables that wait to be renamed
@@ -112,10 +112,11 @@ def discard_waiting(database: Database, prefix: str = _PREFIX) -> None:
 
 def reset_imports(cursor: Cursor, name: str, backup: str | None = None) -> None:
     """Forget which files the collection has had, or go back to what an attached backup says of that."""
-    state, prefix = name_of(schema.state), f"{IMPORT_STATE}:[{msgspec.json.encode(name).decode()},"
-    cursor.execute(f"DELETE FROM {state} WHERE starts_with(key, ?)", [prefix])
-    if backup:
-        cursor.execute(f"INSERT INTO {state} BY NAME FROM {backup}.{state} WHERE starts_with(key, ?)", [prefix])
+    state, prefix = name_of(schema.state), import_prefix(name)
+    with Keeper(cursor).rewriting(records_of(schema.state), "starts_with(key, ?)", [prefix]):
+        cursor.execute(f"DELETE FROM {state} WHERE starts_with(key, ?)", [prefix])
+        if backup:
+            cursor.execute(f"INSERT INTO {state} BY NAME FROM {backup}.{state} WHERE starts_with(key, ?)", [prefix])
 
 
 class Restorer:
@@ -132,15 +133,16 @@ class Restorer:
         shift = self._number_shift(chosen)
         for old in chosen:
             entry = self._copy(old, shift)
-            registry.adopt(entry)
+            registry.adopt(self._cursor, entry)
             for carry_over in heirs.get(entry.name, ()):
                 carry_over(entry)
         if names is None:
             state = name_of(schema.state)
-            self._run(f"DELETE FROM {state}; INSERT INTO {state} BY NAME FROM {self._backup.alias}.{state}")
+            with Keeper(self._cursor).rewriting(records_of(schema.state), "true"):
+                self._run(f"DELETE FROM {state}; INSERT INTO {state} BY NAME FROM {self._backup.alias}.{state}")
         for name in names or ():
             reset_imports(self._cursor, name, self._backup.alias)
-        self._committer.number_after(self._highest_number())
+        self._committer.number_after(catalog.highest_number(self._cursor))
 
     def _run(self, statement: str) -> None:
         self._cursor.duck.execute(statement)
@@ -148,9 +150,6 @@ class Restorer:
     def _theirs(self, table: sa.Table, chosen: Sequence[Entry]) -> str:
         ids = ", ".join(str(entry.id) for entry in chosen) or "NULL"
         return f"FROM {self._backup.alias}.{name_of(table)} WHERE collection IN ({ids})"
-
-    def _highest_number(self) -> int:
-        return max(self._cursor.one(sa.select(sa.func.max(table.c.number))) or 0 for table in schema.numbered())
 
     def _clashes(self, table: sa.Table, key: str, chosen: Sequence[Entry]) -> bool:
         theirs = f"SELECT {key} {self._theirs(table, chosen)}"
@@ -166,14 +165,19 @@ class Restorer:
                     f"{self._backup.path} is a backup of another store, and its {table.name} have ids that are in use "
                     "here. Combine the two with `replaydb merge`."
                 )
-        return self._highest_number() if any(self._clashes(t, "number", chosen) for t in schema.numbered()) else 0
+        return (
+            catalog.highest_number(self._cursor)
+            if any(self._clashes(t, "number", chosen) for t in schema.numbered())
+            else 0
+        )
 
     def _new_entry(self, old: Entry) -> Entry:
         held = self._registry.entries.values()
         number = old.id
-        if not KINDS[old.kind].reuses_ids or any(entry.id == number for entry in held):
-            used = [entry.id for entry in (*held, *self._backup.entries.values())]
-            number = max(*used, catalog.retired_id(self._cursor)) + 1
+        taken = {*(entry.id for entry in held), *catalog.kept_ids(self._cursor)}
+        if not KINDS[old.kind].reuses_ids or number in taken:
+            theirs = [entry.id for entry in self._backup.entries.values()]
+            number = max(*taken, *theirs, catalog.retired_id(self._cursor)) + 1
         sql_name = distinct_name(old.sql_name, {fold(entry.sql_name) for entry in held})
         return replace(
             old,

@@ -85,7 +85,10 @@ def count_doomed(call: Call, request: p.CountDoomed) -> int:
 
 @handles(p.GetStats)
 def stats(call: Call, request: p.GetStats) -> p.Stats:
-    return call.store.registry.stats(load=True, name=request.name)[request.name]
+    registry = call.store.registry
+    totals = registry.stats(load=True, name=request.name)[request.name]
+    totals.checkpoint_bytes = registry.checkpoints.kept_bytes(registry.entry(request.name).id)
+    return totals
 
 
 @handles(p.Get)

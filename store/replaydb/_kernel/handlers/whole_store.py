@@ -10,13 +10,14 @@ import sqlalchemy as sa
 from replaydb._core.errors import AccessDenied, InvalidInput, StorageFailed
 from replaydb._kernel import protocol as p
 from replaydb._kernel.check import problems, recounted
+from replaydb._kernel.checkpoints import number_of
 from replaydb._kernel.copying import restore
 from replaydb._kernel.copying.backup import compact_file
 from replaydb._kernel.dispatch import SPOOLED, Call, handles, handles_spooled
 from replaydb._kernel.kinds import KINDS
 from replaydb._kernel.lock import unlocked
 from replaydb._kernel.open_store import OpenStore
-from replaydb._kernel.storage import schema
+from replaydb._kernel.storage import kept, schema
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.database import TRIES, is_out_of_memory
 
@@ -140,6 +141,11 @@ async def summarize(call: Call, request: p.Summarize) -> p.Summary:
     entries, live = list(registry.entries.values()), registry.stats(load=False)
     if unloaded := [entry for entry in entries if entry.name not in live]:
         live |= await unlocked(call.store.database.read, lambda cursor: recounted(cursor, unloaded))
+    if registry.checkpoints.numbers:
+        committer = call.store.committer
+        held = await unlocked(committer.read_acknowledged, kept.kept_bytes, committer.latest)
+        for entry in entries:
+            live[entry.name].checkpoint_bytes = held.get(entry.id, 0)
     return p.Summary([live[entry.name] for entry in entries])
 
 
@@ -165,34 +171,36 @@ def _problems(store: OpenStore) -> list[str]:
             cursor.all(sa.select(schema.counters))  # the snapshot starts with the first read
             entries, next_id = list(registry.entries.values()), store.ids.next
             live = registry.stats(load=False)
-        return list(problems(cursor, entries, live if store.database.writable else {}, next_id))
+        return [*problems(cursor, entries, live if store.database.writable else {}, next_id), *kept.problems(cursor)]
 
 
 @handles(p.Backup)
 async def backup(call: Call, request: p.Backup) -> None:
     if not call.client.holder.process:
         raise AccessDenied("A backup is written on the server's disk, so run `replaydb backup` on that host.")
-    await unlocked(call.store.back_up, Path(request.destination))
+    if request.checkpoint is not None:
+        number_of(call.store.registry.checkpoints.numbers, request.checkpoint)
+    await unlocked(call.store.back_up, Path(request.destination), request.checkpoint)
 
 
 @handles(p.Restore)
 async def restore_backup(call: Call, request: p.Restore) -> None:
-    store, names = call.store, request.names
-
-    def run() -> None:
-        with restore.opened(Path(request.source), store.database) as source:
-            source.chosen(names)
-            with store.lock:
-                _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
-            store.committer.commit(stored_in)
-            with restore.tables_copied(source, names, store.database, store.committer), store.exclusive() as cursor:
-                call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(names))
-                store.ids.raise_floor(source.next_id)
-
     if not call.client.holder.process:
         raise AccessDenied("A backup is read from the server's disk, so run `replaydb restore` on that host.")
     if not call.is_repeat:
-        await unlocked(run)
+        await unlocked(restore_from, call, Path(request.source), request.names)
+
+
+def restore_from(call: Call, path: Path, names: list[str] | None) -> None:
+    store = call.store
+    with restore.opened(path, store.database) as source:
+        source.chosen(names)
+        with store.lock:
+            _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
+        store.committer.commit(stored_in)
+        with restore.tables_copied(source, names, store.database, store.committer), store.exclusive() as cursor:
+            call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(names))
+            store.ids.raise_floor(source.next_id)
 
 
 @handles(p.Compact)

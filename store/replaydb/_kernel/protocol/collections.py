@@ -31,6 +31,7 @@ class Stats(Message):
         episodes: The episodes ever begun, less those deleted.
         fits, fit_bytes: How often the embedding's codes were fitted to the data, and what that takes, which is
             outside the budget.
+        checkpoint_bytes: What is kept of it for checkpoints alone, which is outside the budget.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Stats(Message):
     episodes: int = 0
     fits: int = 0
     fit_bytes: int = 0
+    checkpoint_bytes: int = 0
 
 
 class Summary(Message):

@@ -6,6 +6,7 @@ from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._kernel.protocol.base import AnyMessage, Command, Count, Message, Request, Seconds, T, Texts, Token
 
 IMPORT_STATE = "imports"  # the scope of the files that collections have had. A key is a JSON list, with the name first
+MOST_CHECKPOINTS = 10_000
 
 
 class Page(Message):
@@ -33,6 +34,7 @@ class Check(Request[Texts]):
 class Backup(Request[None]):
     slow = True
     destination: str
+    checkpoint: str | None = None
 
 
 class Restore(Command[None]):
@@ -40,6 +42,36 @@ class Restore(Command[None]):
     once = True
     source: str
     names: list[str] | None
+
+
+class MakeCheckpoint(Command[None]):
+    call = "checkpoint()"
+    once = True
+    checkpoint: str
+    keep: Count | None = None
+
+
+class DropCheckpoint(Command[None]):
+    call = "drop_checkpoint()"
+    once = True
+    checkpoint: str
+
+
+class CheckpointList(Message):
+    items: list[tuple[str, int, int]]  # each one's name, time and bytes
+
+
+class ListCheckpoints(Request[CheckpointList]):
+    call = "checkpoints()"
+    slow = True
+
+
+class Rewind(Command[None]):
+    call = "rewind()"
+    once = True
+    checkpoint: str
+    names: list[str] | None
+    keeps_later: bool = False  # if there are later checkpoints, the named collections are restored from a copy
 
 
 class Compact(Command[None]):

@@ -17,6 +17,7 @@ from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.entry import COMMON_TABLE, OWN_TABLE_PREFIX, Entry
 from replaydb._kernel.storage.row_table import GROUP_COLUMN, SYSTEM_COLUMNS_DDL, add_columns
 
+CLEARED = (schema.usage, schema.codes)  # the records that go with the rows
 _OWN_TABLES = 32  # and three times as many for collections with a large limit
 _LARGE_BUDGET, _LARGE_CAPACITY = 50 * 10**6, 100_000
 
@@ -44,7 +45,7 @@ def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
 
 def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, settings: Settings) -> Entry:
     """An entry with its table and no fields. `save` completes it."""
-    number = max((entry.id for entry in entries.values()), default=0) + 1
+    number = max([0, *(entry.id for entry in entries.values()), *kept_ids(cursor)]) + 1
     if not KINDS[kind].reuses_ids:
         number = max(number, retired_id(cursor) + 1)
     sql_name = distinct_name(name or kind, {fold(entry.sql_name) for entry in entries.values()})
@@ -64,6 +65,15 @@ def _table_for(entries: dict[str, Entry], number: int, kind: Kind, settings: Set
 
 def retired_id(cursor: Cursor) -> int:
     return cursor.one(sa.select(schema.counters.c.value).where(schema.counters.c.name == schema.RETIRED_ID)) or 0
+
+
+def kept_ids(cursor: Cursor) -> set[int]:
+    """Of the collections, dropped ones too, of which checkpoints keep something."""
+    return {owner for (owner,) in cursor.all(sa.select(schema.lots.c.owner).distinct())}
+
+
+def highest_number(cursor: Cursor) -> int:
+    return max(cursor.one(sa.select(sa.func.max(table.c.number))) or 0 for table in schema.numbered())
 
 
 def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]) -> Entry:
@@ -91,6 +101,13 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
         cursor.execute(f"UPDATE {entry.table_name} SET {resized} WHERE collection = {entry.id}")
     kind.settings_changed(cursor, old, entry)
     return entry
+
+
+def reinstate(cursor: Cursor, entry: Entry, sql_names: set[str]) -> None:
+    """Fit the table and the views to an earlier entry, whose rows are back. `sql_names` are taken by others."""
+    cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
+    add_columns(cursor, entry.table_name, list(entry.stored_columns))
+    save(cursor, replace(entry, sql_name=distinct_name(entry.sql_name, sql_names)), entry.settings, entry.specs)
 
 
 def _write_entry(cursor: Cursor, entry: Entry) -> None:
@@ -129,7 +146,7 @@ def _widen(cursor: Cursor, table: str, entry: Entry, before: Column, after: Colu
 def clear(cursor: Cursor, entry: Entry) -> None:
     """Delete the rows. The records of what happened (ledger, episodes, evictions) stay."""
     cursor.execute(f"DELETE FROM {entry.table_name} WHERE collection = {entry.id}")
-    for table in (schema.usage, schema.codes):
+    for table in CLEARED:
         cursor.execute(sa.delete(table).where(table.c.collection == entry.id))
 
 
@@ -139,7 +156,7 @@ def drop(cursor: Cursor, entry: Entry) -> None:
     if not kind.reuses_ids and entry.id > retired_id(cursor):
         cursor.execute(sa.delete(schema.counters).where(schema.counters.c.name == schema.RETIRED_ID))
         cursor.execute(sa.insert(schema.counters).values((schema.RETIRED_ID, entry.id)))
-    if entry.shared:
+    if entry.shared or cursor.all(sa.select(schema.lots.c.lot).where(schema.lots.c.source == entry.table_name)):
         clear(cursor, entry)
         if kind.records_table:
             cursor.execute(f"DELETE FROM {kind.records_table} WHERE collection = {entry.id}")

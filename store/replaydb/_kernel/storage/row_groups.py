@@ -15,7 +15,7 @@ import numpy as np
 from replaydb._core.arrays import Array
 from replaydb._core.sql_text import literal, quote
 from replaydb._kernel.kinds import by_kind
-from replaydb._kernel.storage import schema, store_file
+from replaydb._kernel.storage import kept, schema, store_file
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.database import Database
 from replaydb._kernel.storage.entry import Entry
@@ -50,7 +50,7 @@ class RowGroups:
         self._checkpoints = 0
         self._gathered_to: dict[str, int] = {}
 
-    def _row_sizes(self) -> dict[str, str]:
+    def _row_sizes(self, cursor: Cursor) -> dict[str, str]:
         """For each table of users' rows, the SQL for a row's size."""
         sharers: dict[str, list[Entry]] = defaultdict(list)
         for entry in list(self._entries.values()):
@@ -58,12 +58,15 @@ class RowGroups:
         sizes = {table: row_size(entries) for table, entries in sharers.items()}
         for kind, entries in by_kind(chain.from_iterable(sharers.values())).items():
             sizes |= kind.row_sizes(entries)
+        for table, size in kept.mean_sizes(cursor).items():
+            if len(sharers.get(table, ())) != 1:
+                sizes[table] = f"if(collection < 0, {size}, {sizes[table]})" if table in sizes else str(size)
         return sizes
 
     def are_wide(self, cursor: Cursor) -> bool:
         """Whether some table's largest rows, read together, would take much of DuckDB's memory."""
         most = self._database.share // 4
-        for table, size in self._row_sizes().items():
+        for table, size in self._row_sizes(cursor).items():
             if not size.isdigit() or int(size) * _VECTOR_ROWS > most:
                 largest = f"SELECT {size} AS size FROM {table} ORDER BY size DESC LIMIT {_VECTOR_ROWS}"
                 if cursor.one(f"SELECT coalesce(sum(size), 0) FROM ({largest})") > most:
@@ -72,7 +75,9 @@ class RowGroups:
 
     def _tables(self, cursor: Cursor) -> list[tuple[str, str, int]]:
         """Each table, the SQL for a row's size, and how many rows it stores, deleted ones included."""
-        sizes = self._row_sizes() | {name_of(t): care.row_size for t, care in schema.tables().items() if care.row_size}
+        sizes = self._row_sizes(cursor) | {
+            name_of(t): care.row_size for t, care in schema.tables().items() if care.row_size
+        }
         listed = "SELECT schema_name, table_name, estimated_size FROM duckdb_tables() WHERE database_name = ?"
         tables = []
         for within, name, stored in cursor.all(listed, [store_file.ALIAS]):
@@ -123,7 +128,7 @@ def copy_table(database: Database, source: str, target: str, entry: Entry) -> No
     written = 0
     for span, nbytes in _pieces(database.writer, source, row_size([entry])):
         with database.transaction() as cursor:
-            cursor.duck.execute(f"INSERT INTO {target} FROM {source} WHERE {span}")
+            cursor.duck.execute(f"INSERT INTO {target} FROM {source} WHERE {span} AND collection = {entry.id}")
         if (written := written + nbytes) >= GROUP_BYTES:
             database.checkpoint()
             written = 0

@@ -41,7 +41,7 @@ class Care:
     numbered: bool = False  # its key `number` is from a sequence that all such tables share
     row_ids: str | None = None  # a column that holds rows' ids
     is_of_holds: bool = False  # it says who holds what, so it is never restored
-    disowned: str | None = None  # what follows SET in a backup, where holders will never end anything
+    disowned: str | None = None  # "... WHERE ...", after SET, where holders will never end anything
     restored: Callable[[int], dict[str, str]] = lambda _: {}  # SQL for columns, given the collection's new id
 
 
@@ -50,10 +50,15 @@ def declare(name: str, care: Care | None = None, /, **columns: Any) -> sa.Table:
     return sa.Table(name, metadata, *declared, info={"care": care or Care()})
 
 
+def care_of(table: sa.Table) -> Care:
+    care: Care = table.info["care"]
+    return care
+
+
 def tables() -> dict[sa.Table, Care]:
     """The features' too."""
     features.load("engine")
-    return {each: each.info["care"] for each in metadata.tables.values()}
+    return {each: care_of(each) for each in metadata.tables.values()}
 
 
 def numbered() -> list[sa.Table]:
@@ -84,5 +89,10 @@ codes = declare(
     collection=INT, part=TEXT, seq=INT, id=INT, tick=INT, time=INT, priority=REAL,
     variable_bytes=INT, score=REAL, code=BLOB,
 )  # fmt: skip
+
+checkpoints = declare("checkpoints", number=INT, name=TEXT, time=INT)
+# See kept.py. `owner` is a collection's id, under a name that keeps these from passing for its records.
+lots = declare("lots", lot=INT, source=TEXT, how=TEXT, owner=INT, since=INT, until=INT, row_count=INT, bytes=INT)
+beginnings = declare("beginnings", after=INT, source=TEXT, owner=INT, part=TEXT, first=INT)
 
 HOLDS = Care(is_of_holds=True, disowned="process = 'none' WHERE client IS NOT NULL")

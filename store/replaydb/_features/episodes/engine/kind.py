@@ -16,6 +16,7 @@ from replaydb._kernel.storage.entry import Entry
 class EpisodesKind(Kind):
     name, article = "episodes", "an episode set"
     recount, copier = EpisodesRecount, EpisodesCopier
+    rewinds = True
     comments: ClassVar[dict[str, str]] = {
         "episode": "The episode's id, as in meta.episodes",
         "step": "Counts the episode's steps from 0",
@@ -46,7 +47,7 @@ class EpisodesKind(Kind):
             return f"{entry.table_name} {alias} ON {same} AND {alias}.{step} + {distance} = r.{step}"
 
         source, depth = f"{entry.table_name} r JOIN {row_before('previous', 1)}", entry.settings.frame_stack
-        return source + f" SEMI JOIN {row_before('oldest', depth)}" * (depth > 1)
+        return source + f" SEMI JOIN {row_before('oldest', depth)}" * (depth > 1) + f" WHERE r.collection = {entry.id}"
 
 
 @handles(m.SetEpisodeStatus)
