@@ -1,4 +1,20 @@
-"""Reading a graph in the JSON format of msr-fiddle/dnn-partitioning."""
+"""Reading a graph in the JSON format of https://github.com/msr-fiddle/dnn-partitioning.
+
+It calls an accelerator an FPGA. Other keys than these are ignored:
+
+    {"maxFPGAs": 2, "maxCPUs": 1, "maxSizePerFPGA": 16e9,
+     "nodes": [{"id": 1, "supportedOnFpga": true, "cpuLatency": 7.0, "fpgaLatency": 0.7, "size": 1e8, "colorClass": 1},
+               {"id": 2, "supportedOnFpga": true, "cpuLatency": 9.0, "fpgaLatency": 0.9, "size": 5e7}],
+     "edges": [{"sourceId": 1, "destId": 2, "cost": 0.002}]}
+
+- An action lists each node's device in the file's node order. Accelerators are numbered first, from 0, then CPUs.
+- A CPU's load is the sum of its nodes' cpuLatency. An accelerator's is the sum of their fpgaLatency, plus, once per
+  node, the cost of every node whose output enters or leaves it.
+- A placement is infeasible, and scores infinity, if the sizes on an accelerator exceed maxSizePerFPGA, a node that is
+  not supportedOnFpga is on one, or two nodes of one colorClass are apart.
+- The edges form no cycle, and those from one node have one cost. A file has at most 64 MiB, 100,000 nodes and 256
+  devices of each kind.
+"""
 
 import json
 import re
