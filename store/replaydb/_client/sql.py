@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from replaydb._client.params import Params, plain_params
 from replaydb._core import arguments
@@ -10,21 +10,34 @@ from replaydb._core.errors import Error, InvalidType
 from replaydb._core.sizes import Size, parse_size
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
-from replaydb._transport.interface import Connection
+
+T = TypeVar("T")
+
+
+class Caller(Protocol):
+    def call(self, request: p.Request[T]) -> T: ...
 
 
 def run_query(
-    connection: Connection, query: str, params: Params, tables: Mapping[str, Any] | None, timeout: float | None,
+    connection: Caller, query: str, params: Params, tables: Mapping[str, Any] | None, timeout: float | None,
     spill_limit: Size | None = None,
 ) -> Any:  # fmt: skip
     """A pyarrow.RecordBatchReader. The query has run to its end by the time this returns."""
-    import pyarrow as pa
+    return batches_of(pages_of(connection, query_of(query, params, tables, timeout, spill_limit)))
 
+
+def query_of(
+    query: str, params: Params, tables: Mapping[str, Any] | None, timeout: float | None, spill_limit: Size | None
+) -> p.Query:
     sent = {arguments.label("A table's name", name): _as_ipc(name, table) for name, table in (tables or {}).items()}
     limit = arguments.seconds("timeout", timeout)
     spill = None if spill_limit is None else parse_size("spill_limit", spill_limit)
-    text = arguments.text("query", query)
-    pages = _pages(connection, p.Query(new_token(), text, plain_params(params), sent, limit, spill))
+    return p.Query(new_token(), arguments.text("query", query), plain_params(params), sent, limit, spill)
+
+
+def batches_of(pages: Iterator[bytes]) -> Any:
+    import pyarrow as pa
+
     first = pa.ipc.open_stream(next(pages))
 
     def batches() -> Iterator[Any]:
@@ -35,7 +48,7 @@ def run_query(
     return pa.RecordBatchReader.from_batches(first.schema, batches())
 
 
-def _pages(connection: Connection, query: p.Query) -> Iterator[bytes]:
+def pages_of(connection: Caller, query: p.Query) -> Iterator[bytes]:
     request: p.Request[p.Page] = query
     more = True
     try:

@@ -307,6 +307,13 @@ def open_beside_duckdb(path: Path) -> int | None:
     return None if sys.platform == "win32" else os.open(path, os.O_RDONLY)
 
 
+def drop_locks(path: Path) -> None:
+    """Give up DuckDB's lock on a file that stays attached. On Windows it lasts until the file is detached."""
+    with suppress(OSError):
+        if (descriptor := open_beside_duckdb(path)) is not None:
+            os.close(descriptor)
+
+
 def allow_many_sockets() -> None:
     """Raise the soft limit on descriptors, which is 256 on macOS."""
     if sys.platform != "win32":

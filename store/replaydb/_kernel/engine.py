@@ -48,7 +48,7 @@ class Engine:
 
     def has_clients(self) -> bool:
         self._store.roll_call()
-        return bool(self._store.clients.present)
+        return not all(client.guest for client in list(self._store.clients.present.values()))
 
     def join(self, hello: Hello) -> Client:
         with self._reopening:

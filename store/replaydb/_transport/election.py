@@ -3,8 +3,8 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from replaydb._core import platform
 from replaydb._core.errors import Busy, Error, Timeout
 
 _STRANGER_SECONDS = 2.0  # an owner whose runtime folder was cleaned serves again within a twentieth of this
+_VISITOR_SECONDS = 5.0  # a visitor notices a new holder within a hundredth of this, unless DuckDB cannot be stopped
 
 
 class Seat:
@@ -50,6 +51,36 @@ class Seat:
             self.leave()
             raise
         self._note_holder(self._stem)
+        self._await_visitors()
+
+    @contextmanager
+    def visited(self) -> Iterator[None]:
+        """Around a look at the file by one who does not hold it. It must ask for the `holder` first, and often."""
+        folder = self._stem.with_suffix(".visitors")
+        note = folder / f"{os.urandom(4).hex()} {platform.process_identity(os.getpid())}"
+        while not note.exists():
+            with suppress(FileNotFoundError, FileExistsError):  # the last visitor has just taken the folder away
+                folder.mkdir(exist_ok=True)
+                note.touch()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                note.unlink()
+                folder.rmdir()
+
+    def _await_visitors(self) -> None:
+        """They hold no lock, so one that is stopped is no obstacle."""
+        deadline = time.monotonic() + _VISITOR_SECONDS
+        with suppress(OSError):
+            for note in self._stem.with_suffix(".visitors").iterdir():
+                process = note.name.partition(" ")[2]
+                while note.exists() and time.monotonic() < deadline:
+                    if not platform.is_running(process):
+                        note.unlink(missing_ok=True)
+                    elif platform.is_stopped(int(process.partition(" ")[0])):
+                        break
+                    time.sleep(0.005)
 
     def _acquire(self, stem: Path) -> bool:
         lock = _lock(stem.with_suffix(".lock"))
@@ -109,6 +140,11 @@ class Seat:
                 if platform.is_running(identity):
                     return role, identity.partition(" ")[0]
         return "", "unknown"
+
+    def stopped_holder(self) -> str | None:
+        """Its process id, if it is there but does not run."""
+        _, pid = self.holder()
+        return pid if pid.isdigit() and platform.is_stopped(int(pid)) else None
 
     def is_served(self) -> bool:
         try:

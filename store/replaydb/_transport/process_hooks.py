@@ -45,6 +45,10 @@ def _sessions() -> set[Tracked]:
     return {session for ref in _in_use.copy() if (session := ref())} | dropped
 
 
+def sessions_at(location: str) -> list[Tracked]:
+    return [session for session in _sessions() if session.address.location == location and not session.closed]
+
+
 def await_dropped(address: Address) -> None:
     """Before a store is opened again, let what was written through its dropped handles arrive."""
     for session in dropped.copy():

@@ -109,7 +109,7 @@ class Server:
                 client = self._engine.join(restrict(hello)) if hello.version == VERSION else None
             except Error as error:
                 welcome.failure = Failure.of(error)
-            self._visited = True
+            self._visited |= not hello.guest
         welcome.silence_limit = self._engine.silence_limit if client and not client.holder.process else None
         channel.send(welcome)
         return client

@@ -38,6 +38,7 @@ class Client:
     readonly: bool
     committer: Committer
     applied: int = 0
+    guest: bool = False
     answered_in: int = 0  # the commit that has the receipt of its last request
     last_seen: float = field(default_factory=time.monotonic)
     _receipts: list[tuple[int, int]] = field(default_factory=list)  # commits, each with the last write in it
@@ -102,7 +103,8 @@ class Clients:
             # A pid means nothing if the client lives in another container, so then it counts as remote.
             process = hello.process if platform.is_running(hello.process) else ""
             last, _ = self._receipts.pop(hello.client, (0, 0))
-            fresh = Client(Holder(hello.client, hello.worker, process), hello.readonly, self._committer, last)
+            holder = Holder(hello.client, hello.worker, process)
+            fresh = Client(holder, hello.readonly, self._committer, last, hello.guest)
             self.present[hello.client] = self._absent.pop(hello.client, fresh)
         self.seen(client := self.present[hello.client])
         return client

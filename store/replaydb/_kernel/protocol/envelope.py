@@ -63,6 +63,7 @@ class Hello(Struct):
     worker: Annotated[str, Meta(max_length=300)] = ""  # host:pid, as the ledger shows it
     process: Annotated[str, Meta(max_length=300)] = ""  # proves that a local client is alive; empty if remote
     readonly: bool = False
+    guest: bool = False  # the owner does not stay for it
 
 
 class Welcome(Struct):

@@ -6,9 +6,10 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, Protocol, TypeVar
 
 import duckdb
 import numpy as np
@@ -26,10 +27,13 @@ from replaydb._kernel.query.mentions import Mentions, mentions_of, remembering
 from replaydb._kernel.query.parameters import as_meant
 from replaydb._kernel.storage import schema, store_file
 from replaydb._kernel.storage.cursor import Cursor
-from replaydb._kernel.storage.database import Database, Reader
+from replaydb._kernel.storage.database import Reader
+
+T = TypeVar("T")
 
 PAGE_BYTES = 8 * 2**20
 FILTER_SECONDS = 60.0
+CANCELLED = "The query was cancelled."
 _SPILL_BYTES = 256 * 2**20  # that a query may spill, beside twice the size of the file
 _WRITERS_RESERVE = 256 * 2**20  # of the disk, which no result may take
 
@@ -60,9 +64,29 @@ _ADVICE = {
 }
 
 
+class Host(Protocol):
+    """Where queries run: a store's own `Database`, or a `Workbench`."""
+
+    path: Path
+    scratch: Path
+    spools: set[IO[bytes]]
+
+    @property
+    def query_memory(self) -> int: ...
+
+    def reading(self, *, yields: bool = ..., reuse: bool = ...) -> AbstractContextManager[Reader]: ...
+
+    def read(self, work: Callable[[Cursor], T]) -> T: ...
+
+    def note(self, error: BaseException) -> None: ...
+
+    def spilled_bytes(self) -> int: ...
+
+
 class Queries:
-    def __init__(self, database: Database, view_names: Callable[[], list[str]]) -> None:
-        self._database, self._view_names = database, view_names
+    def __init__(self, database: Host, view_names: Callable[[], list[str]], *, live: bool = True) -> None:
+        """Unless the store is `live`, the views show what was unfinished in it as ended."""
+        self._database, self._view_names, self._live = database, view_names, live
         self.mentions = remembering(self._mentions)
         self.is_repeatable = remembering(self._is_repeatable)
         self._running: set[_Running] = set()
@@ -90,10 +114,10 @@ class Queries:
             return None
         running.reader.spooling, scratch, sizes = True, self._database.scratch, deque[int]()
         with ExitStack() as on_failure:
-            with _needing_room():
+            with needing_room():
                 file = on_failure.enter_context(tempfile.TemporaryFile(dir=scratch))
             while page is not None:
-                with _needing_room():
+                with needing_room():
                     if shutil.disk_usage(scratch).free < _WRITERS_RESERVE:
                         raise OSError(errno.ENOSPC, "what is left of the disk is kept for writers")
                     sizes.append(file.write(page))
@@ -165,13 +189,11 @@ class Queries:
         """Stop the queries that were cancelled, or have passed their limit of time or disk."""
         for query in list(self._running):
             if query.unwanted or (query.token != query.client and query.token in self._cancelled):
-                query.reader.cancel(QueryFailed("The query was cancelled."))
+                query.reader.cancel(QueryFailed(CANCELLED))
             elif time.monotonic() - query.started > query.seconds:
-                query.reader.cancel(
-                    Timeout(f"The query took over {query.seconds:g} s and was stopped. Narrow it, or raise timeout.")
-                )
+                query.reader.cancel(took_too_long(query.seconds))
             elif not query.reader.spooling and self._spilled_by(query) > query.spill_limit:
-                query.reader.cancel(_spilled_too_much(query.spill_limit))
+                query.reader.cancel(spilled_too_much(query.spill_limit))
 
     def _spilled_by(self, query: _Running) -> int:
         """DuckDB does not say whose its temporary files are, so this is their growth since the query began."""
@@ -179,7 +201,7 @@ class Queries:
 
     def _default_spill_limit(self) -> int:
         with suppress(OSError):
-            return _SPILL_BYTES + 2 * self._database.path.stat().st_size
+            return spill_limit_for(self._database.path.stat().st_size)
         return _SPILL_BYTES
 
     @contextmanager
@@ -191,7 +213,7 @@ class Queries:
             try:
                 reader = stack.enter_context(self._database.reading(yields=True, reuse=reuse))
             except duckdb.Error as error:  # even a new cursor needs memory
-                raise _failed(error) from None
+                raise failure_of(error) from None
             running = _Running(client, token, seconds, reader, spill_limit, self._database.spilled_bytes())
             self._running.add(running)
             try:
@@ -200,7 +222,7 @@ class Queries:
                 raise
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 self._database.note(error)
-                raise reader.cancelled or _failed(error) from None
+                raise reader.cancelled or failure_of(error) from None
             finally:
                 self._running.discard(running)
 
@@ -212,7 +234,7 @@ class Queries:
             cursor.duck.execute(
                 f"SET search_path = '{store_file.ALIAS}.main,{store_file.ALIAS}.{schema.VIEWS_SCHEMA}';"
                 f"SET operator_memory_limit = '{self._database.query_memory}B';"
-                "SET VARIABLE replaydb_live = true"
+                f"SET VARIABLE replaydb_live = {self._live or 'NULL'}"
             )
             for name, data in query.tables.items():
                 cursor.duck.register(name, _table(name, data))
@@ -229,20 +251,28 @@ def filter_query(view: str, filter: Filter) -> str:
     return f"SELECT _seq FROM main.{quote(view)} WHERE (\n{filter.where}\n)"
 
 
-def _spilled_too_much(limit: int) -> Error:
+def spill_limit_for(file_bytes: int) -> int:
+    return _SPILL_BYTES + 2 * file_bytes
+
+
+def took_too_long(seconds: float) -> Error:
+    return Timeout(f"The query took over {seconds:g} s and was stopped. Narrow it, or raise timeout.")
+
+
+def spilled_too_much(limit: int) -> Error:
     return QueryFailed(
         f"The query outgrew memory and needed over {limit / 1e6:,.0f} MB of temporary files, so it was stopped. "
         "Narrow it, or allow more with spill_limit= (--spill-limit)."
     )
 
 
-def _failed(error: Exception) -> Error:
+def failure_of(error: Exception) -> Error:
     advice = "".join(f"\n{text}" for symptom, text in _ADVICE.items() if symptom in str(error))
     return QueryFailed(str(error).partition("\n\nPossible solutions")[0] + advice)
 
 
 @contextmanager
-def _needing_room() -> Iterator[None]:
+def needing_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:

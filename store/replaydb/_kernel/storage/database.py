@@ -297,11 +297,7 @@ class Database:
         return self.cancel(lambda reader: reader.spooling or (spilling and reader.yields), reason) or bool(spools)
 
     def spilled_bytes(self) -> int:
-        total = 0
-        for file in self.scratch.glob("spill/*"):
-            with suppress(OSError):
-                total += file.stat().st_size
-        return total
+        return store_file.spilled_bytes(self.scratch)
 
     @property
     def query_memory(self) -> int:

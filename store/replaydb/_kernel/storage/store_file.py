@@ -107,12 +107,16 @@ def attach(duck: duckdb.DuckDBPyConnection, path: Path, alias: str, mode: Mode =
     duck.execute(f"ATTACH {literal(str(path))} AS {alias} (TYPE duckdb, {_OPTIONS[mode]})")
 
 
-def connect(path: Path, mode: Mode = "write", **config: str | int) -> duckdb.DuckDBPyConnection:
-    """Closing it does not checkpoint, so a file is written only when the engine means to."""
+def instance(**config: str | int) -> duckdb.DuckDBPyConnection:
+    """With no file yet. Closing it does not checkpoint, so a file is written only when the engine means to."""
     duck = duckdb.connect(":memory:", config={**_CONFIG, **config})  # type: ignore[dict-item]
+    # Times are stored in UTC, and only a global setting reaches the cursors that are made later.
+    return duck.execute("PRAGMA disable_checkpoint_on_shutdown; SET GLOBAL TimeZone = 'UTC'")
+
+
+def connect(path: Path, mode: Mode = "write", **config: str | int) -> duckdb.DuckDBPyConnection:
+    duck = instance(**config)
     try:
-        # Times are stored in UTC, and only a global setting reaches the cursors that are made later.
-        duck.execute("PRAGMA disable_checkpoint_on_shutdown; SET GLOBAL TimeZone = 'UTC'")
         if mode == "preview":
             duck.execute("SET GLOBAL enable_optimistic_write = false")
         attach(duck, path, ALIAS, mode)
@@ -187,6 +191,14 @@ def make_scratch(path: Path, writable: bool) -> Path:
             if not path.exists():  # a store on a full disk must still open
                 raise StorageFailed(f"Cannot make a folder beside {path}: {error.strerror}.") from None
     return Path(tempfile.mkdtemp(prefix="replaydb-"))
+
+
+def spilled_bytes(scratch: Path) -> int:
+    total = 0
+    for file in scratch.glob("spill/*"):
+        with suppress(OSError):
+            total += file.stat().st_size
+    return total
 
 
 def remove_scratch(scratch: Path) -> None:

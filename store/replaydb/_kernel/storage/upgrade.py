@@ -19,17 +19,17 @@ def needs_upgrade(path: Path, inspect: Inspection | None = None) -> bool:
     """Whether the store is of an older format. It looks read-only, so that a refused file is untouched."""
     with store_file.attached(path, "read") as duck:
         try:
-            is_older = _is_older(path, duck)
+            older = is_older(path, duck)
             if inspect:
                 inspect(path, Cursor(duck))
         except duckdb.Error as error:
             raise store_file.explained(path, error) from error
-    return is_older
+    return older
 
 
-def _is_older(path: Path, duck: duckdb.DuckDBPyConnection) -> bool:
+def is_older(path: Path, duck: duckdb.DuckDBPyConnection, alias: str = store_file.ALIAS) -> bool:
     try:
-        found = duck.execute(f"FROM {schema.CATALOG_SCHEMA}.alembic_version").fetchall()
+        found = duck.execute(f"FROM {alias}.{schema.CATALOG_SCHEMA}.alembic_version").fetchall()
     except duckdb.CatalogException:
         found = []
     if len(found) != 1:

@@ -75,8 +75,7 @@ class OwnerLink(SocketLink):
         return platform.is_running(self.owner)
 
     def _stopped_owner(self) -> str | None:
-        _, pid = Seat(self._address.path).holder()
-        return pid if pid.isdigit() and platform.is_stopped(int(pid)) else None
+        return Seat(self._address.path).stopped_holder()
 
     def _dial(self, on_silence: OnSilence) -> Channel:
         """Shielded, since a signal handler that uses the store must not wait for a turn that its own thread has."""
