@@ -1,15 +1,16 @@
-"""The path to a later format, proved with a revision that exists only here."""
+"""Kills during an upgrade: from the released formats, and to a later one whose revision exists only here."""
 
 import shutil
 import subprocess
+from functools import partial
 
 import duckdb
 import pytest
 
 import replaydb
-from frozen import format_0001
+from frozen import format_0001, format_0002, killed_0001, old_actions
 from replaydb._kernel.storage import migrate
-from support import kill, python_command
+from support import contents, kill, python_command, run_python
 
 REVISION = '''
 """Add a column to every table of users' fields, and fill it."""
@@ -79,3 +80,55 @@ def test_a_migration_that_is_killed_midway_changes_nothing_and_then_succeeds(tmp
     assert all(migrated_tables(path))
     with pytest.raises(replaydb.BadFile, match="newer release"):
         replaydb.open(path, in_process=True)
+
+
+# Each process finds what the last one left, and is killed one step further on.
+KILLED_AT_EACH_STEP = """
+    import os
+    from replaydb._core import features
+    from replaydb._kernel.commit import recovery
+    from replaydb._kernel.storage import migrate, upgrade
+
+    features.load("engine")
+
+    def die(*_):
+        os.kill(os.getpid(), 9)
+
+    def die_after(module, name):
+        real = getattr(module, name)
+        setattr(module, name, lambda *args: die(real(*args)))
+
+    def die_as_the_log_goes(event, args):
+        if event == "os.remove" and str(args[0]).endswith(".commits"):
+            die()
+
+    steps = {
+        "migrating": lambda: die_after(upgrade, "_make_state_readable"),
+        "migrated": lambda: die_after(upgrade, "migrate_open"),
+        "recovering": lambda: die_after(recovery, "_replay"),
+        "recovered": lambda: sys.addaudithook(die_as_the_log_goes),
+    }
+    for step in sys.argv[2:]:
+        if not (pid := os.fork()):
+            steps[step]()
+            replaydb.open(sys.argv[1], in_process=True)
+            os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -9, step
+"""
+STEPS = ["migrating", "migrated", "recovering", "recovered"]
+RELEASED = {
+    "0001 killed": (killed_0001.copy_to, STEPS[:2], killed_0001.verify, killed_0001.verify_claim_was_lost),
+    "0002 closed": (partial(format_0002.copy_to, name="closed"), STEPS[:2], format_0002.verify, format_0002.write_more),
+    "0002 killed": (partial(format_0002.copy_to, name="killed"), STEPS, format_0002.verify, format_0002.write_more),
+    "old actions": (partial(old_actions.copy_to, name="killed"), STEPS, old_actions.verify_second, list),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_kill_at_each_step_of_an_upgrade_loses_nothing(tmp_path, name):
+    copy_to, steps, verify, write_more = RELEASED[name]
+    run_python(KILLED_AT_EACH_STEP, path := copy_to(tmp_path), *steps)
+    with replaydb.open(path, in_process=True) as db:
+        verify(db)
+        write_more(db)
+    assert list(contents(tmp_path)) == [path.name]

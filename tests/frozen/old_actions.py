@@ -50,6 +50,23 @@ def change_second(db):
     db.flush()
 
 
+def scores(search, *actions):
+    return [(result := search.lookup(action)) and result.score for action in actions]
+
+
+def verify_second(db):
+    search = db["s"]
+    assert scores(search, {"m": 1, "n": 1.0}, {"m": 1, "n": 1}, {"m": 1.0, "n": 1.0}) == [1, None, None]
+    assert scores(search, 2, 2.0, 4, 4.0, 5, 5.0) == [2, None, None, None, None, 5]
+    assert scores(search, 3, 3.0, HUGE, HUGE | {"n": 1}) == [3, 3, 0, 0]  # whose spellings were not kept
+    assert scores(db["imported"], 1, 1.0) == [0.5, 0.5]
+    family = search.lineage([6.0, 1e22])
+    assert repr(family["action"].tolist()) == "[[6.0, 1e+22], 2, {'n': 1.0, 'm': 1}]" and family["repeats"][0] == 2
+    assert search.recent(1)["action_str"].tolist() == ["5.0"] and 5.0 in search
+    assert db.sql("SELECT action_str FROM s ORDER BY score")[0].to_pylist() == ["2", "3", "5.0", "[6.0,1e+22]"]
+    assert len(db["tight"]) == 4 and scores(db["tight"], [8.0] * 9) == [8] and db.check() == []
+
+
 def copy_to(folder, name):
     return format_0002.copy_to(folder, name, ARCHIVE)
 

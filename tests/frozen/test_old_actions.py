@@ -4,11 +4,7 @@ import pytest
 
 import replaydb
 from frozen import old_actions
-from frozen.old_actions import HUGE, LONG
-
-
-def scores(search, *actions):
-    return [(result := search.lookup(action)) and result.score for action in actions]
+from frozen.old_actions import LONG, scores, verify_second
 
 
 @pytest.mark.parametrize("name", ["first", "continued"])
@@ -30,19 +26,6 @@ def test_a_result_of_the_first_format_answers_for_either_until_it_is_replaced(tm
         assert top["note"].tolist() == ["held", None, "held", "kept"] and top["action"][1] == LONG
         assert search.work(lambda action: queued.append(repr(action["n"])) or 0) == 3 and queued == ["5.0", "6", "1.0"]
         assert db.check() == []
-
-
-def verify_second(db):
-    search = db["s"]
-    assert scores(search, {"m": 1, "n": 1.0}, {"m": 1, "n": 1}, {"m": 1.0, "n": 1.0}) == [1, None, None]
-    assert scores(search, 2, 2.0, 4, 4.0, 5, 5.0) == [2, None, None, None, None, 5]
-    assert scores(search, 3, 3.0, HUGE, HUGE | {"n": 1}) == [3, 3, 0, 0]  # whose spellings were not kept
-    assert scores(db["imported"], 1, 1.0) == [0.5, 0.5]
-    family = search.lineage([6.0, 1e22])
-    assert repr(family["action"].tolist()) == "[[6.0, 1e+22], 2, {'n': 1.0, 'm': 1}]" and family["repeats"][0] == 2
-    assert search.recent(1)["action_str"].tolist() == ["5.0"] and 5.0 in search
-    assert db.sql("SELECT action_str FROM s ORDER BY score")[0].to_pylist() == ["2", "3", "5.0", "[6.0,1e+22]"]
-    assert len(db["tight"]) == 4 and scores(db["tight"], [8.0] * 9) == [8] and db.check() == []
 
 
 @pytest.mark.parametrize("name", ["closed", "killed"])

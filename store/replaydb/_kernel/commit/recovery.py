@@ -51,6 +51,8 @@ def needs_copy(path: Path) -> bool:
 
 def recover(database: Database) -> None:
     """It may be killed at any point and run again. In a preview it leaves the files as they are."""
+    if database.keeps_changes:  # the upgrade has read them, though it may have been killed since
+        store_file.claim_notes_of(database.path).unlink(missing_ok=True)
     file = store_file.commit_log_of(database.path)
     if not file.exists() and not (database.writable and upgrade.is_unfinished(database.writer)):
         return

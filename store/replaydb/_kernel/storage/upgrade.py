@@ -52,7 +52,6 @@ def upgrade(path: Path) -> None:
             duck.execute(f"CHECKPOINT {store_file.ALIAS}")
         except duckdb.Error as error:
             raise _failed(path, error) from error
-    store_file.claim_notes_of(path).unlink(missing_ok=True)
 
 
 def migrate_open(duck: duckdb.DuckDBPyConnection, path: Path) -> None:
