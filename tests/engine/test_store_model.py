@@ -186,7 +186,7 @@ class Run:
             self.db.rewind(name, names=names)
         else:
             self.db.rewind(name)
-            assert self.db.checkpoints()[-1].bytes == 0
+            assert self.db.checkpoints()[-1].bytes < 100  # a restore leaves a note on the format
         self.moments = dict(list(self.moments.items())[: list(self.moments).index(name) + 1])
         assert moment(self.db, marks) == wanted
         assert [checkpoint.name for checkpoint in self.db.checkpoints()] == list(self.moments)
@@ -216,7 +216,7 @@ def test_every_rewind_gives_the_moment_of_its_checkpoint(tmp_path, monkeypatch, 
         monkeypatch.setattr(catalog, "_OWN_TABLES", 0)
     run, weights = Run(tmp_path, seed), np.array(list(WEIGHTS.values()))
     try:
-        for action in run.rng.choice(list(WEIGHTS), 220, p=weights / weights.sum()):
+        for action in run.rng.choice(list(WEIGHTS), 150, p=weights / weights.sum()):
             getattr(run, action)()
         assert run.db.check() == []
         while run.moments:

@@ -104,14 +104,32 @@ def test_a_full_checkpoint_of_continuous_actions_under_vec_normalize_is_the_stoc
     ours.close()
 
 
-def test_a_save_that_only_points_to_its_set_loads_until_the_run_moves_on(db, tmp_path):
-    model = collector(db, {"snapshot": False}).learn(10)
+def test_saves_that_are_checkpoints_load_in_any_order(db, tmp_path):
+    model, saved = collector(db, {"snapshot": False, "keep_saves": 3}, buffer_size=20), {}
+    for name in "abcd":
+        model.learn(8).save_replay_buffer(tmp_path / name)
+        saved[name] = rows_of(model.replay_buffer), model.replay_buffer.pos
+    assert (tmp_path / "d.pkl").stat().st_size < 10_000 and len(db.checkpoints()) == 3
+    for name in "dbcd":
+        model.learn(3).load_replay_buffer(tmp_path / name)
+        assert (rows_of(model.replay_buffer), model.replay_buffer.pos) == saved[name] and list(db) == ["replay"]
+    with pytest.raises(replaydb.NotFound, match="no longer has its checkpoint"):
+        model.load_replay_buffer(tmp_path / "a")
+    assert rows_of(model.replay_buffer) == saved["d"][0]
+
+
+def test_a_checkpoint_is_copied_for_another_model_and_its_run_goes_on(db, path, tmp_path):
+    model = collector(path, {"snapshot": False}).learn(10)
     model.save_replay_buffer(tmp_path / "buffer")
-    model.load_replay_buffer(tmp_path / "buffer")
-    model.learn(7)
-    with pytest.raises(replaydb.InvalidInput, match=r"changed since.*load only the model"):
-        model.load_replay_buffer(tmp_path / "buffer")
-    assert model.learn(1).replay_buffer.size() == 18 and list(db) == ["replay"]
+    rows = rows_of(model.replay_buffer)
+    model.learn(3)
+    others = [collector(tmp_path / "other.duckdb"), collector(path, {"resume": True}), stock_collector()]
+    for other in others:
+        other.load_replay_buffer(tmp_path / "buffer")
+    for buffer in (*(other.replay_buffer for other in others), load_from_pkl(tmp_path / "buffer")):
+        assert rows_of(buffer) == rows and len(db["replay"]) == 13
+        buffer.close()
+    model.replay_buffer.close()
 
 
 def test_unpickling_touches_no_store_and_the_copy_is_its_own(db):

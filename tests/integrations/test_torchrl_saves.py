@@ -56,6 +56,24 @@ def test_loading_gives_the_rows_priorities_and_slices_of_that_moment(db, tmp_pat
 
 
 @pytest.mark.parametrize("save", [by_folder, by_state])
+def test_saves_that_are_checkpoints_load_in_any_order_and_into_any_buffer(db, tmp_path, save):
+    buffer, saves = ReplayBuffer(db, capacity=18, alpha=1.0, snapshot=False, **OPTIONS), []
+    for start in (0, 8):
+        fill(buffer, start, start + 8)
+        (folder := tmp_path / str(start)).mkdir()
+        saves.append((seen(buffer), save(buffer, folder)))
+    assert len(db.checkpoints()) == 2
+    with ReplayBuffer(tmp_path / "other.duckdb", **OPTIONS) as other:
+        for into, (expected, load) in zip([buffer, buffer, other, buffer], saves[::-1] + saves, strict=True):
+            fill(buffer, 20, 22)
+            load(into)
+            assert seen(into) == expected
+    saved = pickle.dumps(buffer)
+    fill(buffer, 20, 22)
+    assert seen(pickle.loads(saved)) == expected != seen(buffer)
+
+
+@pytest.mark.parametrize("save", [by_folder, by_state])
 def test_a_save_that_does_not_fit_is_refused_and_loses_nothing(db, tmp_path, save):
     fill(buffer := ReplayBuffer(db), 0, 4)
     load = save(buffer, tmp_path)

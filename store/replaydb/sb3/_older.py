@@ -76,7 +76,6 @@ def buffer_state(state: dict[str, Any]) -> dict[str, Any]:
         "_had_env_units": in_env_units if in_env_units or served else None,
         "_snapshot": None if parts is None else saved,
         "_added_at_save": state.pop("_saved_count", None),
-        "_follows_its_set": True,
     }
 
 

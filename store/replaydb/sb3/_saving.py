@@ -1,4 +1,7 @@
-"""SavedBuffer: what a buffer's pickle holds, and how one is loaded. Loading deletes no transition."""
+"""SavedBuffer: what a buffer's pickle holds, and how one is loaded.
+
+A save copies the transitions, or is a checkpoint. Loading deletes only what the model itself added to its set since.
+"""
 
 import abc
 import itertools
@@ -16,6 +19,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array
 from replaydb._core.errors import Error, FileMissing, InvalidInput
+from replaydb._features.episodes.handle import Episodes
+from replaydb._store import saves
+from replaydb._store.handle import Store
 from replaydb.sb3 import _older
 from replaydb.sb3._algorithm import calling_algorithm
 from replaydb.sb3._copying import batches_of, copy_steps, holds_just, packed, unpacked
@@ -35,8 +41,9 @@ class SavedBuffer(StoredBuffer):
     _shrinks = False
     _serves = False  # whether it has met its algorithm
     _snapshot: dict[str, Any] | None = None
-    _added_at_save: int | None = None  # of a save that only points to its set: the steps ever added to that
-    _follows_its_set = False  # whether such a save stands for what the set holds now
+    _saves_kept: int | None = None
+    _checkpoint: dict[str, Any] | None = None  # of a save that is one: its name, and what the set does not say
+    _added_at_save: int | None = None  # of an earlier release's save that only points to its set
 
     @abc.abstractmethod
     def _serve(self, algorithm: OffPolicyAlgorithm) -> None: ...
@@ -61,12 +68,12 @@ class SavedBuffer(StoredBuffer):
     # Saving
 
     def __getstate__(self) -> dict[str, Any]:
-        """It commits, and saves where the transitions are and, unless `snapshot` is off, a copy of them."""
-        saved: dict[str, Any] = {"_snapshot": self._snapshot, "_added_at_save": None, "_follows_its_set": False}
-        if self._snapshot is None and self._takes_snapshots:
-            saved["_snapshot"] = self._take_snapshot()
-        elif self._snapshot is None:
-            saved["_added_at_save"] = self._ever_added()
+        """It commits, and saves where the transitions are, with a copy of them or a checkpoint."""
+        saved: dict[str, Any] = {"_snapshot": self._snapshot, "_checkpoint": self._checkpoint, "_added_at_save": None}
+        if not (self._snapshot or self._checkpoint or self._takes_snapshots):
+            saved["_checkpoint"] = self._make_checkpoint()
+        if not (self._snapshot or saved["_checkpoint"]):
+            saved["_snapshot"] = self._take_snapshot(self.store, self._moment())
         if self._store is not None:
             self._store.flush()
         state = self.__dict__ | dict.fromkeys(CONNECTION) | saved
@@ -75,20 +82,35 @@ class SavedBuffer(StoredBuffer):
             state.pop(name, None)
         return state
 
-    def _take_snapshot(self) -> dict[str, Any]:
-        parts, count = [], 0
-        for batch in batches_of(self.episodes):
+    def _moment(self) -> dict[str, Any]:
+        return {"pos": self.pos, "stacking": self._stacking(), "as_sampled": self._serves and not self._scales}
+
+    def _make_checkpoint(self) -> dict[str, Any] | None:
+        moment = self._moment() | {"skipped": self.store.state.get(self._reset_key, 0)}
+        name = saves.mark(self.store, self._name, self._saves_kept)
+        return None if name is None else moment | {"name": name}
+
+    def _take_snapshot(self, store: Store, moment: dict[str, Any]) -> dict[str, Any]:
+        parts, count, episodes = [], 0, store.episodes(self._name)
+        for batch in batches_of(episodes):
             parts.append(packed(batch))
             count += len(batch)
-        about = {"streams": self._others_streams(), "stacking": self._stacking(), "pos": self.pos}
-        return about | {"parts": parts, "count": count, "as_sampled": self._serves and not self._scales}
+        return moment | {"parts": parts, "count": count, "streams": _others_streams(store, episodes)}
+
+    def _read_checkpoint(self) -> None:
+        """Turn a save that is a checkpoint into one that holds its transitions."""
+        if self._checkpoint is not None:
+            with saves.branch(self.store, self._checkpoint["name"]) as store:
+                self._snapshot, self._checkpoint = self._take_snapshot(store, self._checkpoint), None
 
     # What a buffer gives to one that copies it
 
     def _batches(self) -> Iterator[Batch]:
+        self._read_checkpoint()
         return batches_of(self.episodes) if self._snapshot is None else map(unpacked, self._snapshot["parts"])
 
     def _count(self) -> int:
+        self._read_checkpoint()
         if self._snapshot is None:
             return len(self.episodes)
         return self._snapshot["count"] or sum(map(len, self._batches()))
@@ -96,10 +118,7 @@ class SavedBuffer(StoredBuffer):
     def _others_streams(self) -> dict[int, str]:
         if self._snapshot is not None:
             return dict(self._snapshot["streams"])
-        if not len(self.episodes):
-            return {}
-        held = held_episodes(self.store, self.episodes)
-        return dict(zip(*(held[name][~held["own"]].tolist() for name in ("episode", "stream")), strict=True))
+        return _others_streams(self.store, self.episodes)
 
     def _stacking(self) -> dict[str, Any]:
         if self._snapshot is not None:
@@ -114,6 +133,7 @@ class SavedBuffer(StoredBuffer):
     def _copy(self, other: buffers.ReplayBuffer) -> int:
         """Add every transition of another buffer, whatever the limits, and commit."""
         if isinstance(other, SavedBuffer):
+            other._read_checkpoint()
             convert = self._action_converter(other)
             copied = copy_steps(other._batches(), other._others_streams(), self.episodes, convert, self._timeout)
         else:
@@ -140,9 +160,10 @@ class SavedBuffer(StoredBuffer):
         if algorithm is not None and not isinstance(algorithm.replay_buffer, SavedBuffer):
             self._check_same_spaces(algorithm, "The model's")
             self._resize(self._most_steps, algorithm.n_envs)
+            self._read_checkpoint()
             self._serve(algorithm)
             saved = self._set_aside()
-            saved._check_unchanged()
+            saved._warn_if_changed()
             self._move_in(saved)  # a model built with a stock buffer was never told to write to the saved set
 
     def _set_aside(self) -> "SavedBuffer":
@@ -154,6 +175,7 @@ class SavedBuffer(StoredBuffer):
         return saved
 
     def _open(self) -> None:
+        self._read_checkpoint()
         if self._snapshot is None:
             return super()._open()
         saved = self._set_aside()
@@ -168,18 +190,38 @@ class SavedBuffer(StoredBuffer):
         """Hold what a stock buffer or one of these held when it was saved, and nothing else."""
         self._check_same_spaces(saved, "The saved buffer's")
         self._stop_writing()
-        self._snapshot = None
+        self._snapshot = self._checkpoint = None
         try:
             self.store  # noqa: B018
         except FileMissing:
             self._was_used = False  # the save is all that is needed
-        if not (isinstance(saved, SavedBuffer) and self._holds_just(saved)):
+        if not (isinstance(saved, SavedBuffer) and (self._goes_back_to(saved) or self._holds_just(saved))):
             self._move_in(saved)
         self._resumes = True
         self._resize(max(self._most_steps, saved.buffer_size * saved.n_envs), self.n_envs)
         algorithm.buffer_size = self._most_steps
         if issubclass(algorithm.replay_buffer_class or object, SavedBuffer):
             algorithm.replay_buffer_kwargs = algorithm.replay_buffer_kwargs | {"name": self._name}
+
+    def _goes_back_to(self, saved: "SavedBuffer") -> bool:
+        """Rewind the set, if the save is a checkpoint of it and nobody else has steps there or is writing."""
+        if (moment := saved._checkpoint) is None:
+            return False
+        store = self.store
+        if saves.is_marked(store, moment["name"]):
+            saved._location = store  # the file may have moved
+            if saved._name == self._name and self._name in store and not self._has_other_writers():
+                saves.go_back(store, self._name, moment["name"])
+                if moment["skipped"] != store.state.get(self._reset_key, 0):
+                    store.state[self._reset_key] = moment["skipped"]
+                self._run = saved._run
+                return True
+        saved._read_checkpoint()
+        return False
+
+    def _has_other_writers(self) -> bool:
+        writing = "FROM meta.episodes WHERE collection = ? AND status = 'open' LIMIT 1"
+        return bool(self._others_streams() or self.store.sql(writing, [self._name]).num_rows)
 
     def _holds_just(self, saved: "SavedBuffer") -> bool:
         store = self.store  # first, since finding it may settle the name
@@ -194,21 +236,13 @@ class SavedBuffer(StoredBuffer):
             if saved._had_env_units is not None:
                 self._had_env_units = saved._had_env_units
         saved._scales = self._scales
-        saved._check_unchanged()
+        saved._warn_if_changed()
         return same
 
-    def _check_unchanged(self) -> None:
-        """For a save that only points to its set."""
-        if self._added_at_save is None or self._ever_added() == self._added_at_save:
-            return
-        changed = f"The saved buffer only points to {self._place}, which has changed since"
-        if not self._follows_its_set:
-            self.close()
-            raise InvalidInput(
-                f'{changed}. To go on with what it holds now, load only the model. Without "snapshot": False in '
-                "replay_buffer_kwargs, a saved buffer holds its transitions."
-            )
-        warnings.warn(f"{changed}. An earlier release saved it, so you get what the set holds now.", stacklevel=2)
+    def _warn_if_changed(self) -> None:
+        if self._added_at_save is not None and self._ever_added() != self._added_at_save:
+            changed = f"The saved buffer only points to {self._place}, which has changed since"
+            warnings.warn(f"{changed}. An earlier release saved it, so you get what the set holds now.", stacklevel=2)
 
     def _move_in(self, saved: buffers.ReplayBuffer) -> None:
         """Copy it into this buffer's set if that is empty, and otherwise into a new one beside it."""
@@ -243,3 +277,10 @@ class SavedBuffer(StoredBuffer):
                 self._place,
                 before[0],
             )
+
+
+def _others_streams(store: Store, episodes: Episodes) -> dict[int, str]:
+    if not len(episodes):
+        return {}
+    held = held_episodes(store, episodes)
+    return dict(zip(*(held[name][~held["own"]].tolist() for name in ("episode", "stream")), strict=True))

@@ -26,7 +26,7 @@ from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.sizes import Size
 from replaydb._features.buffers.handle import Buffer
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._store import opening
+from replaydb._store import opening, saves
 from replaydb._store.handle import Store
 from replaydb.torchrl import _saves
 from replaydb.torchrl._sampler import StoreSampler
@@ -65,6 +65,8 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         device: Where samples go.
         memory_limit: As in `replaydb.open`.
         timeout: The seconds that a call waits for a rate limit or for enough rows.
+        snapshot: Whether a save copies the rows. If not, it is a checkpoint in the store.
+        keep_saves: How many of the latest such checkpoints stay. By default, all.
         options: TorchRL's `transform`, `priority_key`, `generator`, `prefetch`, `pin_memory` and `shared`.
 
     Raises:
@@ -79,7 +81,8 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         alpha: float | Omitted = ..., beta: float = 0.4, eps: float = 1e-8, slice_len: int | None = None,
         num_slices: int | None = None, traj_key: NestedKey | None = None, ndim: int = 1,
         device: torch.device | str = "cpu", memory_limit: Size = DEFAULT_MEMORY_LIMIT,
-        timeout: float | None = DEFAULT_TIMEOUT, strict_length: bool = True, shrink: bool = False, **options: Any,
+        timeout: float | None = DEFAULT_TIMEOUT, strict_length: bool = True, shrink: bool = False,
+        snapshot: bool = True, keep_saves: int | None = None, **options: Any,
     ) -> None:  # fmt: skip
         if unknown := options.keys() - _PASSED_ON:
             raise InvalidType(
@@ -92,6 +95,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         prioritized = arguments.flag("prioritized", prioritized)
         beta, eps = arguments.number("beta", beta, 0, 1), arguments.number("eps", eps, 0)
         self._device, self._timeout = torch.device(device), arguments.seconds("timeout", timeout)
+        snapshot, keep_saves = saves.checked(snapshot, keep_saves)
         row_dims = arguments.whole("ndim", ndim, 1) if slice_len is None and num_slices is None else None
 
         self._owns_store = not isinstance(path, Store)
@@ -111,6 +115,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
                 self._store.close()
             raise
         self._writer.sends_at_once = self.shared
+        self._storage.takes_snapshots, self._storage.saves_kept = snapshot, keep_saves
 
     @property
     def store(self) -> Store:

@@ -1,7 +1,7 @@
 """Saving a buffer's rows, and loading those that any release saved.
 
 A save is a dict of totals and a series of parts. Each part is some megabytes of rows, encoded as `db.state` encodes.
-Release 0.2 saved only where the rows were.
+In place of the parts it may name a checkpoint. Release 0.2 saved only where the rows were.
 """
 
 import ast
@@ -12,9 +12,10 @@ import re
 import secrets
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from replaydb._core.rows.fields import nest
 from replaydb._core.sql_text import view_name
 from replaydb._core.state_codec import decode_value, encode_value
 from replaydb._features.buffers.handle import Buffer
-from replaydb._store import opening
+from replaydb._store import opening, saves
 from replaydb._store.handle import Store
 from replaydb._transport import process_hooks
 from replaydb._transport.interface import Address
@@ -67,27 +68,52 @@ def _parts(rows: Buffer) -> Iterator[bytes]:
         yield encode_value({"columns": columns, "priorities": priorities[known.searchsorted(batch.ids)]})
 
 
+def marked(rows: Buffer, keep: int | None) -> dict[str, Any] | None:
+    """A save that is a checkpoint, if the store takes one."""
+    if (checkpoint := saves.mark(Store(rows._connection), rows.name, keep)) is None:
+        return None
+    return {"checkpoint": checkpoint, "name": rows.name, "store": rows._connection.address.location}
+
+
+def _with_parts(state: dict[str, Any], near: Store | None) -> dict[str, Any]:
+    """The rows of a save that is a checkpoint. Its store may have moved, and be the one `near` at hand."""
+    with ExitStack() as stack:
+        if near is None or not saves.is_marked(near, state["checkpoint"]):
+            if not os.path.isfile(state["store"]):
+                raise FileMissing(f"That save is a checkpoint in {state['store']}. Open this buffer on that store.")
+            if near is None or near._connection.address.location != state["store"]:
+                near = stack.enter_context(opening.open(state["store"], readonly=True))
+        return state_of(stack.enter_context(saves.branch(near, state["checkpoint"])).buffer(state["name"]))
+
+
 def state_of(rows: Buffer) -> dict[str, Any]:
     """Parts are tensors, which `torch.save` writes well and `torch.load` reads with `weights_only`."""
     return _about(rows) | {"parts": [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in _parts(rows)]}
 
 
-def dump(rows: Buffer, path: Path) -> None:
+def dump(rows: Buffer, path: Path, checkpoint: dict[str, Any] | None) -> None:
     """An earlier save stays until this one is whole."""
     if path.is_dir():
         raise InvalidInput(f"{path.parent} holds a stock buffer's save. Give another folder.")
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_ABOUT, json.dumps(_about(rows)))
-                for number, part in enumerate(_parts(rows)):
-                    archive.writestr(str(number), part)
+            if checkpoint:
+                file.write(json.dumps(checkpoint).encode())
+            else:
+                _write_archive(rows, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_archive(rows: Buffer, file: IO[bytes]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_ABOUT, json.dumps(_about(rows)))
+        for number, part in enumerate(_parts(rows)):
+            archive.writestr(str(number), part)
 
 
 def load_file(rows: Buffer, path: Path) -> None:
@@ -104,7 +130,13 @@ def load_file(rows: Buffer, path: Path) -> None:
 
 
 def load_state(rows: Buffer, state: dict[str, Any]) -> None:
-    if "parts" in state:
+    if "checkpoint" in state:
+        store = Store(rows._connection)
+        if state["name"] == rows.name and saves.is_marked(store, state["checkpoint"]):
+            saves.go_back(store, rows.name, state["checkpoint"])
+        else:
+            load_state(rows, _with_parts(state, store))
+    elif "parts" in state:
         _replace_rows(rows, state, lambda: _bytes_of(state))
     elif "place" not in state:
         raise InvalidInput("That is a stock buffer's state. Load it into one, and call buffer.extend(stock[:]).")
@@ -173,7 +205,10 @@ def _columns(part: dict[str, Any]) -> dict[str, Any]:
 
 def unpickled(address: Address, name: str, state: dict[str, Any], in_use: bool) -> tuple[Store, Buffer]:
     """A buffer with the saved rows. It is the one that they came from only if that loses and shares nothing."""
-    if (path := getattr(address, "path", None)) and not path.exists():
+    path = getattr(address, "path", None)
+    if "checkpoint" in state:
+        state = _with_parts(state, None if path and not path.exists() else Store(process_hooks.connection_for(address)))
+    if path and not path.exists():
         path = path if path.parent.is_dir() else Path(path.name).resolve()
         address = dataclasses.replace(address, path=path, readonly=False)  # type: ignore[call-arg]
         opening.open_address(address).close()

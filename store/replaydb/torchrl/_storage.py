@@ -59,6 +59,9 @@ class _NoPlace(NotFound, IndexError):
 
 
 class RowStorage(Storage):  # type: ignore[misc]
+    takes_snapshots = True
+    saves_kept: int | None = None
+
     def __init__(self, rows: Buffer, device: torch.device) -> None:
         super().__init__(rows.stats().capacity or 2**62)
         self._rows, self._device = rows, device
@@ -90,13 +93,16 @@ class RowStorage(Storage):  # type: ignore[misc]
         self._rows.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return _saves.state_of(self._rows)
+        return self._checkpoint() or _saves.state_of(self._rows)
+
+    def _checkpoint(self) -> dict[str, Any] | None:
+        return None if self.takes_snapshots else _saves.marked(self._rows, self.saves_kept)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _saves.load_state(self._rows, state_dict)
 
     def dumps(self, path: Path) -> None:
-        _saves.dump(self._rows, path)
+        _saves.dump(self._rows, path, self._checkpoint())
 
     def loads(self, path: Path) -> None:
         _saves.load_file(self._rows, path)

@@ -11,20 +11,23 @@ from replaydb._core.sizes import format_size
 from replaydb._tools.cli.app import FAILED, JsonOption, StoreArgument, app, err, is_missing, open_existing, say, warn
 from replaydb._tools.cli.inspect import file_bytes
 from replaydb._tools.cli.options import ParamOption, YesOption
-from replaydb._tools.cli.tables import print_json
+from replaydb._tools.cli.tables import Quantity, print_json, print_table
 from replaydb._tools.cli.text import counted, printable
 
 FileArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file.")]
+CheckpointArgument = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="The checkpoint's name.")]
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A buffer, search or episode set.")]
 
 
 @app.command()
 def backup(
-    store: StoreArgument, destination: Annotated[Path, typer.Argument(metavar="COPY", help="A file to create.")]
+    store: StoreArgument,
+    destination: Annotated[Path, typer.Argument(metavar="COPY", help="A file to create.")],
+    at: Annotated[str | None, typer.Option(metavar="CHECKPOINT", help="Copy it as it was then.")] = None,
 ) -> None:
     """Write a consistent copy of a store, even while a run is using it."""
     with replaydb.open(store, readonly=True) as db, err.status("Copying"):
-        db.backup(destination)
+        db.backup(destination, at=at)
     say(f"Copied {store} to {destination} ({format_size(file_bytes(str(destination)) or 0)}).")
 
 
@@ -47,6 +50,63 @@ def restore(
         with err.status("Restoring"):
             db.restore(source, names=names or None)
     say(f"Restored {what} from {source}.")
+
+
+@app.command()
+def checkpoint(
+    store: StoreArgument,
+    name: CheckpointArgument,
+    keep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Drop all but the newest N.")] = None,
+) -> None:
+    """Mark the present moment of every buffer, episode set and the state. It copies nothing."""
+    with open_existing(store) as db:
+        db.checkpoint(name, keep=keep)
+    say(f"Made the checkpoint {name!r}.")
+
+
+@app.command()
+def checkpoints(store: StoreArgument, json: JsonOption = False) -> None:
+    """List a store's checkpoints, oldest first, with what dropping each would give back."""
+    with replaydb.open(store, readonly=True) as db:
+        found = db.checkpoints()
+    if json:
+        return print_json([{"name": each.name, "time": each.time.isoformat(), "bytes": each.bytes} for each in found])
+    if not found:
+        return say(f"{store} has no checkpoints. `replaydb checkpoint` makes one.")
+    rows = [(each.name, f"{each.time:%Y-%m-%d %H:%M:%S}", Quantity(format_size(each.bytes))) for each in found]
+    print_table(["checkpoint", "time (UTC)", "kept for it alone"], rows)
+
+
+@app.command()
+def rewind(
+    store: StoreArgument,
+    name: CheckpointArgument,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="The collections to take back. By default, all, and the state."),
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Take a store back to a checkpoint, even while a run is using it. Searches and studies stay as they are."""
+    what = ", ".join(map(repr, names)) if names else "every buffer and episode set and the state"
+    with open_existing(store) as db:
+        if name in (known := [each.name for each in db.checkpoints()]):  # or else `rewind` says which there are
+            later = len(known) - 1 - known.index(name)
+            loss = f", and drop {counted(later, 'later checkpoint')}" * bool(later)
+            _confirm(f"Take {what} back to {name!r}{loss}?", yes)
+        db.rewind(name, names=names or None)
+    say(f"Took {what} back to {name!r}.")
+
+
+@app.command()
+def drop_checkpoint(store: StoreArgument, name: CheckpointArgument, yes: YesOption = False) -> None:
+    """Forget a checkpoint, and delete what was kept for it alone."""
+    with open_existing(store) as db:
+        for each in db.checkpoints():
+            if each.name == name:
+                _confirm(f"Drop the checkpoint {name!r} and the {format_size(each.bytes)} kept for it?", yes)
+        db.drop_checkpoint(name)
+    say(f"Dropped the checkpoint {name!r}.")
 
 
 @app.command()
