@@ -116,10 +116,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
             if "_weight" in batch:
                 raise InvalidInput(f"{self.source.name!r} has a field '_weight', the name of the importance weights.")
             columns = {**self._columns(batch), "_id": batch.ids, "_weight": batch.weights.astype(np.float32)}
-            if self._n is None:
-                yield from (_tensors(columns, row) for row in range(len(batch)))
-            else:
-                yield _tensors(columns, slice(None))
+            narrow = nest((path, True) for path, spec in batch._specs().items() if spec.dtype == "bfloat16")
+            for rows in range(len(batch)) if self._n is None else [slice(None)]:
+                yield _in_bfloat16(_tensors(columns, rows), narrow)
 
     def _columns(self, batch: Batch) -> dict[str, Any]:
         columns = batch._as_dict()
@@ -161,6 +160,16 @@ def _tensors(column: Any, rows: int | slice) -> Any:
     if column.dtype != object:
         return torch.from_numpy(column[rows, ...].copy() if isinstance(rows, int) else column)
     return _plain(column[rows])
+
+
+def _in_bfloat16(value: Any, fields: Any) -> Any:
+    """A batch has these fields as float32, for want of the type in numpy."""
+    if isinstance(fields, dict):
+        value.update({name: _in_bfloat16(value[name], inner) for name, inner in fields.items() if name in value})
+        return value
+    if isinstance(value, list):
+        return [_in_bfloat16(inner, fields) for inner in value]
+    return value.bfloat16() if isinstance(value, torch.Tensor) else value
 
 
 def _plain(value: Any) -> Any:

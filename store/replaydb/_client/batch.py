@@ -1,15 +1,15 @@
 """What reads return."""
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from msgspec.structs import replace
 
-from replaydb._core.arguments import brief
+from replaydb._core.arguments import brief, one_of
 from replaydb._core.arrays import Array, objects
 from replaydb._core.errors import InvalidInput, InvalidType, NotFound
-from replaydb._core.rows.fields import Path, flatten, nest
+from replaydb._core.rows.fields import Path, Spec, flatten, nest
 from replaydb._core.rows.layout import Layout, Packed
 from replaydb._kernel.protocol import Drawn
 
@@ -39,9 +39,12 @@ class Batch:
         step_ids: From `Episodes.sequences`, the id of every step, with -1 for padding. Otherwise None.
         similarities: From `nearest`, how like the query each row is. Otherwise None.
         compressed: From `nearest`, which rows are only the code of an evicted one. Otherwise None.
+        sources: From a `Mixture`, the number of the source of each row. Otherwise None.
     """
 
-    __slots__ = ("_absent", "_columns", "_drawn", "_raw", "_unmarked", "compressed", "ids", "similarities", "step_ids")
+    __slots__ = (
+        "_absent", "_columns", "_drawn", "_raw", "_unmarked", "compressed", "ids", "similarities", "sources", "step_ids"
+    )  # fmt: skip
 
     def __init__(
         self, columns: dict[Path, Array], ids: Array, absent: Callable[[Path], Array], drawn: Drawn | None = None
@@ -50,6 +53,7 @@ class Batch:
         self.similarities: Array | None = None
         self.compressed: Array | None = None
         self.step_ids: Array | None = None
+        self.sources: Array | None = None
         self._raw = columns  # what lies in a gap here means nothing
         self._columns = nest(columns.items())
         self._unmarked = set(self._columns)  # gaps are looked for only in the columns that are read
@@ -73,6 +77,11 @@ class Batch:
         if self._drawn and self._drawn.probabilities:
             return np.frombuffer(self._drawn.probabilities).copy()
         return np.full(len(self), 1 / self.population if self.population else np.nan)
+
+    @property
+    def groups(self) -> Array | None:
+        """Each row's `_group`, from `take`, `get` or `sample(groups=True)` of a buffer with groups. Otherwise None."""
+        return np.frombuffer(self._drawn.groups, np.int64).copy() if self._drawn and self._drawn.groups else None
 
     def present(self, *name: str) -> Array:
         """Which rows have a value for the field `name`. A NaN that was stored is a value, and padding is none.
@@ -109,6 +118,53 @@ class Batch:
             for path in self._paths_under(name)
         }
         return filled[()] if () in filled else nest(filled.items())
+
+    def padded(
+        self, name: str | tuple[str, ...], value: float = 0, *, side: Literal["left", "right"] = "right"
+    ) -> tuple[Array, Array]:
+        """The arrays of the field `name` as one, padded to the longest, and a mask that is True where they are real.
+
+        A row that lacks the field is all padding. A nested field is named by a tuple.
+
+        >>> rollouts = db.buffer("rollouts", fields={"tokens": ("int32", (None,))})
+        >>> tokens, mask = rollouts.get(rollouts.extend({"tokens": [[7, 8], [9]]})).padded("tokens", -1, side="left")
+        >>> tokens.tolist(), mask.tolist()
+        ([[7, 8], [-1, 9]], [[True, True], [False, True]])
+
+        Args:
+            value: The number to pad with. The array has a wider dtype if it needs one.
+            side: Where the padding goes, "right" or "left".
+
+        Raises:
+            NotFound: If the batch has no such field.
+            InvalidInput: If the field does not hold an array of numbers in each row.
+        """
+        one_of("side", side, ("left", "right"))
+        path = name if isinstance(name, tuple) else (name,)
+        values, present = self._one_column("padded", path)
+        if values.dtype != object and values.ndim > 1:
+            mask = np.broadcast_to(present if present.ndim > 1 else present[:, None], values.shape[:2]).copy()
+            return _filled(path, values, ~mask, value), mask
+        if (spec := self._specs().get(path)) is None or not spec.ragged or values.ndim > 1:
+            raise InvalidInput(f"Field {'.'.join(path)!r} has no array of numbers in each row, so it cannot be padded.")
+        lengths = np.array([len(row) if held else 0 for row, held in zip(values, present, strict=True)], np.int64)
+        mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        mask = mask if side == "right" else mask[:, ::-1].copy()
+        array = np.zeros((*mask.shape, *spec.fixed_shape), spec.read_dtype)
+        if present.any():
+            array[mask] = np.concatenate(values[present].tolist())
+        return _filled(path, array, ~mask, value), mask
+
+    def _one_column(self, asker: str, name: str | tuple[str, ...]) -> tuple[Array, Array]:
+        """The raw values of a field that is not a dict of them, and which rows have one."""
+        path = name if isinstance(name, tuple) else (name,)
+        if (paths := self._paths_under(path)) != [path]:
+            raise InvalidInput(f"{'.'.join(path)!r} is a dict of fields. Give {asker} one of them, as in {paths[0]}.")
+        return self._raw[path], ~self._absent(path)
+
+    def _specs(self) -> dict[Path, Spec]:
+        specs = {spec.path: spec for spec in Layout.named(self._drawn.rows.layout).specs} if self._drawn else {}
+        return {("next_obs", *path[1:]): spec for path, spec in specs.items() if path[0] == "obs"} | specs
 
     def _paths_under(self, name: Path) -> list[Path]:
         if not (paths := [path for path in self._raw if path[: len(name)] == name]):
@@ -214,8 +270,7 @@ class Batch:
     def _frame_columns(self) -> list["FrameColumn"]:
         from replaydb._client.frames import FrameColumn
 
-        specs = {spec.path: spec for spec in Layout.named(self._drawn.rows.layout).specs} if self._drawn else {}
-        specs = {("next_obs", *path[1:]): spec for path, spec in specs.items() if path[0] == "obs"} | specs
+        specs = self._specs()
         return [FrameColumn(path, values, self._absent(path), specs.get(path)) for path, values in self._in_order()]
 
     def _in_order(self) -> Iterator[tuple[Path, Array]]:
@@ -234,7 +289,7 @@ class Batch:
     def __reduce__(self) -> tuple[Any, ...]:
         absent = {path: self._absent(path) for path in self._raw}
         drawn = self._drawn and replace(self._drawn, rows=Packed(self._drawn.rows.layout, b"", b"", []))
-        extras = {"similarities": self.similarities, "compressed": self.compressed, "step_ids": self.step_ids}
+        extras = {name: getattr(self, name) for name in ("similarities", "compressed", "step_ids", "sources")}
         return Batch, (self._raw, self.ids, absent.__getitem__, drawn), (None, extras)
 
     def __repr__(self) -> str:

@@ -57,7 +57,7 @@ class Editable(Collection):
         for path in [path for path, column in given.items() if column is None]:  # it may be a dict of fields
             given |= {spec.path: None for spec in encoder.packer.layout.specs if spec.path[: len(path)] == path}
         check_updatable(encoder.description.kind, encoder.settings, given)
-        values, count = packing.columns_of({path: _flat_column(path, column, shape) for path, column in given.items()})
+        values, count = packing.columns_of({path: flat_column(path, column, shape) for path, column in given.items()})
         if not count:
             if state:
                 self._connection.call(p.SetState(p.USER_STATE, encoded_state(state)))
@@ -111,7 +111,7 @@ def _flat_ids(ids: Any) -> tuple[Array, tuple[int, ...]]:
     return shaped.reshape(-1), shaped.shape
 
 
-def _flat_column(path: Path, column: Any, shape: tuple[int, ...]) -> Any:
+def flat_column(path: Path, column: Any, shape: tuple[int, ...]) -> Any:
     """One value for each id, in a row."""
     count = int(np.prod(shape))
     if hasattr(column, "__array__"):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from replaydb._core import embedding
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput
@@ -105,7 +107,8 @@ class Encoder:
             return pack(self.packer)
         except Outgrown:
             self.refresh()
-        offered = tuple(learn())
+        vector = (self.settings.embedding,)  # codes are made from its numbers as they are held
+        offered = tuple(replace(spec, dtype=spec.read_dtype) if spec.path == vector else spec for spec in learn())
         grown = Layout.of(merge(self.packer.layout.specs, offered))
         packed = pack(Packer.of(grown))  # a row that is refused must not leave its fields behind
         if grown.key != self.packer.layout.key:

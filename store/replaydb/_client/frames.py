@@ -39,6 +39,8 @@ def _arrow_array(column: FrameColumn) -> Any:
         spec = Spec(column.path, values.dtype.name, values.shape[1:])
     elif (spec := spec or _spec_of(column.path, values[~absent.reshape(-1)])).dtype == "json":
         spec, values = Spec(column.path, "text"), json_values.texts(values)
+    else:
+        spec = Spec(spec.path, spec.read_dtype, spec.shape)
     chunk = Chunk({})
     chunk.put(spec.path, values, ~absent.reshape(-1))
     array = flat_batch([spec], chunk).column(0)

@@ -73,7 +73,10 @@ def _times(array: Array) -> Any:
     return None if value is None else sql_times.encode(value)
 
 
-def filter_of(where: str | None, params: Params) -> Filter | None:
+def filter_of(where: str | None, params: Params, having: str | None = None) -> Filter | None:
+    if having is not None:
+        where = "true" if where is None else expression("where", where)
+        return Filter(where, plain_params(params), expression("having", having))
     if where is None and params is not None:
         raise InvalidInput("params were given without where=.")
     return None if where is None else Filter(expression("where", where), plain_params(params))

@@ -37,6 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_capacity: int | None = None
     group_by: str | None = None
     group_size: int | None = None
+    grouped: bool = False  # it has been given a group of any size
     embedding: str | None = None
     bits: int = 4
     keep_exact: bool = True
@@ -147,6 +148,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "pool_capacity": _optional(_at_least_one),
     "group_by": _optional(arguments.label),
     "group_size": _optional(partial(arguments.whole, least=1, most=2**20)),
+    "grouped": arguments.flag,
     "embedding": _optional(arguments.label),
     "bits": partial(arguments.whole, least=1, most=8),
     "keep_exact": arguments.flag,
@@ -207,12 +209,12 @@ def _check_groups(kind: Kind, settings: Settings) -> None:
         raise InvalidInput("evict='none' and group_by are only for buffers, whose rows can be taken.")
     if (settings.group_by is None) != (settings.group_size is None):
         raise InvalidInput("group_by and group_size go together: the field that names a group, and its rows.")
+    if settings.keep_best and (settings.grouped or settings.group_by is not None):
+        raise InvalidInput("keep_best keeps single rows, and groups are evicted whole. Give their buffer keep_best=0.")
     if settings.group_size is None:
         return
     if settings.group_size > (settings.capacity or settings.group_size):
         raise InvalidInput(f"group_size={settings.group_size} cannot be reached with capacity={settings.capacity}.")
-    if settings.keep_best:
-        raise InvalidInput("keep_best keeps single rows, and groups are evicted whole. Omit it, or group_by.")
     if any(names is not None and settings.group_by not in names for names in (settings.names, settings.only)):
         raise InvalidInput(f"group_by={settings.group_by!r} is not one of the fields that are kept.")
 

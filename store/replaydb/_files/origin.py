@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from replaydb._core.rows.fields import Spec
+from replaydb._core.rows.fields import NUMERIC, Spec
 from replaydb._files.chunk import FieldPath
 
 
@@ -18,6 +18,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):
     frame_stack: int = 1
     stack_axis: int = 0
     objectives: tuple[tuple[str, str], ...] | None = None
+    bfloat16: tuple[FieldPath, ...] = ()  # columns of float32 that are such fields
 
     def encoded(self) -> bytes:
         return msgspec.json.encode(self)
@@ -38,7 +39,7 @@ def column_note(column: Spec) -> dict[str, Any]:
 def noted_column(note: dict[str, Any]) -> Spec:
     """The column that a file describes. Raises msgspec.ValidationError if there can be no such column."""
     column = msgspec.convert([note.get("path"), note.get("dtype"), note.get("shape", ())], Spec)
-    known = column.numeric or (column.dtype in ("text", "bytes") and not column.shape)
+    known = column.dtype in NUMERIC or (column.dtype in ("text", "bytes") and not column.shape)
     if not known or not column.path or None in column.shape[1:] or min(column.fixed_shape, default=0) < 0:
         raise msgspec.ValidationError(f"column {column.name!r} cannot be {column.describe()}")
     return column

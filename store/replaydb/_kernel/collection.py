@@ -10,6 +10,7 @@ from replaydb._core import score_keys
 from replaydb._core.arrays import Array
 from replaydb._core.errors import Empty, InvalidInput, NotFound
 from replaydb._core.rate_limit import RateLimit
+from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import unseen
 from replaydb._core.sql_text import quote
@@ -23,7 +24,7 @@ from replaydb._kernel.rows.context import Context
 from replaydb._kernel.rows.eviction_log import EvictionLog
 from replaydb._kernel.rows.filling import Filler
 from replaydb._kernel.rows.rowset import Derived, RowSet
-from replaydb._kernel.select.candidates import AllRows, Candidates
+from replaydb._kernel.select.candidates import AllRows, Candidates, Matches
 from replaydb._kernel.select.niches import Niches, niche_column
 from replaydb._kernel.select.priorities import Priorities
 from replaydb._kernel.select.sharing import Sharing
@@ -97,7 +98,7 @@ class LiveCollection:
         return [Derived(MERIT, [(name,)], merits), *niche]
 
     def scores(self, merits: Array) -> Array:
-        dtype = next((spec.dtype for spec in self.rows.layout.specs if spec.path == (self.settings.score,)), "")
+        dtype = next((s.read_dtype for s in self.rows.layout.specs if s.path == (self.settings.score,)), "")
         return score_keys.scores_of(merits, self.settings.goal, dtype)
 
     def __len__(self) -> int:
@@ -195,6 +196,10 @@ class LiveCollection:
     def source(self, mentions: Callable[[str], Mentions], *expressions: str) -> str:
         """The FROM clause that a user's expressions need. It is called without the lock."""
         return f"main.{quote(self.entry.sql_name)}"
+
+    def matches(self, fields: set[Path] | None, *, by_group: bool) -> Matches:
+        """What keeps a condition's answers. It reads these fields of a row, or `by_group` of its whole group."""
+        return Matches(self, fields)
 
     def require_niches(self) -> Niches:
         if self.niches is None:

@@ -10,7 +10,7 @@ import numpy as np
 from replaydb._core.arguments import brief, utf8
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput, InvalidType
-from replaydb._core.rows import json_values
+from replaydb._core.rows import bfloat16, json_values
 from replaydb._core.rows.fields import MAX_ROW_BYTES, NUMERIC, Path, Spec
 
 _SIZE_PREFIX = 4  # a compressed value starts with its plain size, little-endian
@@ -25,7 +25,7 @@ def as_numbers(name: str, value: Any) -> Array:
     if getattr(value, "_mask", None) is not None and np.ma.is_masked(value):  # np.asarray would show what it hides
         raise InvalidInput(f"Field {name!r} has masked entries, and its value is whole or absent. Fill them first.")
     try:
-        array = np.asarray(value)
+        array = np.asarray(bfloat16.widened(value))
     except (TypeError, ValueError, RuntimeError) as error:
         advice = " Convert it with .detach().float().cpu()." * hasattr(value, "detach")
         raise InvalidInput(f"Field {name!r} is not a rectangular array of numbers: {error}{advice}") from None
@@ -51,18 +51,18 @@ def learn(path: Path, value: Any) -> Spec:
             return Spec(path, "json")
         raise
     from_python_int = array.dtype.kind == "i" and not hasattr(value, "dtype")
-    return Spec(path, array.dtype.name, array.shape, widens=from_python_int)
+    return Spec(path, bfloat16.dtype_name(array), array.shape, widens=from_python_int)
 
 
 def fit(spec: Spec, array: Array) -> Array:
     """The array in the field's dtype. Floats may round; no other value may change."""
-    target = np.dtype(spec.dtype)
-    if array.dtype == target:
+    target, is_narrower = np.dtype(spec.read_dtype), spec.dtype == bfloat16.NAME
+    if array.dtype == target and not is_narrower:
         return array
     if spec.widens and array.dtype.kind == "f":
         raise Outgrown
     with np.errstate(all="ignore"):
-        cast = array.astype(target)
+        cast = bfloat16.rounded(array.astype(target)) if is_narrower else array.astype(target)
         if array.dtype.kind == "f" and target.kind == "f":
             wrong = np.isinf(cast) & np.isfinite(array)
         else:
@@ -95,17 +95,19 @@ def encoder(spec: Spec) -> Callable[[Any], bytes]:
 
 
 def _number_encoder(spec: Spec) -> Callable[[Any], bytes]:
-    dtype, shape = np.dtype(spec.dtype), spec.shape
+    dtype, shape = np.dtype(spec.held_dtype), spec.shape
+    ready_shape = None if spec.dtype == bfloat16.NAME else shape  # whose values are always to be rounded
+    to_bytes = bfloat16.to_bytes if spec.is_halved else np.ndarray.tobytes
 
     def encode_array(value: Any) -> bytes:
-        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+        if type(value) is np.ndarray and value.dtype == dtype and value.shape == ready_shape:
             return value.tobytes()
         array = as_numbers(spec.name, value)
         if spec.ragged and array.shape == (0,):
             return b""
         check_shape(spec, array.shape)
         _check_size(spec, array.size * dtype.itemsize)
-        return fit(spec, array).tobytes()
+        return to_bytes(fit(spec, array))
 
     if shape or spec.dtype not in _STRUCT_CODES:
         return encode_array
@@ -158,7 +160,8 @@ def decode(spec: Spec, data: bytes) -> Any:
         return data.decode() if spec.dtype == "text" else data
     if not data and not spec.ragged:
         data = bytes(spec.nbytes)
-    return np.frombuffer(data, spec.dtype).reshape([-1 if size is None else size for size in spec.shape])
+    values = bfloat16.from_bytes(data) if spec.is_halved else np.frombuffer(data, spec.read_dtype)
+    return values.reshape([-1 if size is None else size for size in spec.shape])
 
 
 def check_encoded(spec: Spec, values: list[bytes]) -> None:

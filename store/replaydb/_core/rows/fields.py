@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from replaydb._core.arguments import brief, label, whole
 from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.rows import bfloat16
 
 Path = tuple[str, ...]
 
@@ -31,7 +32,7 @@ class Field:
     >>> steps = db.buffer("steps", fields=fields)
 
     Attributes:
-        dtype: A numpy dtype, `str`, `bytes` or "json".
+        dtype: A numpy dtype, "bfloat16", `str`, `bytes` or "json".
         shape: The shape of one row's value. A first dimension of None may differ from row to row.
         compress: Whether each value is stored as a zstd frame, which suits images.
     """
@@ -45,7 +46,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     """A field of a collection, or a column of a file."""
 
     path: Path
-    dtype: str  # a name in NUMERIC, "text", "bytes" or "json"
+    dtype: str  # a name in NUMERIC, "bfloat16", "text", "bytes" or "json"
     shape: tuple[int | None, ...] = ()
     compress: bool = False
     widens: bool = False  # learned from a Python int, so a later float may turn it into float64
@@ -58,7 +59,21 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def numeric(self) -> bool:
-        return self.dtype in NUMERIC
+        return self.dtype in NUMERIC or self.dtype == bfloat16.NAME
+
+    @property
+    def read_dtype(self) -> str:
+        """That of its values in a batch or a file."""
+        return "float32" if self.dtype == bfloat16.NAME else self.dtype
+
+    @property
+    def is_halved(self) -> bool:
+        """Whether it is held as the bits of bfloat16. One such number is a float32, so that it can rank rows."""
+        return self.dtype == bfloat16.NAME and bool(self.shape and self.elements)
+
+    @property
+    def held_dtype(self) -> str:
+        return "uint16" if self.is_halved else self.read_dtype
 
     @property
     def ragged(self) -> bool:
@@ -72,7 +87,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     @property
     def variable(self) -> bool:
         """Whether values differ in size, and so are held as byte strings outside the fixed record."""
-        return self.compress or not self.numeric or self.ragged or self.late == "apart"
+        return self.compress or not self.numeric or self.ragged or self.late == "apart" or self.is_halved
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -86,7 +101,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def nbytes(self) -> int:
-        return self.elements * np.dtype(self.dtype).itemsize if self.numeric else 1
+        return self.elements * np.dtype(self.held_dtype).itemsize if self.numeric else 1
 
     def describe(self) -> str:
         sizes = ", ".join("any" if size is None else str(size) for size in self.shape)
@@ -139,6 +154,8 @@ def _dtype_name(name: str, dtype: Any) -> str:
         return dtype
     if dtype is str or dtype is bytes or (isinstance(dtype, str) and dtype in ("str", "text", "bytes")):
         return "bytes" if dtype in (bytes, "bytes") else "text"
+    if bfloat16.is_named(dtype):
+        return bfloat16.NAME
     try:
         if dtype is not None and np.dtype(dtype).name in NUMERIC:
             return str(np.dtype(dtype).name)
@@ -184,7 +201,7 @@ def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
     for spec in offered:
         old = merged.setdefault(spec.path, spec)
         alike = (len(old.shape), old.shape[1:]) == (len(spec.shape), spec.shape[1:])
-        if old.widens and spec.dtype.startswith("float") and alike:
+        if old.widens and spec.read_dtype.startswith("float") and alike:
             merged[spec.path] = msgspec.structs.replace(old, dtype="float64", widens=False)
     return tuple(merged.values())
 

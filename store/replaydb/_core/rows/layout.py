@@ -15,7 +15,7 @@ import numpy as np
 
 from replaydb._core.arrays import Array, from_bytes, objects
 from replaydb._core.errors import InvalidInput
-from replaydb._core.rows import cells
+from replaydb._core.rows import bfloat16, cells
 from replaydb._core.rows.fields import Path, Spec, check_specs
 
 ROW_OVERHEAD = 32  # charged to the budget for a row's id, arrival number, time and recency
@@ -35,7 +35,7 @@ class Layout:
         self.variable = [number for number, spec in enumerate(self.specs) if spec.variable]
         self.json_paths = frozenset(spec.path for spec in self.specs if spec.dtype == "json")
         self.blob_number = {number: blob for blob, number in enumerate(self.variable)}
-        fixed = [(f"f{n}", spec.dtype, spec.shape) for n, spec in enumerate(self.specs) if not spec.variable]
+        fixed = [(f"f{n}", spec.read_dtype, spec.shape) for n, spec in enumerate(self.specs) if not spec.variable]
         self.dtype = np.dtype([*fixed, ("absent", "?", (len(self.specs),))])
         self.width = self.dtype.itemsize
         self.flags_at = self.width - len(self.specs)
@@ -154,9 +154,9 @@ class Rows:
     def lacks(self, path: Path) -> Array:
         """Where the value is absent, or is or holds a NaN."""
         spec, lacks = self.layout.specs[self.layout.number[path]], self.absent(path)
-        if spec.dtype.startswith("float") and spec.variable:
+        if spec.read_dtype.startswith("float") and spec.variable:
             lacks |= np.array([np.isnan(cells.decode(spec, data)).any() for data in self.stored(path)], bool)
-        elif spec.dtype.startswith("float"):
+        elif spec.read_dtype.startswith("float"):
             lacks |= np.isnan(self.stored(path)).any(axis=tuple(range(1, 1 + len(spec.shape))))
         return lacks
 
@@ -223,9 +223,12 @@ class Rows:
 
 
 def _decoded(spec: Spec, blob: Array) -> Array:
+    if spec.is_halved and not (spec.ragged or spec.compress):
+        joined = b"".join([data or bytes(spec.nbytes) for data in blob])
+        return bfloat16.from_bytes(joined).reshape(len(blob), *spec.fixed_shape)
     values = [cells.decode(spec, data) for data in blob]
     if not spec.numeric:
         return objects(values)
     if spec.ragged:
         return objects([value.copy() for value in values])
-    return np.array(values, spec.dtype).reshape((len(values), *spec.shape))  # type: ignore[arg-type]
+    return np.array(values, spec.read_dtype).reshape((len(values), *spec.shape))  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import numpy as np
 from replaydb._core.arguments import brief
 from replaydb._core.arrays import Array, objects
 from replaydb._core.errors import InvalidInput, InvalidType
-from replaydb._core.rows import cells, json_values
+from replaydb._core.rows import bfloat16, cells, json_values
 from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import Path, Spec, checked_path, flatten, merge
 from replaydb._core.rows.layout import Layout, Rows
@@ -69,7 +69,7 @@ def as_array(path: Path, values: Any) -> Array:
         spread[~gaps] = held
         return spread
     try:
-        array: Array = np.asanyarray(values)
+        array: Array = np.asanyarray(bfloat16.widened(values))
     except (TypeError, ValueError, RuntimeError):
         array = cells.as_numbers(".".join(map(str, path)), values)  # which raises with advice
     return array
@@ -89,7 +89,7 @@ def learn_row(values: Values) -> Iterator[Spec]:
 def learn_columns(columns: Values) -> Iterator[Spec]:
     for path, values in columns.items():
         if isinstance(values, np.ndarray):
-            yield Spec(checked_path(path), values.dtype.name, values.shape[1:])
+            yield Spec(checked_path(path), bfloat16.dtype_name(values), values.shape[1:])
         else:
             path = checked_path(path)
             given = [value for value in values if value is not None]
@@ -163,7 +163,11 @@ class Packer:
             if (absent & ~masked.all(axis=1)).any():
                 raise InvalidInput(f"Column {spec.name!r} masks part of a row. A value is whole or absent.")
             values = np.asarray(np.ma.filled(values, 0))
-        if spec.variable:
+        if spec.is_halved and not (spec.ragged or spec.compress or np.any(absent)):
+            cells.check_shape(spec, values.shape[1:])
+            data, size = bfloat16.to_bytes(cells.fit(spec, values)), spec.nbytes
+            rows.assign(path, objects([data[start : start + size] for start in range(0, len(data), size)]))
+        elif spec.variable:
             gaps = np.broadcast_to(absent, len(values))
             self._pack_list(rows, path, [None if gap else v for v, gap in zip(values, gaps, strict=True)])
         else:
@@ -179,5 +183,5 @@ class Packer:
         if spec.variable:
             rows.assign(path, objects(encoded), absent)
         else:
-            numbers = np.frombuffer(b"".join(encoded), spec.dtype)
+            numbers = np.frombuffer(b"".join(encoded), spec.read_dtype)
             rows.assign(path, numbers.reshape(rows.stored(path).shape), absent)

@@ -60,20 +60,25 @@ class LiveBuffer(Embedded):
                 self.append(rows)
 
     def check_shape(self, request: Select) -> None:
-        if request.shape is not None:
-            raise InvalidInput(f"{request.name!r} has no groups. Create a buffer with group_by= and group_size=.")
+        if request.shape is not None and not self.rate_limit.holds_sampler(len(self)):  # or its first may yet come
+            raise InvalidInput(
+                f"{request.name!r} has no groups. Add one with add_group, or create a buffer with group_by=."
+            )
 
 
 class LiveGroups(Grouped, LiveBuffer):
     def __init__(self, context: Context, entry: Entry) -> None:
         super().__init__(context, entry)
-        self.pools.derived = [self._key_column()]
+        self.pools.derived = self._key_columns()
 
-    def _staged_groups(self, rows: Rows) -> Array:
-        return whole_groups(self._keys(rows), rows.ids, [len(rows)], self.members.size)
+    def _staged_groups(self, rows: Rows) -> Array | None:
+        size = self.settings.group_size
+        return None if size is None else whole_groups(self._keys(rows), rows.ids, [len(rows)], size)
 
     def publish(self) -> None:
         """Nothing is evicted meanwhile, since a piece may end in the middle of a group."""
+        if self.settings.group_by is None:
+            return super().publish()
         for pool in self.pools.rowsets():
             index, live = pool.index, pool.index.live()
             index[GROUP][live] = self.members.placed(index[KEY][live], index.id[live], index[GROUP][live])

@@ -1,35 +1,32 @@
 """Buffer: rows of named fields under a budget."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from replaydb._client.batch import Batch, with_gaps
-from replaydb._client.editing import Editable
 from replaydb._client.params import Params, filter_of
 from replaydb._client.waiting import DEFAULT_TIMEOUT, wait_for
 from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array
-from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rows import packing
-from replaydb._core.rows.layout import Packed, Rows
+from replaydb._core.rows.layout import Packed
 from replaydb._core.settings import missing_key
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.buffers import messages as m
 from replaydb._features.embeddings.handle import Similar
 from replaydb._features.queues import messages as queue_messages
-from replaydb._features.queues.lease import Lease, end_lease
+from replaydb._features.queues.handle import Columns, Consumable
+from replaydb._features.queues.lease import end_lease
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
 
-Columns = Mapping[str, Any] | Batch
 
-
-class Buffer(Similar, Editable):
+class Buffer(Similar, Consumable):
     """Rows of named fields, held within a budget in bytes or a capacity in rows. Get one from `Store.buffer`.
 
     `len` counts its rows, and iterating gives each as a dict. Threads may share it, and it may be pickled.
@@ -113,16 +110,10 @@ class Buffer(Similar, Editable):
     ) -> None:
         """Wait for room and for the rate limit, where they apply. Others wait for these rows, so they go at once."""
         connection, settings = self._connection, self._encoder.settings
-        token = new_token() if settings.evict == "none" and (settings.budget or settings.capacity) else None
+        token = new_token() if self._reserves_room else None
         try:
-            if token:
-                room = (len(rows), int(Rows.unpack(rows).variable_bytes().sum()))
-                wait_for(
-                    self.name,
-                    timeout,
-                    lambda left: connection.call(queue_messages.LeaseRoom(self.name, token, *room, left)),
-                )
-            self._admit(len(rows), timeout)
+            if token or settings.samples_per_insert:
+                wait_for(self.name, timeout, self._admission(rows, token))
             if state is None:
                 connection.stage(self.name, rows.layout, rows.ids, rows.records, rows.blobs, None, priorities)
             else:
@@ -142,7 +133,7 @@ class Buffer(Similar, Editable):
     def sample(
         self, n: int, rng: Rng = None, prioritized: bool = False, beta: float = 0.4, *, replace: bool = True,
         where: str | None = None, params: Params = None, timeout: float | None = DEFAULT_TIMEOUT, groups: bool = False,
-        weight: str | None = None,
+        weight: str | None = None, having: str | None = None,
     ) -> Batch:  # fmt: skip
         """Draw `n` rows at random, and return them with the chance of each draw.
 
@@ -158,7 +149,8 @@ class Buffer(Similar, Editable):
             replace: Whether a row may be drawn twice. If not, the batch has fewer rows when there are not enough.
             where: A SQL condition that the rows must meet.
             weight: A SQL expression in proportion to which rows are drawn. Where it is 0, NULL or NaN, none is.
-            params: The values of the `?` in `weight` and then in `where`.
+            having: A SQL condition on aggregates of a group's rows. Only complete groups that meet it are drawn from.
+            params: The values of the `?` in `weight`, then in `where`, and then in `having`.
             groups: Whether to draw `n` complete groups whose rows all meet `where`, each one's rows together.
             timeout: The seconds to wait for the setting `min_size` and for a rate limit.
 
@@ -166,53 +158,16 @@ class Buffer(Similar, Editable):
             Empty: If there is no row to draw.
             Timeout: If the wait takes too long.
         """
-        if groups is False or not arguments.flag("groups", groups):
+        if having is None and (groups is False or not arguments.flag("groups", groups)):
             return super().sample(
                 n, rng, prioritized, beta, replace=replace, where=where, params=params, timeout=timeout, weight=weight
             )
         if weight is not None:
-            raise InvalidInput("weight= draws single rows, so it cannot be given with groups=True.")
-        request = self._sample_request(n, rng, prioritized, beta, replace, where, params)
-        request.shape = queue_messages.Groups()
+            raise InvalidInput("weight= draws single rows, so it cannot be given with groups=True or having=.")
+        request = self._sample_request(n, rng, prioritized, beta, replace, None, None)
+        request.filter = filter_of(where, params, having)
+        request.shape = queue_messages.Groups() if arguments.flag("groups", groups) else None
         return self._batch(self._draw(request, timeout))
-
-    def take(
-        self, n: int = 1, *, require: Iterable[str] = (), where: str | None = None, params: Params = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> Lease:  # fmt: skip
-        """Lease the `n` oldest complete groups that nobody else holds, waiting until there are that many.
-
-        Without `group_by`, each row is a group. If this process dies, the groups are served again.
-
-        >>> queue = db.buffer("rollouts", group_by="prompt", group_size=2)
-        >>> ids = queue.extend({"prompt": ["a", "a", "b", "b"], "reward": [None, 1.0, 0.0, 1.0]})
-        >>> with queue.take(1, require=["reward"]) as lease:
-        ...     print(lease.batch["prompt"])
-        ...     lease.done(state={"step": 1})
-        ['b' 'b']
-
-        Args:
-            require: Fields that every row of a group must have, such as a reward that `update` gives later.
-            where, params: A SQL condition that every row of a group must meet.
-
-        Raises:
-            Timeout: If there are fewer than `n` such groups after `timeout` seconds. None is taken.
-        """
-        count, filter = arguments.whole("n", n, 1, p.MAX_DRAWS), filter_of(where, params)
-        if isinstance(require, str) or not isinstance(require, Iterable):
-            raise InvalidType(f"require must be a list of field names; got {arguments.brief(require)}.")
-        names, token = [arguments.label("A field's name", name) for name in require], new_token()
-        call = self._connection.call
-        try:
-            drawn = wait_for(
-                self.name,
-                timeout,
-                lambda left: call(queue_messages.LeaseRows(self.name, token, count, names, filter, left)),
-            )
-            return Lease(self._connection, self.name, token, self._batch(drawn))
-        except BaseException:
-            end_lease(self._connection, self.name, token)
-            raise
 
     def __call__(self, columns: Columns | None = None, /, **named: Any) -> Array:
         """Call `extend` with a dict of `columns` and those that are `named`, as an after-step callback does."""
@@ -243,16 +198,3 @@ class Buffer(Similar, Editable):
         The pool "reinforce" goes first, and the pool "new" last. `state` is as in `extend`.
         """
         return self._connection.call(p.WithState.around(m.Refresh(self.name), state))
-
-    def _rows(self, columns: Columns) -> Rows:
-        encoder = self._encoder.current()
-        given = packing.values_of("columns", with_gaps(columns), encoder.json_paths)
-        values, count = packing.columns_of(encoder.chosen(given))
-        if not count:
-            return Rows.blank(encoder.packer.layout, np.zeros(0, np.int64))
-        if (key := encoder.settings.group_by) is not None and packing.has_gaps(values.get((key,))):
-            raise missing_key(encoder.settings)
-        rows = encoder.columns(values, count)
-        first = self._connection.take_ids(count)
-        rows.ids = np.arange(first, first + count)
-        return rows

@@ -13,6 +13,7 @@ from replaydb._client.table import Table
 from replaydb._core import arguments
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.rows import bfloat16
 from replaydb._core.rows.layout import Rows
 from replaydb._features.embeddings import messages as m
 from replaydb._features.embeddings.codes import diverse
@@ -147,7 +148,7 @@ class Similar(Table):
 def _checked_queries(vector: ArrayLike, metric: str) -> Array:
     arguments.one_of("metric", metric, METRICS)
     try:
-        queries = np.asarray(vector)
+        queries = np.asarray(bfloat16.widened(vector))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"vector is not a rectangular array of numbers: {error}") from None
     if queries.dtype.kind not in "biuf":

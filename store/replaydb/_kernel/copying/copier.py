@@ -119,7 +119,8 @@ class Copier:
         theirs = {column.spec.path: column.name for column in part.entry.stored_columns}
         values = {c.name: f"{theirs.get(c.spec.path, 'NULL')}::{c.sql_type}" for c in self.entry.stored_columns}
         if self.entry.has_groups:
-            values[GROUP_COLUMN] = f"if({GROUP_COLUMN} = 0, 0, {GROUP_COLUMN} + {part.source.id_offset})"
+            shifted = f"{GROUP_COLUMN} + sign({GROUP_COLUMN})::BIGINT * {part.source.id_offset}"
+            values[GROUP_COLUMN] = shifted if part.entry.has_groups else "0::BIGINT"
         return values | {"place": "id" if part.source.stamp else "seq"}  # as a sharded store orders them
 
     def _stored(self, part: SourcePart) -> str:

@@ -114,6 +114,7 @@ def _settings(cursor: Cursor, parts: Sequence[SourcePart], specs: tuple[Spec, ..
     return replace(
         settings,
         min_size=sum(part.entry.settings.min_size for part in parts if part.source.store == parts[0].source.store),
+        grouped=any(part.entry.settings.grouped for part in parts),
         keep_codes=max(part.entry.settings.keep_codes for part in parts),
         names=settings.names if all(part.entry.settings.names == settings.names for part in parts) else None,
     )

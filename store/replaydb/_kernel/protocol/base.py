@@ -52,6 +52,7 @@ class Texts(Message):
 class Filter(Struct, array_like=True):
     where: str
     params: list[Any] | dict[str, Any] | None = None
+    having: str | None = None  # on aggregates of the row's group; the parameters fill it after `where`
 
 
 class Request(Message, Generic[T]):

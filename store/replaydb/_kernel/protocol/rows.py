@@ -51,6 +51,7 @@ class Drawn(Message):
     lengths: bytes = b""  # if each pick is a window of rows, how many steps each really has
     widths: bytes = b""  # how many rows each window takes, if that differs between them
     places: Places | None = None  # if given, `rows` has only ids, and the client gathers the rest
+    groups: bytes = b""  # int64, of each row, where they are told
 
 
 PROMISE_SECONDS = 0.05

@@ -235,12 +235,13 @@ class Matches(Marked, Watcher):
     def replaced(self, positions: Array) -> None:
         written = self.collection.rows.last_written
         if self._fields is None or written is None or not self._fields.isdisjoint(written):
-            for test in self._tests:
-                test.changed.append(self._index.seq[positions])
-            self._reopen(positions[self.collection.drawable().take(positions)])
+            self.retest(positions)
 
-    def _reopen(self, positions: Array) -> None:
+    def retest(self, positions: Array) -> None:
         index = self._index
+        for test in self._tests:
+            test.changed.append(index.seq[positions])
+        positions = positions[self.collection.drawable().take(positions)]
         self._size += len(positions) - int(np.count_nonzero(self.column().take(positions)))
         self.untested += len(positions) - int(np.count_nonzero(index[self._untested].take(positions)))
         self.column()[positions] = index[self._untested][positions] = True

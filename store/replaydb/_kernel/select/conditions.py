@@ -1,4 +1,4 @@
-"""Conditions given as `where=`. DuckDB tests them, and the answers are kept for the rows that have not changed."""
+"""The conditions `where=` and `having=`. DuckDB tests them, and the answers are kept for rows that stay the same."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from replaydb._kernel.lock import unlocked
 from replaydb._kernel.protocol import Filter
 from replaydb._kernel.query.mentions import MAX_QUERY_BYTES, nodes_of, parse_tree, remembering
 from replaydb._kernel.query.queries import Queries, filter_query
-from replaydb._kernel.select.candidates import Matches
 from replaydb._kernel.storage import store_file, views
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import GIVEN
@@ -42,6 +41,8 @@ _RETESTS = 2
 _RETEST_SECONDS = 1.0  # that an update waits for a condition which earlier updates have made start again
 _CLAUSES = ("modifiers", "qualify", "having", "group_expressions", "group_sets", "sample")
 _STORED_COLUMN = re.compile(r"\b(\w+)\.(\w+)\b(?!\()")  # in the expression of a view's column
+_PASSING = quote("rows that pass")
+_HAVING_ADVICE = "having= takes aggregates such as max(reward). A condition on each row goes in where=."
 _ADVICE = (
     "A field can be named once a row has had a value for it, or if it is declared with fields=. "
     "In a search, an action's parameter is params.NAME."
@@ -72,6 +73,15 @@ def _own_row(names: set[str], entry: Entry) -> _OwnRow | None:
     return _OwnRow(fields, columns, f"(SELECT {selected} FROM {GIVEN} r) {quote(entry.sql_name)}" * is_at_hand or None)
 
 
+def _query(entry: Entry, filter: Filter) -> str:
+    """For the `_seq` of the rows that meet `where`, in the groups that meet `having`."""
+    if filter.having is None:
+        return filter_query(entry.sql_name, filter)
+    rows = f"FROM main.{quote(entry.sql_name)} SELECT list(_seq) FILTER (WHERE (\n{filter.where}\n)) AS {_PASSING}"
+    groups = f"GROUP BY {quote(views.group_column(entry))} HAVING (\n{filter.having}\n)"
+    return f"SELECT unnest({_PASSING}) AS _seq FROM ({rows} {groups})"
+
+
 class Condition:
     """One filter on one collection.
 
@@ -81,7 +91,8 @@ class Condition:
 
     def __init__(self, collection: LiveCollection, filter: Filter, own_row: _OwnRow | None) -> None:
         self.collection, self.filter, self.own_row = collection, filter, own_row
-        self.matches = Matches(collection, own_row.fields if own_row else None)
+        self.matches = collection.matches(own_row.fields if own_row else None, by_group=filter.having is not None)
+        self.query = _query(collection.entry, filter)
         self.tested_at = -1  # the committer's version
         self.users, self.used_at, self.is_repeated = 0, time.monotonic(), False
         self.as_meant: tuple[str, Any] | None = None
@@ -168,8 +179,7 @@ class Conditions:
 
     async def _test(self, client: str, condition: Condition) -> bool:
         """Returns whether rows were updated meanwhile."""
-        store, collection, matches = self._store, condition.collection, condition.matches
-        query = filter_query(collection.entry.sql_name, condition.filter)
+        store, collection, matches, query = self._store, condition.collection, condition.matches, condition.query
         if of_all := condition.own_row is None:
             is_repeatable = await unlocked(self._prepare_for, query)
             collection.rows.still_current()
@@ -218,7 +228,10 @@ class Conditions:
         entry = collection.entry
         if (source := collection.source(self._queries.mentions, filter.where)) != f"main.{quote(entry.sql_name)}":
             return Filter(f"_seq IN (SELECT _seq FROM {source} WHERE (\n{filter.where}\n))", filter.params), None
-        references = self._names_in(filter_query(entry.sql_name, filter))
+        read = filter
+        if filter.having is not None:  # only to be parsed; its "own row" is then the group
+            read = Filter(f"(\n{filter.where}\n) AND (\n{filter.having}\n) AND {quote(views.group_column(entry))}")
+        references = self._names_in(filter_query(entry.sql_name, read))
         if references is None or (fold(entry.sql_name),) in references - {(fold(n),) for n in views.columns_of(entry)}:
             return filter, None  # the view's own name stands for the whole row, with its recency
         return filter, _own_row({name for names in references for name in names}, entry)
@@ -276,4 +289,6 @@ async def unless_too_early(run: Callable[[], Awaitable[T]], too_early: Callable[
     except QueryFailed as error:
         if "Referenced column" in str(error):
             raise QueryFailed(f"{error}\n{_ADVICE}") from None
+        if "GROUP BY clause" in str(error):
+            raise QueryFailed(f"{error}\n{_HAVING_ADVICE}") from None
         raise

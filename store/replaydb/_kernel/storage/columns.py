@@ -63,13 +63,15 @@ class Column:
         if self.form in ("text", "blob"):
             return "VARCHAR" if self.form == "text" else "BLOB"
         suffix = {"scalar": "", "list": "[]", "array": f"[{self.spec.elements}]"}[self.form]
-        return _SQL_TYPES[self.spec.dtype] + suffix
+        return _SQL_TYPES[self.spec.held_dtype] + suffix
 
     def readable(self, table: str) -> str:
         """The expression that users' SQL sees."""
         column = f"{table}.{self.name}"
         if self.spec.dtype == "json" and self.form == "text":
             return f"{column}::JSON"
+        if self.spec.is_halved and self.form == "list":
+            return f"list_transform({column}, lambda bits: (bits::UINTEGER * 65536)::BIT::FLOAT)"
         if self.spec.dtype != "float16" or self.form == "blob":
             return column
         if self.form == "scalar":
@@ -81,7 +83,7 @@ class Column:
         if not self.spec.variable:
             return f"if({self.name} IS NULL, 0, {self.spec.nbytes})"
         if self.form == "list":
-            return f"coalesce(len({self.name}), 0) * {np.dtype(self.spec.dtype).itemsize}"
+            return f"coalesce(len({self.name}), 0) * {np.dtype(self.spec.held_dtype).itemsize}"
         return f"coalesce({'strlen' if self.form == 'text' else 'octet_length'}({self.name}), 0)"
 
     def to_arrow(self, rows: Rows) -> Any:
@@ -100,8 +102,8 @@ class Column:
             data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
             offsets[:] = np.arange(len(offsets)) * spec.nbytes
         if self.form == "list":
-            items = _numbers(data.view(spec.dtype))
-            buffers = [validity, pa.py_buffer(offsets // np.dtype(spec.dtype).itemsize)]
+            items = _numbers(data.view(spec.held_dtype))
+            buffers = [validity, pa.py_buffer(offsets // np.dtype(spec.held_dtype).itemsize)]
             return pa.Array.from_buffers(pa.large_list(items.type), len(rows), buffers, children=[items])
         kind = pa.large_string() if self.form == "text" else pa.large_binary()
         return pa.Array.from_buffers(kind, len(rows), [validity, pa.py_buffer(offsets), pa.py_buffer(data)])
@@ -116,10 +118,10 @@ class Column:
         if self.form in ("text", "blob"):
             values = objects(array.cast(pa.large_binary()).to_pylist())
             if not spec.variable:
-                values = np.frombuffer(b"".join(values), spec.dtype)
+                values = np.frombuffer(b"".join(values), spec.held_dtype)
         else:
             values = (array if self.form == "scalar" else array.flatten()).to_numpy(zero_copy_only=False)
-            values = values.view(spec.dtype)
+            values = values.view(spec.held_dtype)
             if spec.variable:
                 ends = np.cumsum(array.value_lengths().to_numpy())
                 values = objects([piece.tobytes() for piece in np.split(values, ends)[:-1]])

@@ -57,7 +57,7 @@ class Entry:
 
     @property
     def has_groups(self) -> bool:
-        return self.settings.group_by is not None
+        return self.settings.grouped or self.settings.group_by is not None
 
     @property
     def table_name(self) -> str:

@@ -19,6 +19,7 @@ SYSTEM_COLUMNS_DDL = (
 GROUP_COLUMN = "group_id"  # only in the tables of buffers with groups
 CHUNK_BYTES = 8 * 2**20  # how much of a large read or write is converted at a time
 
+_NEVER_NULL = {GROUP_COLUMN: f"coalesce({GROUP_COLUMN}, 0) AS {GROUP_COLUMN}"}  # rows may be older than the column
 _MOST_COLUMN_VERSIONS = 50_000  # at about 500 bytes each
 
 
@@ -82,7 +83,9 @@ class RowTable:
     ) -> Iterator[tuple[dict[str, Array], Rows]]:
         """System columns and fields, in pieces and in no promised order."""
         layout = Layout.of([column.spec for column in columns])
-        selected = ", ".join(["id", *system, *(column.name for column in columns)])
+        selected = ", ".join(
+            ["id", *(_NEVER_NULL.get(name, name) for name in system), *(column.name for column in columns)]
+        )
         query = f"SELECT {selected} FROM {self.name} WHERE {self.scope} AND {condition}"
         batch_rows = 2048 if layout.variable else min(2**18, max(2048, CHUNK_BYTES // (layout.width + 1)))
         for batch in cursor.batches(query, batch_rows):

@@ -13,6 +13,8 @@ from replaydb._kernel.storage.row_table import GROUP_COLUMN
 RECENCY = "_recency"
 MARK_COLUMNS: dict[str, Literal["tick", "priority"]] = {RECENCY: "tick", "_priority": "priority"}  # these lag behind
 
+_GROUP = f"coalesce(abs(nullif(r.{GROUP_COLUMN}, 0)), r.id)"  # a row that is in no group is one by itself
+
 _COMMENTS = {
     "_id": "The row's id, as in batch.ids",
     "_seq": "Order of arrival",
@@ -22,7 +24,7 @@ _COMMENTS = {
 }
 _LATER_COMMENTS = {
     "r.tick": "Grows each time the row is written or, under LRU, used. The lowest is evicted first",
-    f"r.{GROUP_COLUMN}": "Its group, known by the id of the group's first row",
+    _GROUP: "Its group, known by the id of the group's first row",
     "r.code": "Its embedding's packed code",
 }
 
@@ -42,9 +44,14 @@ def columns_of(entry: Entry) -> dict[str, str]:
     }
     taken, shown = {"_id", *system}, KINDS[entry.kind].shown(entry, fields)
     columns = {"_id": "r.id"} | {distinct_name(name, taken): expression(value) for name, value in shown.items()}
-    later = {RECENCY: "r.tick"} | ({"_group": f"r.{GROUP_COLUMN}"} if entry.has_groups else {})
+    later = {RECENCY: "r.tick"} | ({"_group": _GROUP} if entry.has_groups else {})
     # A field may have had one of the later names first, and keeps it.
     return columns | system | {distinct_name(name, taken): value for name, value in later.items()}
+
+
+def group_column(entry: Entry) -> str:
+    """The name of the column that tells the view's groups apart."""
+    return next((name for name, value in columns_of(entry).items() if value == _GROUP), "_id")
 
 
 def fields_of(entry: Entry, table: str) -> dict[str, Any]:

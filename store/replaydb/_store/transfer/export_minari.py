@@ -11,6 +11,7 @@ from replaydb._client.params import Params
 from replaydb._client.sql import run_query
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput
+from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import view_name
 from replaydb._files import Chunk
@@ -35,7 +36,9 @@ class MinariExport:
         if (kind := episodes._encoder.description.kind) != "episodes":
             raise InvalidInput(f"Minari holds episodes, and {episodes.name!r} is a {kind}. Export it to Parquet.")
         self._episodes = episodes
-        self._fields = [column for column in columns_of(episodes, kind) if column.path[0] != "next_obs"]
+        self._fields = [
+            Spec(c.path, c.read_dtype, c.shape) for c in columns_of(episodes, kind) if c.path[0] != "next_obs"
+        ]
         if not any(field.path[0] == "action" for field in self._fields):
             raise InvalidInput(f"{episodes.name!r} has no steps yet, so there is nothing to export.")
         about = About.decode(provenance.saved(episodes._connection, episodes.name))

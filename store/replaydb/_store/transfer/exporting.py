@@ -128,12 +128,13 @@ def _write(
     description = collection._encoder.description
     settings = description.settings
     json_paths = tuple(column.path for column in columns if column.dtype == "json")
-    columns = [replace(column, dtype="text") if column.path in json_paths else column for column in columns]
+    widened = tuple(column.path for column in columns if column.dtype != column.read_dtype)
+    columns = [replace(column, dtype="text" if column.path in json_paths else column.read_dtype) for column in columns]
     compressed = tuple(column.path for column in columns if column.compress)
     goal: Any = settings.goal
     stacking = settings.frame_stack, settings.stack_axis
     ranking = settings.score, goal, settings.reference
-    origin = Origin(description.kind, *ranking, compressed, json_paths, *stacking, settings.objectives)
+    origin = Origin(description.kind, *ranking, compressed, json_paths, *stacking, settings.objectives, widened)
 
     def chunks() -> Iterator[Chunk]:
         for chunk, done in pieces:

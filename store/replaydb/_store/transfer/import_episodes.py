@@ -46,7 +46,7 @@ class EpisodeImport(Import):
             return field
         if field.holds_objects:
             raise InvalidInput(f"{field.name!r} is {field.describe()}, which cannot be a stack of frames.")
-        stacks = np.zeros((0, *field.fixed_shape), field.dtype)
+        stacks = np.zeros((0, *field.fixed_shape), field.read_dtype)
         return replace(field, shape=self._stacking.frames(field.path, stacks).shape[2:])
 
     def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:

@@ -68,6 +68,7 @@ class FieldPlan:
         is_text = self._source.untyped or self._source.format in ("json", "jsonl")
         widens = column.dtype == "int64" and not column.ragged and is_text
         dtype = "json" if origin and column.path in origin.json and column.dtype == "text" else column.dtype
+        dtype = "bfloat16" if origin and column.path in origin.bfloat16 and dtype == "float32" else dtype
         return Spec(path, dtype, shape, bool(origin and column.path in origin.compressed), widens)
 
     def pack(self, chunk: Chunk, count: int, own: dict[Path, Any]) -> Rows:

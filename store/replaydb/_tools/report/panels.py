@@ -43,7 +43,7 @@ def _stored_size(subject: Subject, spec: Spec) -> str:
     if spec.compress or spec.dtype == "bytes":
         size = f"octet_length({column})"
     else:
-        size = f"len({column}) * {np.dtype(spec.dtype).itemsize}" if spec.numeric else f"strlen({column})"
+        size = f"len({column}) * {np.dtype(spec.held_dtype).itemsize}" if spec.numeric else f"strlen({column})"
     return f"coalesce(sum({size}), 0)::BIGINT"
 
 

@@ -24,6 +24,8 @@ _SEQ = re.compile(r"\b_seq\b", re.IGNORECASE)
 
 
 def check_filter(filter: p.Filter) -> None:
+    if filter.having is not None:
+        raise InvalidInput("A sharded store has no groups, so it cannot answer having=. Use where=.")
     if _SUBQUERY.search(_QUOTED.sub(" ", filter.where)):
         raise QueryFailed(
             "A subquery in where= would see one shard at a time. Run it with db.sql, and pass its result in params."

@@ -1,10 +1,10 @@
 """Leases: of rows, to a consumer, and of room, to a writer of a buffer that never evicts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from replaydb._core.arrays import NO_POSITIONS, Array, from_bytes
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._features.queues.engine.leasable import Leasable
 from replaydb._kernel.collection import LiveCollection
 from replaydb._kernel.commit.changes import Insert, KeyDeleted, now
@@ -81,12 +81,9 @@ class Leases(HeldByToken[Grant]):
         ids, room = lease.ids.tobytes(), (lease.room_rows, lease.room_bytes)
         self._committer.record(LeaseGranted(lease.token, lease.collection, ids, *room, now(), *lease.holder), len(ids))
 
-    def finish(self, lease: Grant, collection: LiveCollection) -> None:
-        """End it, and remove those of its rows that are still held."""
-        if len(positions := self.leasable(collection).held(lease.ids)):
-            collection.rows.remove(positions)
-        self.by_token[lease.token] = replace(lease, ids=NO_POSITIONS)  # so there is nothing to give back
-        self.end(lease.token)
+    def passed_over(self, collection: LiveCollection) -> int:
+        leasable = self._leasable.get(collection.entry.id)
+        return leasable.passed_over if leasable else 0
 
     def room_promised(self, collection: int) -> tuple[int, int]:
         leases = self.within(collection)

@@ -6,8 +6,8 @@ import numpy as np
 
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.fields import Path
-from replaydb._features.queues.engine.collection import Grouped
-from replaydb._features.queues.engine.members import Singles
+from replaydb._features.queues.engine.collection import members_of
+from replaydb._features.queues.engine.members import by_group
 from replaydb._kernel.collection import LiveCollection
 from replaydb._kernel.index import IndexColumn
 from replaydb._kernel.rows.rowset import Watcher
@@ -26,7 +26,8 @@ class Leasable(Watcher):
 
     def __init__(self, collection: LiveCollection) -> None:
         self.collection, self._rows, self._index = collection, collection.rows, collection.index
-        self.members = collection.members if isinstance(collection, Grouped) else Singles(collection.index)
+        self.members = members_of(collection)
+        self.passed_over = 0  # the free groups that failed the filter of the last take, if it found too few
         self._codes: dict[tuple[Path, ...], int] = {}
         for column in (_FREE, _LACKS):
             self._index.add_column(column)
@@ -51,26 +52,42 @@ class Leasable(Watcher):
         self._index[_FREE][positions] = False
 
     def give_back(self, positions: Array) -> None:
-        self._index[_FREE][positions] = True
-        self.collection.victims.offer(positions)
+        if len(positions):
+            self._index[_FREE][positions] = True
+            self.collection.victims.offer(positions)
+
+    def unleased(self, positions: Array) -> Array:
+        free: Array = positions[self._index[_FREE][positions]]
+        return free
 
     def oldest(self, count: int, required: Sequence[tuple[Path, ...]], allowed: Array | None) -> Array:
-        """Up to `count` free and complete groups, as positions shaped (groups, size).
+        """The heads of up to `count` free and complete groups.
 
         Every row must be among the sorted positions `allowed`, and have one field of each entry of `required`.
         """
-        codes = [self._codes.setdefault(paths, len(self._codes) + 1) for paths in required]
-        step = max(1, self._rows.chunk_rows() // self.members.size)
+        codes = self._codes_of(required)
         found = NO_POSITIONS
         for heads in self._free_heads(codes) if allowed is None else self._free_among(allowed, codes):
             turn = 0
             while len(heads) and len(found) < count:
-                cut = min(step, (count - len(found)) << turn)
-                found = np.concatenate([found, self._having(heads[:cut], required, codes)])
+                cut = (count - len(found)) << turn
+                found = np.concatenate([found, self._with_fields(heads[:cut], required)])
                 heads, turn = heads[cut:], turn + 1
             if len(found) >= count:
                 break
-        return self.members.of(found[:count])
+        return found[:count]
+
+    def free_among(self, allowed: Array) -> Array:
+        """The heads of the free and complete groups that have every row among these sorted positions."""
+        return np.concatenate([NO_POSITIONS, *self._free_among(allowed, [])])
+
+    def free_around(self, positions: Array, required: Sequence[tuple[Path, ...]]) -> Array:
+        """The heads of the free and complete groups that have one of these rows, and the required fields."""
+        heads = np.unique(self.members.heads_of(positions))
+        return self._with_fields(heads[self._are_free(heads, self._codes_of(required))], required)
+
+    def _codes_of(self, required: Sequence[tuple[Path, ...]]) -> list[int]:
+        return [self._codes.setdefault(paths, len(self._codes) + 1) for paths in required]
 
     def _free_heads(self, codes: list[int]) -> Iterator[Array]:
         index = self._index
@@ -81,7 +98,8 @@ class Leasable(Watcher):
         for block in _blocks(0, len(allowed)):
             heads = allowed[block][self._are_free(allowed[block], codes)]
             members = self.members.of(heads)
-            yield heads[(allowed.take(allowed.searchsorted(members), mode="clip") == members).all(axis=1)]
+            are_allowed = allowed.take(allowed.searchsorted(members), mode="clip") == members
+            yield heads[by_group(np.logical_and, are_allowed, self.members.sizes(heads))]
 
     def _are_free(self, where: slice | Array, codes: list[int]) -> Array:
         free: Array = self.members.is_head[where] & self._index[_FREE][where]
@@ -89,18 +107,27 @@ class Leasable(Watcher):
             free &= self._index[_LACKS][where] != code
         return free
 
-    def _having(self, heads: Array, required: Sequence[tuple[Path, ...]], codes: list[int]) -> Array:
-        if not required:
+    def _with_fields(self, heads: Array, required: Sequence[tuple[Path, ...]]) -> Array:
+        if not required or not len(heads):
             return heads
-        rows = self._rows.read(self.members.of(heads).reshape(-1))
+        positions, sizes, step = self.members.of(heads), self.members.sizes(heads), self._rows.chunk_rows()
+        absent = np.zeros((len(required), len(positions)), bool)
+        for start in range(0, len(positions), step):
+            rows = self._rows.read(positions[start : start + step])
+            for gaps, paths in zip(absent, required, strict=True):
+                gaps[start : start + step] = np.logical_and.reduce([rows.lacks(path) for path in paths])
         complete = np.ones(len(heads), bool)
-        for paths, code in zip(required, codes, strict=True):
-            absent = np.logical_and.reduce([rows.lacks(path) for path in paths])
-            lacking = absent.reshape(len(heads), -1).any(axis=1)
+        for gaps, code in zip(absent, self._codes_of(required), strict=True):
+            lacking = by_group(np.logical_or, gaps, sizes)
             self._index[_LACKS][heads[lacking]] = code
             complete &= ~lacking
-        having: Array = heads[complete]
-        return having
+        found: Array = heads[complete]
+        return found
+
+    def mean_group(self) -> tuple[int, int]:
+        """The rows and the bytes that one more is likely to need."""
+        groups = max(self.census()[0], 1)
+        return max(len(self._rows) // groups, 1), self._rows.nbytes // groups
 
     def census(self) -> tuple[int, int]:
         """How many complete groups there are, and how many of them are leased."""

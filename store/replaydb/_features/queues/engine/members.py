@@ -1,7 +1,9 @@
 """Which rows make each group.
 
-A group is known by the id of its first row, which every row stores. The rows of a key that arrive in one call make
-groups of their own if they fill them exactly. Any other row joins the oldest unfinished group of its key.
+A group is known by the id of its first row, which every row stores. It is stored negated if the group was given as
+one, which makes it complete at any size. With `group_by`, the rows of a key that arrive in one call make groups of
+their own if they fill them exactly, and any other row joins the oldest unfinished group of its key. Without, such a
+row stores 0 and is a group by itself.
 """
 
 import hashlib
@@ -10,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.layout import Rows
 from replaydb._kernel.index import GROUP, Index, IndexColumn
 from replaydb._kernel.rows.rowset import RowSet, Watcher
@@ -18,6 +20,7 @@ from replaydb._kernel.rows.rowset import RowSet, Watcher
 KEY = IndexColumn(np.int64)
 _FIRST = IndexColumn(np.int64)  # the arrival number of the first row of its group
 _IS_HEAD = IndexColumn(np.bool_)  # it is the first row of a complete group
+_SIZE = IndexColumn(np.int32)  # on such a row
 
 
 def keys_of(field: str, rows: Rows) -> Array:
@@ -43,10 +46,18 @@ def whole_groups(keys: Array, ids: Array, calls: Sequence[int], size: int) -> Ar
     return groups
 
 
-class Singles:
-    """In a buffer with no `group_by`, each row is a group."""
+def starts_of(sizes: Array) -> Array:
+    """Where each group begins, when their rows are listed one group after another."""
+    starts: Array = sizes.cumsum() - sizes
+    return starts
 
-    size = 1
+
+def by_group(fold: np.ufunc, values: Array, sizes: Array) -> Array:
+    return fold.reduceat(values, starts_of(sizes)) if len(sizes) else values
+
+
+class Singles:
+    """In a buffer that has no groups, each row is one."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -56,9 +67,12 @@ class Singles:
         """An index column: which rows are the first of a complete group."""
         return self._index.alive
 
+    def sizes(self, heads: Array) -> Array:
+        return np.ones(len(heads), np.int64)
+
     def of(self, heads: Array) -> Array:
-        """The positions of each complete group's rows, shaped (groups, size)."""
-        return heads[:, None]
+        """The positions of these complete groups' rows, one group after another."""
+        return heads
 
     def heads_of(self, positions: Array) -> Array:
         """The first row of each of these live rows' groups, complete or not."""
@@ -68,6 +82,10 @@ class Singles:
         """The heads, in order, of the groups of which these distinct positions have every row."""
         return allowed
 
+    def around(self, positions: Array) -> Array:
+        """The whole groups of these rows, complete or not, oldest first and one after another."""
+        return np.unique(positions)
+
     def unfinished_rows(self) -> int:
         return 0
 
@@ -75,12 +93,13 @@ class Singles:
 class Members(Singles, Watcher):
     """A group that arrived in one piece lies at neighbouring positions. Only the others need a list of rows."""
 
-    def __init__(self, rows: RowSet, size: int) -> None:
+    def __init__(self, rows: RowSet, size: int | None) -> None:
+        """`size` is that of the groups that are made by key."""
         super().__init__(rows.index)
-        self.size = size
+        self._size = size or 1
         self._unfinished: dict[int, dict[int, list[int]]] = {}  # arrival numbers, by key and then group, oldest first
         self._scattered: dict[int, Array] = {}  # arrival numbers, by the first of them
-        for column in (_FIRST, _IS_HEAD):
+        for column in (_FIRST, _IS_HEAD, _SIZE):
             rows.index.add_column(column)
         self.added(slice(0, rows.index.end))
         rows.watchers.append(self)
@@ -96,28 +115,38 @@ class Members(Singles, Watcher):
         for at, key, row_id in zip(loose.tolist(), keys[loose].tolist(), ids[loose].tolist(), strict=True):
             if key not in vacancies:
                 waiting = reversed(self._unfinished.get(key, {}).items())
-                vacancies[key] = [group for group, seqs in waiting for _ in range(self.size - len(seqs))]
-            vacancies[key] = vacancies[key] or [row_id] * self.size
+                vacancies[key] = [group for group, seqs in waiting for _ in range(self._size - len(seqs))]
+            vacancies[key] = vacancies[key] or [row_id] * self._size
             groups[at] = vacancies[key].pop()
         return groups
 
     def added(self, span: slice) -> None:
-        groups = self._index[GROUP][span]
-        edges = (span.start + 1 + np.flatnonzero(groups[1:] != groups[:-1])).tolist()
-        for start, stop in pairwise([span.start, *edges, span.stop] if len(groups) else []):
-            self._join(start, stop)
+        index = self._index
+        groups = index[GROUP][span]
+        begins = np.ones(len(groups) + 1, bool)
+        begins[1:-1] = (groups[1:] != groups[:-1]) | (groups[1:] == 0)
+        edges = span.start + begins.nonzero()[0]
+        starts, sizes = edges[:-1], edges[1:] - edges[:-1]
+        index[_FIRST][span] = index.seq[starts].repeat(sizes)
+        index[_IS_HEAD][starts] = is_whole = index[GROUP][starts] <= 0
+        index[_SIZE][starts] = sizes
+        for (start, stop), whole in (
+            zip(pairwise(edges.tolist()), is_whole.tolist(), strict=True) if KEY in index else ()
+        ):
+            if not whole:
+                self._join(start, stop)
 
     def _join(self, start: int, stop: int) -> None:
-        """These rows are of one group."""
+        """These rows are of one group, which is made by key."""
         index = self._index
         seqs = self._unfinished.setdefault(index[KEY].item(start), {}).setdefault(index[GROUP].item(start), [])
         seqs += index.seq[start:stop].tolist()
         index[_FIRST][start:stop] = seqs[0]
-        if len(seqs) == self.size:
+        if len(seqs) == self._size:
             self._forget_unfinished(start)
-            head = start if stop - start == self.size else index.first_from(seqs[0])
-            index[_IS_HEAD][head] = True
-            if stop - head != self.size:
+            head = start if stop - start == self._size else index.first_from(seqs[0])
+            index[_IS_HEAD][head], index[_SIZE][head] = True, self._size
+            if stop - head != self._size:
                 self._scattered[seqs[0]] = np.array(seqs)
 
     def _forget_unfinished(self, position: int) -> None:
@@ -128,34 +157,50 @@ class Members(Singles, Watcher):
 
     def removing(self, positions: Array) -> None:
         index = self._index
-        for head in positions[index[_FIRST][positions] == index.seq[positions]].tolist():
-            if index[_IS_HEAD].item(head):
-                index[_IS_HEAD][head] = False
-                self._scattered.pop(index.seq.item(head), None)
-            else:
-                self._forget_unfinished(head)
+        heads = positions[index[_FIRST][positions] == index.seq[positions]]
+        for head in heads[~index[_IS_HEAD][heads]].tolist():
+            self._forget_unfinished(head)
+        for first in index.seq[heads].tolist() if self._scattered else ():
+            self._scattered.pop(first, None)
+        index[_IS_HEAD][heads] = False
+
+    def sizes(self, heads: Array) -> Array:
+        return self._index[_SIZE][heads].astype(np.int64)
 
     def of(self, heads: Array) -> Array:
-        members = heads[:, None] + np.arange(self.size)
+        starts = starts_of(sizes := self.sizes(heads))
+        members: Array = (heads - starts).repeat(sizes)
+        members += np.arange(len(members))
         for number, first in enumerate(self._index.seq[heads].tolist() if self._scattered else ()):
             if (seqs := self._scattered.get(first)) is not None:
-                members[number] = self._index.find_seqs(seqs)
+                members[starts[number] : starts[number] + len(seqs)] = self._index.find_seqs(seqs)
         return members
 
     def heads_of(self, positions: Array) -> Array:
         return self._index.find_seqs(self._index[_FIRST][positions])
 
     def wholly_among(self, allowed: Array) -> Array:
-        return np.flatnonzero(np.bincount(self.heads_of(allowed)) == self.size)
+        heads, counts = np.unique(self.heads_of(allowed), return_counts=True)
+        whole: Array = heads[self.is_head[heads] & (counts == self.sizes(heads))]
+        return whole
 
-    def unfinished_rows(self) -> int:
-        return sum(len(seqs) for groups in self._unfinished.values() for seqs in groups.values())
+    def around(self, positions: Array) -> Array:
+        heads = np.unique(self.heads_of(positions))
+        return self.of(heads) if self.is_head[heads].all() else np.concatenate([NO_POSITIONS, *self.each(heads)])
 
-    def around(self, positions: Array) -> Iterator[Array]:
+    def each(self, positions: Array) -> Iterator[Array]:
         """The whole group of each of these rows, complete or not, each once and in the order given."""
         index = self._index
         for head in dict.fromkeys(self.heads_of(positions).tolist()):
             if index[_IS_HEAD].item(head):
-                yield self.of(np.array([head]))[0]
+                yield self.of(np.array([head]))
             else:
                 yield index.find_seqs(np.array(self._unfinished[index[KEY].item(head)][index[GROUP].item(head)]))
+
+    def unfinished_rows(self) -> int:
+        return sum(len(seqs) for groups in self._unfinished.values() for seqs in groups.values())
+
+    def groups_of(self, positions: Array) -> Array:
+        """What SQL shows as `_group`."""
+        stored = self._index[GROUP][positions]
+        return np.where(stored == 0, self._index.id[positions], np.abs(stored))
