@@ -1,6 +1,8 @@
 """The commit log: a file in front of DuckDB, in which a commit outlives a kill after one write.
 
-docs/format.md gives the bytes of a record. The file is filled with zeros first, and the room of the commits that have
+docs/contributing/format.md gives the bytes of a record.
+
+The file is filled with zeros first, and the room of the commits that have
 reached the tables is used again, because a sync that changes no file size is the cheap one.
 """
 
