@@ -27,7 +27,8 @@ ROLES = [actor]
 
 
 def problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:
-    episodes = {row["episode"]: (row["status"], row["length"]) for row in db.sql("FROM meta.episodes").to_pylist()}
+    records = db.sql("FROM meta.episodes WHERE collection = 'episodes'").to_pylist()
+    episodes = {row["episode"]: (row["status"], row["length"]) for row in records}
     yield from (f"episode {n} is lost" for _, n in notes["ended"] if episodes.get(n) != ("terminated", STEPS))
     for n, (status, length) in episodes.items():
         if status != ("terminated" if length == STEPS else "interrupted") or length > STEPS:

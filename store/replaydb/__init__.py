@@ -42,6 +42,7 @@ from replaydb._features.buffers.handle import Buffer
 from replaydb._features.embeddings.quantizer import Quantizer
 from replaydb._features.episodes.handle import Episodes
 from replaydb._features.episodes.hindsight import Hindsight
+from replaydb._features.episodes.vector import VectorWriter
 from replaydb._features.episodes.writer import EpisodeWriter
 from replaydb._features.queues.lease import Lease
 from replaydb._features.searches.handle import Search
@@ -89,6 +90,7 @@ __all__ = [
     "StorageFailed",
     "Store",
     "Timeout",
+    "VectorWriter",
     "merge",
     "open",
     "repair",

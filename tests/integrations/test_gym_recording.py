@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import replaydb
+from episode_data import stored_by_stream
 from replaydb.gym import MemoryBounded, RecordEpisodes, RecordVectorEpisodes
 from support import eventually, run_python
 
@@ -88,6 +89,30 @@ def test_a_vector_environment_stores_exactly_the_real_transitions(db, vector, mo
     assert {status for status, _ in ends(db)} == {"terminated", "truncated", "interrupted"}
     streams = db.sql("SELECT DISTINCT stream FROM meta.episodes ORDER BY 1")["stream"].to_pylist()
     assert streams == ["env-0", "env-1", "env-2"]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_vector_writer_stores_what_single_writers_do_under_every_autoreset_mode(db, mode, stacked):
+    def make(number):
+        if stacked:
+            env = gymnasium.wrappers.FrameStackObservation(gymnasium.make("CartPole-v1", max_episode_steps=15), 3)
+        else:
+            env = Counter(number)
+        return RecordEpisodes(env, singles, f"env-{number}", info=keys)
+
+    singles, vector = (db.episodes(name, frame_stack=3 if stacked else 1) for name in ("singles", "vector"))
+    keys, rng = ["lives", "last"], np.random.default_rng(0)
+    inner = SyncVectorEnv([lambda number=number: make(number) for number in range(4)], autoreset_mode=mode)
+    env = RecordVectorEpisodes(inner, vector, info=keys)
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(80):
+        _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+        if (mask := (rng.random(4) < 0.04) | ((terminated | truncated) & (mode is AutoresetMode.DISABLED))).any():
+            env.reset(options={"reset_mask": mask})
+    assert len(vector) > 200 and {status for status, _ in ends(db)} >= {"terminated", "truncated", "interrupted"}
+    np.testing.assert_equal(stored_by_stream(db, "vector"), stored_by_stream(db, "singles"))
 
 
 def test_a_natively_vectorised_environment_has_its_own_returns_in_sql(db):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from replaydb._client import display
 from replaydb._client.batch import Batch
 from replaydb._client.encoder import Encoder
@@ -16,7 +14,7 @@ from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.errors import InvalidInput
-from replaydb._core.priorities import checked_priorities
+from replaydb._core.priorities import priorities_for
 from replaydb._core.rows.fields import Field, nest
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import unseen
@@ -169,10 +167,7 @@ class Collection:
             priorities: A number from 0 to 1e30 for each id, or one for all. A row with 0 is drawn only if all have 0.
         """
         ids = arguments.id_array(ids, any_shape=True)
-        values = checked_priorities(priorities, ids.size)
-        if ids.ndim > 1 and (shape := np.shape(priorities)) and shape[: ids.ndim] != ids.shape:
-            raise InvalidInput(f"priorities must have the shape of ids, {ids.shape}; got {shape}.")
-        write = p.SetPriorities(self.name, ids.tobytes(), values.tobytes())
+        write = p.SetPriorities(self.name, ids.tobytes(), priorities_for(ids, priorities).tobytes())
         while (applied := self._connection.apply(write)) is None:
             pass  # the owner died between committing it and saying how many, so ask again
         return int(applied)

@@ -21,3 +21,11 @@ def checked_priorities(given: Any, count: int) -> Array:
         wrong = priorities[~((priorities >= 0) & (priorities <= 1e30))][0]
         raise InvalidInput(f"Each priority must be from 0 to 1e30; got {wrong}. Give the size of an error, abs(td).")
     return priorities
+
+
+def priorities_for(ids: Array, given: Any) -> Array:
+    """The same, flat, for ids of any shape."""
+    priorities = checked_priorities(given, ids.size)
+    if ids.ndim > 1 and (shape := np.shape(given)) and shape[: ids.ndim] != ids.shape:
+        raise InvalidInput(f"priorities must have the shape of ids, {ids.shape}; got {shape}.")
+    return priorities

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from replaydb._core.arrays import Array
 from replaydb._kernel.protocol import Request, Write
 
 T = TypeVar("T")
+Streams = tuple[str, Array | None]  # a name and, for each row, what to add to the number that it ends with
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,12 @@ class Connection(Protocol):
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None, priorities: bytes | None = None,
+        stream: str | None = None, priorities: bytes | None = None, placed_by: Streams | None = None,
     ) -> None:  # fmt: skip
-        """Submit packed rows, which may be joined with their neighbours into one write. The rest is Append's."""
+        """Submit packed rows, which may be joined with their neighbours into one write.
+
+        On shards, each row goes where its stream in `placed_by` lies. The rest is Append's.
+        """
 
     def take_ids(self, count: int) -> int:
         """The first of `count` consecutive ids. It raises if an earlier write has failed."""

@@ -16,7 +16,7 @@ from replaydb._core.errors import AccessDenied, Closed, ConnectionFailed, Displa
 from replaydb._core.locks import ClientLock
 from replaydb._kernel import protocol as p
 from replaydb._transport import process_hooks
-from replaydb._transport.interface import Address
+from replaydb._transport.interface import Address, Streams
 from replaydb._transport.link import Link, LinkDown
 from replaydb._transport.outbox import Outbox, Staged
 from replaydb._transport.shield import start_thread
@@ -182,7 +182,7 @@ class Session:
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None, priorities: bytes | None = None,
+        stream: str | None = None, priorities: bytes | None = None, placed_by: Streams | None = None,
     ) -> None:  # fmt: skip
         outbox, size = self._outbox, len(records) + 200
         for column in blobs:

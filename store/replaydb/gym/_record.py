@@ -5,7 +5,6 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from replaydb._client.waiting import DEFAULT_TIMEOUT
@@ -14,7 +13,7 @@ from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._features.episodes.handle import Episodes
 from replaydb.gym._autoreset import always_obeys_reset_mask, autoreset_wrappers, mode_of
 from replaydb.gym._references import Reference, followed
-from replaydb.gym._spaces import copier, final_of, info_of, slot_of
+from replaydb.gym._spaces import batch_copier, copier, info_fields, same_in, with_final_observations
 
 Info = dict[str, Any]
 
@@ -23,9 +22,7 @@ class _Stream:
     """One environment's episodes. Each begins at its first step, so a reset alone leaves no empty episode."""
 
     def __init__(self, episodes: Episodes, name: str, space: gymnasium.Space[Any], timeout: float | None) -> None:
-        if not isinstance(episodes, Episodes):
-            raise InvalidType(f"episodes must come from db.episodes(name); got {arguments.brief(episodes)}.")
-        self._writer = episodes.writer(name)
+        self._writer = _checked(episodes).writer(name)
         self._copy, self._timeout = copier("obs", space), arguments.seconds("timeout", timeout)
         self._obs: Any = None
 
@@ -48,12 +45,15 @@ class _Stream:
             self._writer.close()  # the environment has moved on, so the next step must not join the last one stored
             raise
 
-    def is_at(self, obs: Any) -> bool:
-        return data_equivalence(self._obs, self._copy(obs), exact=True)
-
     def interrupt(self) -> None:
         self._obs = None
         self._writer.close()
+
+
+def _checked(episodes: Episodes) -> Episodes:
+    if not isinstance(episodes, Episodes):
+        raise InvalidType(f"episodes must come from db.episodes(name); got {arguments.brief(episodes)}.")
+    return episodes
 
 
 def _info_keys(info: Iterable[str]) -> tuple[str, ...]:
@@ -155,65 +155,57 @@ class RecordVectorEpisodes(VectorWrapper):
                 "For one environment, use RecordEpisodes."
             )
         super().__init__(env)
-        self._keys, stream = _info_keys(info), arguments.label("stream", stream)
-        self._mode = mode_of(env)
-        self._streams = [
-            _Stream(episodes, f"{stream}-{index}", env.single_observation_space, timeout)
-            for index in range(env.num_envs)
-        ]
+        self._keys, self._mode = _info_keys(info), mode_of(env)
+        self._writer = _checked(episodes).vector_writer(env.num_envs, stream=stream)
+        self._copy_obs = batch_copier("obs", env.single_observation_space)
+        self._copy_actions = batch_copier("action", env.single_action_space)
         for recorded in (env, *getattr(env.unwrapped, "envs", ())):
             _check_not_recorded(recorded, episodes)
-        self._episodes = episodes
-        self._copy_action = copier("action", env.single_action_space)
+        self._episodes, self._timeout = episodes, arguments.seconds("timeout", timeout)
+        self._obs: Any = None  # an episode begins with it at its first step, so a reset alone leaves no empty one
         self._resetting = np.zeros(env.num_envs, bool)  # whose next step is only a reset
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         mask = (options or {}).get("reset_mask")  # first, since Gymnasium takes it out of the dict
         obs, infos = self.env.reset(seed=seed, options=options)
-        if mask is None or not self._obeyed(mask, obs):
+        before, self._obs = self._obs, self._copy_obs(obs)
+        if mask is None or before is None or not self._obeyed(mask := np.asarray(mask, bool), before):
             mask = np.ones(self.num_envs, bool)
-        for index in np.flatnonzero(mask).tolist():
-            self._resetting[index] = False
-            self._streams[index].begin(slot_of(self.env.single_observation_space, obs, index))
+        self._resetting = self._resetting & ~mask
+        self._writer.close(mask=mask)
         return obs, infos
 
-    def _obeyed(self, mask: Any, obs: Any) -> bool:
+    def _obeyed(self, mask: Any, before: Any) -> bool:
         """Whether a reset left the environments outside its mask where they were."""
-        return always_obeys_reset_mask(self.env) or all(
-            self._streams[index].is_at(slot_of(self.env.single_observation_space, obs, index))
-            for index in np.flatnonzero(np.logical_not(mask)).tolist()
-        )
+        return always_obeys_reset_mask(self.env) or same_in(~mask, before, self._obs)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        taken = {
-            index: self._copy_action(slot_of(self.env.single_action_space, actions, index))
-            for index in np.flatnonzero(~self._resetting).tolist()
-        }
+        taken, writer = self._copy_actions(actions), self._writer  # first, since an environment may clip them in place
         obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        ended = np.logical_or(terminated, truncated)
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        space, recorded = self.env.single_observation_space, 0
         try:
-            for index, stream in enumerate(self._streams):
-                current = slot_of(space, obs, index)
-                replaced = self._mode is AutoresetMode.SAME_STEP and ended[index]
-                if index in taken:
-                    led_to, source = final_of(space, infos, index) if replaced else (current, infos)
-                    fields = {key: info_of(source, key, index) for key in self._keys}
-                    stream.step(taken[index], rewards[index], led_to, terminated[index], truncated[index], fields)
-                if replaced or index not in taken:
-                    stream.begin(current)
-                recorded += 1
-        finally:
-            for index in range(recorded, self.num_envs):  # after an error, these have missed a step
-                self._streams[index].begin(slot_of(space, obs, index))
+            before, self._obs, stepping = self._obs, None, ~self._resetting
+            flags = np.asarray(terminated, bool), np.asarray(truncated, bool)
+            ended = flags[0] | flags[1]
+            if self._mode is AutoresetMode.NEXT_STEP:
+                self._resetting = ended
+            self._obs = led_to = self._copy_obs(obs)
+            if before is None:
+                raise InvalidInput(f"Stream {writer.stream!r} has no observation to step from. Call reset().")
+            if (replaced := ended & (self._mode is AutoresetMode.SAME_STEP)).any():
+                space = self.env.single_observation_space
+                led_to = with_final_observations(self._copy_obs(obs), infos, replaced, space)
+            fields = info_fields(infos, self._keys, replaced) if self._keys else None
+            writer.reset(before, mask=stepping & (writer.episodes < 0))
+            writer.step(taken, rewards, led_to, *flags, fields, mask=stepping, timeout=self._timeout)
+        except BaseException:
+            writer.close()  # the environments have moved on, so their next steps must not join the last ones stored
+            raise
         return obs, rewards, terminated, truncated, infos
 
     def close(self, **options: Any) -> None:
         """Mark the open episodes as interrupted, and close the environments with `options`. The store stays open."""
         try:
-            for stream in self._streams:
-                stream.interrupt()
+            self._obs = None
+            self._writer.close()
         finally:
             self.env.close(**options)

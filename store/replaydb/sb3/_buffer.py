@@ -1,7 +1,7 @@
 """ReplayBuffer: the stock buffer's interface and samples, on an episode set."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import EllipsisType as Omitted
 from typing import Any, Literal
@@ -214,30 +214,25 @@ class ReplayBuffer(SavedBuffer):
         streams = self._start_writing() if self._streams is None else self._streams
         self._make_room(len(streams))
         is_usual = streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos)
-        if is_usual and streams.carry_on(obs, self._stored_actions(action[0, ...]), reward[0], next_obs[0, ...].copy()):
+        if is_usual and streams.carry_on(obs, self._stored_actions(action[0, ...]), reward[0], next_obs):
             return
         self._add(streams, obs, next_obs, action, reward, done, infos)
 
     def _add(self, streams: Streams, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         count = len(streams)
-        before, after = self._per_env("obs", obs, count), self._per_env("next_obs", next_obs, count)
+        before, after = self._observed("obs", obs, count, copy=None), self._observed("next_obs", next_obs, count, True)
         actions = _column("action", action, self._action_dtype, (count, *(self.action_space.shape or ())))
-        actions = self._stored_actions(actions)
-        rewards = _column("reward", reward, np.float32, (count,))
-        dones = _column("done", done, bool, (count,)).tolist()
-        for index in range(count):  # all beginnings first, so that steps are evicted in the order they came
-            streams.start_from(index, before[index])
-        for index, ended in enumerate(dones):
-            info = _info_of(infos, index)
-            timed_out = bool(info.get("TimeLimit.truncated"))
-            truncated = timed_out and (ended or self.handle_timeout_termination)
-            if ended and "terminal_observation" in info:
-                after[index] = streams.with_exact_frames(before[index], after[index])
-            step = (actions[index, ...], rewards[index], after[index], ended and not timed_out, truncated)
-            streams.step(index, *step, self._fields_of(info))
+        rewards, dones = _column("reward", reward, np.float32, (count,)), _column("done", done, bool, (count,))
+        timed_out = _timeouts(infos, count)
+        truncated = timed_out if self.handle_timeout_termination else timed_out & dones
+        infos = [{}] * count if infos is None or isinstance(infos, Mapping) else [*infos, *[{}] * (count - len(infos))]
+        if streams.has_stacks and (ended := [e for e in np.flatnonzero(dones) if "terminal_observation" in infos[e]]):
+            streams.mend_frames(before, after, ended)
+        outcome = (after, dones & ~timed_out, truncated, self._fields_of(infos))
+        streams.add(before, self._stored_actions(actions), rewards, *outcome)
 
-    def _fields_of(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
-        """What is stored of a step's info."""
+    def _fields_of(self, infos: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]] | None:
+        """What is stored of each step's info."""
         return None
 
     def _start_writing(self) -> Streams:
@@ -249,7 +244,7 @@ class ReplayBuffer(SavedBuffer):
         room = Room(self.store, episodes, streams, capacity, self._evicts_others)
         room.apply(max(self._most_steps, capacity), self._settings.get("budget", ...), self._shrinks)
         self._join_run()
-        if self.n_envs == 1 and not self._has_dict_obs and self._fields_of({}) is None:
+        if self.n_envs == 1 and not self._has_dict_obs and self._fields_of([{}]) is None:
             streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
         self._streams, self._room, self._has_added = streams, room, True
         return streams
@@ -258,16 +253,14 @@ class ReplayBuffer(SavedBuffer):
         assert self._room is not None
         self._room.make(count)
 
-    def _per_env(self, name: str, obs: Any, count: int) -> list[Any]:
+    def _observed(self, name: str, obs: Any, count: int, copy: bool | None) -> Any:
         space: Any = self.observation_space
         if not self._has_dict_obs:
-            column = _column(name, obs, space.dtype, (count, *(space.shape or ())))
-            return [column[index, ...] for index in range(count)]
-        columns = {
-            key: _column(f"{name}[{key!r}]", obs[key], part.dtype, (count, *part.shape))
+            return _column(name, obs, space.dtype, (count, *(space.shape or ())), copy)
+        return {
+            key: _column(f"{name}[{key!r}]", obs[key], part.dtype, (count, *part.shape), copy)
             for key, part in space.spaces.items()
         }
-        return [{key: column[index, ...] for key, column in columns.items()} for index in range(count)]
 
     # Copying
 
@@ -398,19 +391,22 @@ def seed() -> int:
     return int(np.random.random() * 2**53)  # the algorithm's `seed` is in numpy's global state
 
 
-def _info_of(infos: Any, index: int) -> Mapping[str, Any]:
+def _timeouts(infos: Any, count: int) -> Array:
     """From Stable-Baselines3's list of dicts, or Gymnasium's dict of columns, which CleanRL passes on."""
     if isinstance(infos, Mapping):
-        return {key: infos[key][index] for key in ("TimeLimit.truncated",) if key in infos}
-    return infos[index] if infos is not None and index < len(infos) else {}
+        return _column("TimeLimit.truncated", infos.get("TimeLimit.truncated", False), bool, (count,))
+    flags = np.zeros(count, bool)
+    if infos is not None:
+        flags[[env for env, info in enumerate(infos[:count]) if info.get("TimeLimit.truncated")]] = True
+    return flags
 
 
-def _column(name: str, values: Any, dtype: Any, shape: tuple[int, ...]) -> Array:
-    """A copy of the values, as the stock buffer's array would take them."""
-    array = np.array(values, dtype)
+def _column(name: str, values: Any, dtype: Any, shape: tuple[int, ...], copy: bool | None = None) -> Array:
+    """The values as the stock buffer's array would take them."""
+    array = np.array(values, dtype, copy=copy)
     try:
         if array.shape == shape:
             return array
-        return array.reshape(shape) if array.size == np.prod(shape) else np.broadcast_to(array, shape)
+        return array.reshape(shape) if array.size == np.prod(shape) else np.broadcast_to(array, shape).copy()
     except ValueError:
         raise InvalidInput(f"{name} must have shape {shape}, with a row for each env; got {array.shape}.") from None

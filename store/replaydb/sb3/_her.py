@@ -1,6 +1,6 @@
 """HerReplayBuffer: Stable-Baselines3's hindsight replay, on an episode set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from replaydb._core.errors import Empty, InvalidInput, InvalidType
 from replaydb._core.rows.fields import nest
 from replaydb._features.episodes.hindsight import ACHIEVED, DESIRED, Hindsight
 from replaydb.sb3._buffer import ReplayBuffer, seed
-from replaydb.sb3._streams import Streams
 
 _INFO = "info"  # the field that holds each step's info, under `copy_info_dict`
 
@@ -68,14 +67,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     # Writing
 
-    def _start_writing(self) -> Streams:
-        streams = super()._start_writing()
-        return streams
-
-    def _fields_of(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
+    def _fields_of(self, infos: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]] | None:
         if not self.copy_info_dict:
             return None
-        return {_INFO: {key: value for key, value in info.items() if key != "terminal_observation"}}
+        return [{_INFO: {key: value for key, value in info.items() if key != "terminal_observation"}} for info in infos]
 
     def truncate_last_trajectory(self) -> None:
         """End the open episodes as interrupted, so that they can be sampled."""

@@ -117,7 +117,7 @@ class Room:
             doomed = 1 + int(np.searchsorted(steps.cumsum(), own + max(count, room // 32) - room))
             self._episodes.delete(episodes[:doomed])
             own, cut = own - int(steps[:doomed].sum()), np.concatenate([cut, episodes[:doomed]])
-        self._streams.cut(set(cut.tolist()))
+        self._streams.cut(cut)
         self._free = min(room - own, room // 4)
         if budget is not None:
             self._free = min(self._free, (room + others) // 16)

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaydb._core.arrays import Array
+from replaydb._features.episodes.frames import same_rows
 from replaydb._features.episodes.handle import Episodes
 
 OWN_STREAMS = "sb3-"  # the start of their names, by which a buffer tells its steps from those of other writers
@@ -31,7 +32,7 @@ class UsualStep:
 
 
 class Streams:
-    """One writer for each environment.
+    """The episodes of all the environments. An observation is a column, or a dict of them.
 
     A transition that does not start where the last one ended begins a new episode. Stable-Baselines3 sums
     n-step returns over such a break, so `sequels` maps each broken episode to the ids of the steps after it.
@@ -40,68 +41,71 @@ class Streams:
     def __init__(self, episodes: Episodes, n_envs: int, n_steps: int, capacity: int, timeout: float | None) -> None:
         self.sequels: OrderedDict[int, list[int]] = OrderedDict()
         self.usual: UsualStep | None = None
-        self._writers = [episodes.writer(f"{OWN_STREAMS}{index}") for index in range(n_envs)]
-        self._reached: list[Any] = [None] * n_envs  # the bytes of each open episode's last observation
-        self._unfilled: list[list[list[int]]] = [[] for _ in range(n_envs)]
+        self._writer = episodes.vector_writer(n_envs, stream=OWN_STREAMS.removesuffix("-"))
+        self._reached: list[Array] = []  # the parts of the last observations
+        self._is_cut = np.ones(n_envs, bool)  # the next step begins an episode, wherever it starts
+        self._unfilled: dict[int, list[list[int]]] = {}  # by environment, the sequels that are still too short
         self._sequel_length, self._capacity, self._timeout = n_steps - 1, capacity, timeout
         self._settings = episodes._encoder.current().settings
 
     def __len__(self) -> int:
-        return len(self._writers)
+        return len(self._writer)
 
-    def with_exact_frames(self, obs: Any, terminal: Any) -> Any:
-        """A terminal stack whose older frames are those of `obs`, since VecNormalize rounds and clips them."""
-        if (depth := self._settings.frame_stack) == 1:
-            return terminal
-        if isinstance(obs, dict):
-            return {key: self.with_exact_frames(obs[key], terminal[key]) for key in obs}
-        axis = self._settings.stack_axis
-        return np.concatenate([*np.split(obs, depth, axis)[1:], np.split(terminal, depth, axis)[-1]], axis)
+    @property
+    def has_stacks(self) -> bool:
+        return self._settings.frame_stack > 1
 
-    def start_from(self, index: int, obs: Any) -> None:
-        writer = self._writers[index]
-        episode = writer.episode
-        if episode is not None and self._reached[index] == _bytes_of(obs):
+    def mend_frames(self, obs: Any, terminal: Any, envs: list[Any]) -> None:
+        """Give these terminal stacks the older frames of `obs`, since VecNormalize rounds and clips them."""
+        depth, axis = self._settings.frame_stack, self._settings.stack_axis or 1
+        for before, after in zip(_parts(obs), _parts(terminal), strict=True):
+            older, newest = np.split(before[envs], depth, axis)[1:], np.split(after[envs], depth, axis)[-1]
+            after[envs] = np.concatenate([*older, newest], axis)
+
+    def add(
+        self, obs: Any, actions: Array, rewards: Array, next_obs: Any, terminated: Array, truncated: Array, fields: Any
+    ) -> None:
+        """It keeps `next_obs`."""
+        self._start_from(obs)
+        steps = self._writer.step(actions, rewards, next_obs, terminated, truncated, fields, timeout=self._timeout)
+        self._reached, self._is_cut[:] = _parts(next_obs), False
+        for env, unfilled in list(self._unfilled.items()):
+            for sequel in unfilled:
+                sequel.append(steps.item(env))
+            unfilled[:] = [sequel for sequel in unfilled if len(sequel) < self._sequel_length]
+            if terminated[env] or truncated[env] or not unfilled:
+                del self._unfilled[env]
+
+    def _start_from(self, obs: Any) -> None:
+        episodes = self._writer.episodes
+        begins = self._is_cut | (episodes < 0)
+        for reached, part in zip(self._reached, _parts(obs), strict=False):
+            begins |= ~same_rows(reached, part)
+        if not np.count_nonzero(begins):
             return
-        if episode is not None and self._sequel_length:
-            self._unfilled[index].append(self.sequels.setdefault(episode, []))
+        for env in np.flatnonzero(begins & (episodes >= 0)).tolist() if self._sequel_length else ():
+            self._unfilled.setdefault(env, []).append(self.sequels.setdefault(episodes.item(env), []))
             if len(self.sequels) > self._capacity:
                 self.sequels.popitem(last=False)
-        self._reached[index] = None
-        writer.reset(obs)
-
-    def step(
-        self, index: int, action: Any, reward: Any, next_obs: Any, terminated: bool, truncated: bool,
-        fields: dict[str, Any] | None = None,
-    ) -> None:  # fmt: skip
-        step = self._writers[index].step(action, reward, next_obs, terminated, truncated, fields, timeout=self._timeout)
-        self._reached[index] = _bytes_of(next_obs)
-        if unfilled := self._unfilled[index]:
-            for sequel in unfilled:
-                sequel.append(step)
-            ended = terminated or truncated
-            unfilled[:] = [] if ended else [sequel for sequel in unfilled if len(sequel) < self._sequel_length]
+        self._is_cut = begins
+        self._writer.reset(obs, mask=begins)
 
     def carry_on(self, obs: Array, action: Array, reward: Any, next_obs: Array) -> bool:
-        """Add a step in the middle of the first stream's episode, if it starts where the last one ended."""
-        writer = self._writers[0]
-        if self._unfilled[0] or writer.episode is None or self._reached[0] != obs.tobytes():
+        """Add a step in the middle of the only stream's episode, if it starts where the last one ended."""
+        if self._unfilled or self._is_cut.item() or self._reached[0].tobytes() != obs.tobytes():
             return False
-        writer.step(action, reward, next_obs, timeout=self._timeout)
-        self._reached[0] = next_obs.tobytes()
-        return True
+        if added := self._writer._step_alone(action, reward, next_obs[0, ...]):
+            self._reached[0] = next_obs.copy()
+        return added
 
-    def cut(self, episodes: set[int]) -> None:
+    def cut(self, episodes: Array) -> None:
         """Where one of these episodes is open, the next step begins another."""
-        for index, writer in enumerate(self._writers):
-            if writer.episode in episodes:
-                self._reached[index] = None
+        self._is_cut |= np.isin(self._writer.episodes, episodes)
 
     def interrupt(self) -> None:
-        for writer, unfilled in zip(self._writers, self._unfilled, strict=True):
-            writer.close()
-            unfilled.clear()
+        self._writer.close()
+        self._unfilled.clear()
 
 
-def _bytes_of(obs: Any) -> Any:
-    return [part.tobytes() for part in obs.values()] if type(obs) is dict else obs.tobytes()
+def _parts(obs: Any) -> list[Array]:
+    return list(obs.values()) if type(obs) is dict else [obs]

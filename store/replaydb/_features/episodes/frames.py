@@ -48,6 +48,14 @@ class Stacking:
         if not same_rows(before[:, 1:], after[:, :-1]).all():
             raise self._not_moved_on()
 
+    def check_all_moved_on(self, before: dict[Path, Array], after: dict[Path, Array]) -> None:
+        """The same for every part of the observations. Those `before` are in the dtypes that are stored."""
+        if {path: held.shape for path, held in before.items()} != {path: new.shape for path, new in after.items()}:
+            raise self._not_moved_on()
+        for path, held in before.items():
+            with np.errstate(all="ignore"):
+                self.check_all_follow(held, after[path].astype(held.dtype, copy=False))
+
     def check_follows(self, before: list[Values], after: list[Values]) -> None:
         for old, new in zip(before[1:], after, strict=False):
             if old.keys() != new.keys() or any(old[path].tobytes() != new[path].tobytes() for path in new):

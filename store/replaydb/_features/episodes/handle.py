@@ -19,6 +19,7 @@ from replaydb._features.episodes import messages as m
 from replaydb._features.episodes.frames import Stacking
 from replaydb._features.episodes.hindsight import Hindsight, check_goal_fields
 from replaydb._features.episodes.step_fields import compressed_if_image
+from replaydb._features.episodes.vector import MOST_ENVS, VectorWriter
 from replaydb._features.episodes.whole import pack_episode
 from replaydb._features.episodes.windows import Windows
 from replaydb._features.episodes.writer import EpisodeWriter
@@ -46,6 +47,17 @@ class Episodes(Editable):
         >>> writers = [db.episodes("walks").writer(f"env-{n}") for n in range(4)]
         """
         return EpisodeWriter(self, arguments.label("stream", stream))
+
+    def vector_writer(self, n: int, *, stream: str = "env") -> VectorWriter:
+        """Make a `VectorWriter`, which adds a step of `n` environments in one call.
+
+        Their streams are named `stream` with "-0", "-1" and so on.
+
+        >>> writer = db.episodes("walks").vector_writer(4096)
+        """
+        count = arguments.whole("n", n, 1, MOST_ENVS)
+        arguments.label("stream", f"{arguments.label('stream', stream)}-{count - 1}")
+        return VectorWriter(self, count, stream)
 
     def add_episode(
         self, obs: Any, actions: Any, rewards: Any, *, terminated: Any = None, truncated: Any = None,

@@ -4,17 +4,23 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from replaydb._kernel.protocol.base import Count, Write
+from replaydb._kernel.protocol.base import Write
 from replaydb._kernel.protocol.rows import Shape
 
 GoalStrategy = Literal["future", "final", "episode"]
 
 
-class SetEpisodeStatus(Write):
+class BeginEpisodes(Write):
+    """The rows with the frames of their first observations follow."""
+
     holds = True
-    episode: Count
     stream: str
-    status: Literal["open", "interrupted"]
+    episodes: bytes  # int64, ascending
+    envs: bytes = b""  # int32. With these, each episode is of the stream f"{stream}-{env}"
+
+
+class InterruptEpisodes(Write):
+    episodes: bytes  # int64
 
 
 class Window(Shape, frozen=True):

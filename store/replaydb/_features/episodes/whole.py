@@ -1,6 +1,6 @@
 """One whole episode, given as columns, in the rows that the store holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,11 @@ from replaydb._core import arguments
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import cells, packing
-from replaydb._core.rows.fields import Path, Spec, flatten
+from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._core.rows.packing import Values
 from replaydb._features.episodes.frames import Stacking
-from replaydb._features.episodes.step_fields import compressed_if_image, extra_fields
+from replaydb._features.episodes.step_fields import by_path, check_entries, extra_fields, learn_columns, reward_column
 
 _FLAGS = (("terminated",), ("truncated",))
 
@@ -39,7 +39,7 @@ def pack_episode(
         of_steps |= _of_length("fields", extra_fields(fields, encoder.json_paths), steps, steps)
     for path, values in of_steps.items():
         columns[path] = _after_gap(values, depth)
-    rows = encoder.columns(columns, depth + steps, _learn)
+    rows = encoder.columns(columns, depth + steps, learn_columns)
     rows.ids = np.arange(depth + steps)
     _fill_in(rows, depth, list(of_steps), is_terminal, is_cut)
     return rows, steps
@@ -75,7 +75,7 @@ def _rewards(rewards: Any) -> Array:
             f"rewards must be one number for each of at least one step; got shape {column.shape}. "
             "Put the parts of a reward in fields=."
         )
-    return column.reshape(-1) if column.dtype == np.float32 else column.reshape(-1).astype(np.float64, copy=False)
+    return reward_column(column)
 
 
 def _end_flag(name: str, given: Any, steps: int) -> bool:
@@ -93,19 +93,8 @@ def _end_flag(name: str, given: Any, steps: int) -> bool:
 def _columns(argument: str, field: str, given: Any, steps: int, length: int) -> Values:
     if type(given) is np.ndarray and given.dtype.kind in "biuf" and given.shape[:1] == (length,):
         return {(field,): given}
-    if isinstance(given, np.ndarray) and given.dtype == object:
-        given = given.tolist()
-    if isinstance(given, list | tuple) and any(isinstance(value, Mapping) for value in given):
-        each = [dict(flatten({field: value})) for value in given]
-        paths = dict.fromkeys(path for values in each for path in values)
-        columns = {path: [values.get(path) for values in each] for path in paths}
-    else:
-        columns = packing.values_of(argument, {field: given})
-    columns = _of_length(argument, columns, steps, length)
-    lists = [values for values in columns.values() if not isinstance(values, np.ndarray)]
-    all_none = (all(value is None for value in row) for row in zip(*lists, strict=True))
-    if not columns or (len(lists) == len(columns) and any(all_none)):
-        raise InvalidInput(f"Each entry of {argument} must be an array, a number, text, bytes or a dict of these.")
+    columns = _of_length(argument, by_path(argument, field, given), steps, length)
+    check_entries(argument, columns)
     return columns
 
 
@@ -122,7 +111,3 @@ def _frames(stacking: Stacking, path: Path, stacks: Any) -> Array:
     frames = stacking.frames(path, cells.as_numbers(".".join(path), stacks))
     stacking.check_all_follow(frames[:-1], frames[1:])
     return np.concatenate([frames[0], frames[1:, -1]])
-
-
-def _learn(columns: Values) -> Iterator[Spec]:
-    return map(compressed_if_image, packing.learn_columns(columns))

@@ -12,6 +12,7 @@ import numpy as np
 from replaydb._client.collection import Collection
 from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
+from replaydb._core.arrays import Array
 from replaydb._core.errors import Error, InvalidInput
 from replaydb._core.rows import cells, packing
 from replaydb._core.rows.fields import Spec, flatten
@@ -33,8 +34,9 @@ class PlainStep:
     def __init__(self, layout: Layout) -> None:
         *_, obs, action, reward = layout.specs
         self.layout = layout
-        self._obs = np.dtype(obs.dtype), obs.shape
-        self._action = np.dtype(action.dtype), action.shape
+        self._forms = self._obs, self._action, _ = [
+            (np.dtype(spec.dtype), spec.shape) for spec in (obs, action, reward)
+        ]
         absent = "x" * len(layout.specs)
         self._pack = struct.Struct(f"<qi??{obs.nbytes}s{action.nbytes}s{_REWARD_CODES[reward.dtype]}{absent}").pack
 
@@ -63,6 +65,17 @@ class PlainStep:
             except (struct.error, OverflowError):
                 pass
         return None
+
+    def records(self, own: tuple[Array, ...], obs: Any, actions: Any, rewards: Any) -> Array | None:
+        """The same for columns. `own` has those of the store's own fields."""
+        count = len(own[0])
+        for column, (dtype, shape) in zip((obs, actions, rewards), self._forms, strict=True):
+            if type(column) is not np.ndarray or column.dtype != dtype or column.shape != (count, *shape):
+                return None
+        records = np.empty(count, self.layout.dtype)
+        for name, column in zip(self.layout.dtype.names or (), (*own, obs, actions, rewards, False), strict=True):
+            records[name] = column
+        return records
 
 
 class EpisodeWriter:
@@ -110,7 +123,7 @@ class EpisodeWriter:
         self.close()
         self._episode, self._client, self._steps, self._frames = first_id, self._connection.client, 0, frames
         try:
-            self._connection.submit(m.SetEpisodeStatus(self._episodes.name, first_id, self.stream, "open"))
+            self._connection.submit(m.BeginEpisodes(self._episodes.name, self.stream, first_id.to_bytes(8, "little")))
             for number, row in enumerate(rows):
                 self._stage(first_id + number, *row)
         except BaseException:
@@ -201,14 +214,15 @@ class EpisodeWriter:
         return encoder.row(values, _learn)
 
     def _stage(self, row_id: int, layout: Layout, record: bytes, blobs: list[list[bytes]]) -> None:
-        self._connection.stage(self._episodes.name, layout.key, row_id.to_bytes(8, "little"), record, blobs)
+        ids = row_id.to_bytes(8, "little")
+        self._connection.stage(self._episodes.name, layout.key, ids, record, blobs, None, None, (self.stream, None))
 
     def close(self) -> None:
         """Mark the open episode, if there is one, as interrupted. The writer can still `reset`."""
         if (episode := self.episode) is not None:
             self._episode, self._unmarked = None, episode
         if self._unmarked is not None and self._client == self._connection.client:
-            self._connection.submit(m.SetEpisodeStatus(self._episodes.name, self._unmarked, self.stream, "interrupted"))
+            self._connection.submit(m.InterruptEpisodes(self._episodes.name, self._unmarked.to_bytes(8, "little")))
         self._unmarked = None
 
     def __del__(self) -> None:

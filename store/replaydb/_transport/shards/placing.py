@@ -1,5 +1,6 @@
 """Which shard each row goes to."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,10 @@ from msgspec.structs import replace
 
 from replaydb._core.actions import digest
 from replaydb._core.arrays import Array, from_bytes
-from replaydb._core.rows.layout import Layout, Packed, Rows
-from replaydb._core.settings import OWN_FIELDS
+from replaydb._core.rows.layout import Packed, Rows
 from replaydb._kernel import protocol as p
+from replaydb._transport.interface import Streams
 
-_STEP_FIELDS = OWN_FIELDS["episodes"]
 _NUMBERED = re.compile(r"(.*?)([0-9]{0,9})", re.DOTALL)
 
 
@@ -23,7 +23,6 @@ class Placer:
     def __init__(self, count: int, evicts_worst: Callable[[str], bool]) -> None:
         self._count, self._evicts_worst = count, evicts_worst
         self._turns: dict[str, int] = {}
-        self.open_episodes: dict[tuple[str, int], int] = {}  # their shards
 
     def of_digest(self, action_digest: bytes) -> int:
         return int.from_bytes(action_digest[:8], "little") % self._count
@@ -33,18 +32,21 @@ class Placer:
 
     def of_stream(self, stream: str) -> int:
         """Streams that differ only in a closing number, such as env-0 and env-1, go to shards in turn."""
-        parts = _NUMBERED.fullmatch(stream)
-        assert parts is not None
-        return (self.of_action(parts[1].encode()) + int(parts[2] or 0)) % self._count
+        stem, number = _stem_and_number(stream)
+        return (self.of_digest(stem) + number) % self._count
 
-    def rows(self, name: str, packed: Packed, stream: str | None) -> dict[int, Packed]:
-        """Steps follow their episode. A buffer's rows are dealt in turn, so that its shards fill evenly."""
-        if stream is not None:
-            return {self.of_stream(stream): packed}
-        if self._are_steps(packed):
-            episodes = Rows.unpack(packed).stored(("episode",)).tolist()
-            if None not in (shards := [self.open_episodes.get((name, episode)) for episode in episodes]):
-                return split(packed, np.array(shards))
+    def of_streams(self, first: str, numbers: Array) -> Array:
+        """Of those whose closing numbers are so much higher than the first one's."""
+        shards: Array = (self.of_stream(first) + numbers) % self._count
+        return shards
+
+    def rows(self, name: str, packed: Packed, streams: Streams | None) -> dict[int, Packed]:
+        """Steps follow their stream. A buffer's rows are dealt in turn, so that its shards fill evenly."""
+        if streams is not None:
+            first, numbers = streams
+            return (
+                {self.of_stream(first): packed} if numbers is None else split(packed, self.of_streams(first, numbers))
+            )
         if (turn := self._turns.get(name)) is None:
             turn = self._first_turn(packed)
         self._turns[name] = turn + len(packed)
@@ -57,18 +59,8 @@ class Placer:
         """Clients that add one row each must not all start alike."""
         return self.of_action(packed.ids[:8])
 
-    def _are_steps(self, packed: Packed) -> bool:
-        return bool(self.open_episodes) and Layout.named(packed.layout).specs[: len(_STEP_FIELDS)] == _STEP_FIELDS
-
-    def forget_ended(self, name: str, packed: Packed) -> None:
-        """Only once the rows are staged, since a last step that was refused may come again."""
-        if self._are_steps(packed):
-            rows = Rows.unpack(packed)
-            for episode in rows.stored(("episode",))[rows.stored(("terminated",)) | rows.stored(("truncated",))]:
-                self.open_episodes.pop((name, int(episode)), None)
-
     def appends(self, write: p.Append) -> dict[int, p.Append]:
-        parts = self.rows(write.name, write.rows, write.stream)
+        parts = self.rows(write.name, write.rows, None if write.stream is None else (write.stream, None))
         return {shard: replace(write, rows=rows, calls=[len(rows)]) for shard, rows in parts.items()}
 
     def imported(self, write: p.Append) -> dict[int, p.Append]:
@@ -81,6 +73,13 @@ class Placer:
         """Every shard, starting with one that differs from call to call."""
         start = self.of_action(token.encode())
         return [(start + step) % self._count for step in range(self._count)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _stem_and_number(stream: str) -> tuple[bytes, int]:
+    parts = _NUMBERED.fullmatch(stream)
+    assert parts is not None
+    return digest(parts[1].encode()), int(parts[2] or 0)
 
 
 def priorities_of(part: Packed, whole: Packed, priorities: bytes) -> bytes:

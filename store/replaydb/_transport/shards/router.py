@@ -13,6 +13,7 @@ from replaydb._core.errors import Error, InvalidInput, QueryFailed, StorageFaile
 from replaydb._core.rows.layout import Packed
 from replaydb._kernel import protocol as p
 from replaydb._kernel.selectors import Best, Elites, Prioritized, Uniform
+from replaydb._transport.interface import Streams
 from replaydb._transport.session import Session
 from replaydb._transport.shards.ahead import SamplesAhead
 from replaydb._transport.shards.catalog import Catalog, Rehearse
@@ -107,13 +108,12 @@ class Router:
 
     def stage(
         self, name: str, layout: bytes, ids: bytes, records: bytes, blobs: Sequence[list[bytes]],
-        stream: str | None = None, priorities: bytes | None = None,
+        stream: str | None = None, priorities: bytes | None = None, placed_by: Streams | None = None,
     ) -> None:  # fmt: skip
         self.catalog.check_size(name, rows := Packed(layout, ids, records, list(blobs)))
-        for shard, part in self.placer.rows(name, rows, stream).items():
+        for shard, part in self.placer.rows(name, rows, placed_by if stream is None else (stream, None)).items():
             share = priorities and priorities_of(part, rows, priorities)
             self.group.sessions[shard].stage(name, layout, part.ids, part.records, part.blobs, stream, share)
-        self.placer.forget_ended(name, rows)
         self._ahead.writes[name] += 1
 
     def _parts(self, write: p.Write) -> Mapping[int, p.Write]:

@@ -8,15 +8,15 @@ import msgspec
 import numpy as np
 import sqlalchemy as sa
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, lowest
 from replaydb._core.errors import Empty, InvalidInput, NotFound
 from replaydb._core.rows.layout import Rows
 from replaydb._features.episodes.engine import walks
 from replaydb._features.episodes.engine.editor import EpisodeEditor
-from replaydb._features.episodes.engine.episode_log import RECORD_BYTES, EpisodeLog, episode_records
+from replaydb._features.episodes.engine.episode_log import ALONE, RECORD_BYTES, EpisodeLog, Writer, episode_records
 from replaydb._features.episodes.engine.goals import Goals
 from replaydb._features.episodes.engine.links import EPISODE_ID, IS_STEP, STEP_NUMBER, Links
-from replaydb._features.episodes.engine.progress import EPISODE, STEP, Advance, progress_of
+from replaydb._features.episodes.engine.progress import EPISODE, INTERRUPTED, OPEN, STEP, Progress, Runs
 from replaydb._features.episodes.engine.streams import Sequels
 from replaydb._features.episodes.messages import GoalStrategy, Window
 from replaydb._kernel.collection import LiveCollection
@@ -39,6 +39,7 @@ class LiveEpisodes(LiveCollection, Watcher):
         self.log, self._stack = log, self.settings.frame_stack
         self._links = Links(self.index, self._stack)
         self._has_gaps = False  # rows have been deleted since the index was last compacted
+        self._arriving: tuple[Runs, Array]  # of the rows that are being appended, with their episodes' slots
 
     def _derived(self) -> list[Derived]:
         return [
@@ -48,8 +49,8 @@ class LiveEpisodes(LiveCollection, Watcher):
 
     def _load_own(self, cursor: Cursor) -> None:
         episodes = episode_records
-        unfinished = sa.select(episodes.c.episode).where(episodes.c.status.in_(["open", "interrupted"]))
-        self._links.load([episode for (episode,) in cursor.all(unfinished)])
+        self._links.load()
+        self._find_tails(self.log.open_in(self.entry.id))
         self.episodes = cursor.one(sa.select(sa.func.count()).where(episodes.c.collection == self.entry.id))
         self.rows.watchers.insert(0, self)  # priorities need to know which new rows are steps
 
@@ -74,51 +75,61 @@ class LiveEpisodes(LiveCollection, Watcher):
 
     # Writing
 
-    def begin(self, episode: int, stream: str, holder: Holder) -> None:
-        self.episodes += 1
-        self.log.begin(episode, self.entry.id, stream, holder)
-
-    def interrupt(self, episode: int) -> None:
-        self._links.forget_tail(episode)
-        self.log.interrupt(episode)
+    def begin(self, episodes: Array, stream: str, envs: Array | int, holder: Holder) -> None:
+        self.episodes += len(episodes)
+        self.log.begin(episodes, envs, Writer(self.entry.id, stream, *holder))
 
     def accept(self, write: Append, rows: Rows, calls: Sequence[int], holder: Holder) -> None:
         if write.stream is None:
             super().accept(write, rows, calls, holder)
         elif len(calls) == len(write.calls):
-            self.append_whole(rows, write.stream, holder)
+            # No writer holds these open. Each begins at the row whose id is the episode's.
+            self.begin(np.sort(rows.ids[rows.ids == rows.stored(EPISODE)]), write.stream, ALONE, holder)
+            self._append(rows, INTERRUPTED)
 
     def editor(self) -> EpisodeEditor:
         return EpisodeEditor(self)
 
     def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
+        self._append(rows, OPEN)
+
+    def _append(self, rows: Rows, unfinished: int) -> None:
         """Steps that do not carry on a recorded episode are dropped: it was deleted, or a restore took it back."""
-        progress = progress_of(rows, "open")
-        records = self.log.records(progress)
-        for episode, made in list(progress.items()):
-            if episode not in records or records[episode].length + made.steps != made.length:
-                rows = rows.take(np.flatnonzero(rows.stored(EPISODE) != episode))
-                del progress[episode]
-        self._append(rows, progress, unfinished="open")
-
-    def append_whole(self, rows: Rows, stream: str, holder: Holder) -> None:
-        """Episodes that no writer holds open. Each begins at the row whose id is the episode's."""
-        for episode in rows.ids[rows.ids == rows.stored(EPISODE)].tolist():
-            self.begin(episode, stream, holder)
-        self._append(rows, progress_of(rows, "interrupted"), unfinished="interrupted")
-
-    def _append(self, rows: Rows, progress: dict[int, Advance], unfinished: str) -> None:
+        if not len(rows):
+            return
+        progress = Progress(rows, unfinished)
+        if lowest(slots := self._carried_on(progress, is_live=unfinished == OPEN)) < 0:
+            kept = np.isin(rows.stored(EPISODE), progress.runs.episodes[slots >= 0])
+            return self._append(rows.take(np.flatnonzero(kept)), unfinished)
+        self._arriving = progress.runs, slots
         super().append(rows)
-        for episode, (steps, reward, status, _) in progress.items():
-            self.log.advance(episode, steps, reward, status)
-            if status != unfinished:
-                self._links.forget_tail(episode)
+        self.log.advance(slots, progress)
+
+    def _carried_on(self, progress: Progress, *, is_live: bool) -> Array:
+        """The slot of each run's episode, or -1. A live writer's run must start where its episode has got to."""
+        log, episodes, before = self.log, progress.runs.episodes, progress.lengths - progress.steps
+        if lowest(slots := log.find(episodes)) < 0:
+            ended = log.records(episodes[slots < 0])
+            if is_live:
+                ended = ended.where(ended.table["length"] == before[episodes.searchsorted(ended.table["episode"])])
+            if len(ended.table):
+                log.reopen(ended)
+                self._find_tails(log.find(ended.table["episode"]))
+                slots = log.find(episodes)
+        if is_live:
+            slots[log.at(slots, "length") != before] = -1
+        return slots
+
+    def _find_tails(self, slots: Array) -> None:
+        if len(slots):
+            self.log.tails[slots] = self._links.tails(self.log.at(slots, "episode"))
 
     def evict_oversized(self, positions: Array) -> None:
         """Nothing: a hole in mid-episode would break the links, and FIFO gets there by itself."""
 
     def added(self, span: slice) -> None:
-        self._links.add(span)
+        runs, slots = self._arriving
+        self.log.tails[slots] = self._links.add(span, runs, self.log.tails.take(slots))
 
     def evict(self, positions: Array) -> None:
         orphans = self._links.unlink(positions)
@@ -128,10 +139,9 @@ class LiveEpisodes(LiveCollection, Watcher):
 
     def remove_episodes(self, positions: Array) -> int:
         """These are all the rows of some episodes, whose records go too. Returns how many were steps."""
-        for episode in self.log.records(np.unique(self.index[EPISODE_ID][positions]).tolist()):
-            self.log.delete(episode)
-            self._links.forget_tail(episode)
-            self.episodes -= 1
+        recorded = self.log.records(np.unique(self.index[EPISODE_ID][positions])).table["episode"]
+        self.log.delete(recorded)
+        self.episodes -= len(recorded)
         before = len(self)
         self._links.drop(positions)
         self.rows.remove(positions)

@@ -6,7 +6,7 @@ import numpy as np
 
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput
-from replaydb._features.episodes.engine.episode_log import EpisodeLog
+from replaydb._features.episodes.engine.episode_log import EpisodeLog, Records
 from replaydb._features.episodes.engine.links import EPISODE_ID, STEP_NUMBER
 from replaydb._features.episodes.engine.progress import REWARD
 from replaydb._kernel.edits import Edit, Editor
@@ -24,15 +24,15 @@ class EpisodeEditor(Editor["LiveEpisodes"]):
 
     def _apply(self, edits: list[Edit]) -> None:
         rows, log = self._collection.rows, self._collection.log
-        totals: dict[int, float] = {}
+        relabelled: Records | None = None
         for edit in edits:
             if REWARD in edit.patch.layout.number:
                 if edit.patch.absent(REWARD).any():
                     raise InvalidInput("Field 'reward' cannot be absent from a step. Give a number for each.")
-                totals = relabelled_totals(rows, log, edit.positions, edit.patch.stored(REWARD))
+                relabelled = with_new_totals(rows, log, edit.positions, edit.patch.stored(REWARD))
         super()._apply(edits)
-        for episode, record in log.records(totals).items():
-            log.set_total(record, totals[episode])
+        if relabelled:
+            log.save(relabelled)
 
     def _doomed(self, ids: Array) -> Array:
         """All the rows of each episode that is named by its own id or by a step's."""
@@ -51,24 +51,23 @@ def rewards_at(rows: RowSet, positions: Array) -> Array:
     return np.concatenate([rows.read(some).stored(REWARD).astype(float) for some in pieces])
 
 
-def relabelled_totals(rows: RowSet, log: EpisodeLog, positions: Array, rewards: Array) -> dict[int, float]:
-    """The episodes' totals once these steps have these rewards. It is called before they do.
+def with_new_totals(rows: RowSet, log: EpisodeLog, positions: Array, rewards: Array) -> Records:
+    """The episodes' records once these steps have these rewards. It is called before they do.
 
     Evicted steps still count, so a total moves by the difference. That cannot take back a NaN, an infinity or
     a huge reward, and then the total is summed again if all the steps are held.
     """
     index, old = rows.index, rewards_at(rows, positions)
     episodes, of_step = np.unique(index[EPISODE_ID][positions], return_inverse=True)
-    records, totals = log.records(episodes.tolist()), {}
-    sums = (np.bincount(of_step, values).tolist() for values in (old, np.abs(old), rewards))
-    for episode, removed, magnitude, added in zip(episodes.tolist(), *sums, strict=True):
-        if record := records.get(episode):
-            totals[episode] = record.total_reward - removed + added
-            is_sound = magnitude < _MOST_CANCELLED * max(1.0, abs(totals[episode]))
-            if not is_sound and len(steps := _steps(rows, episode)) == record.length:
-                with np.errstate(all="ignore"):
-                    totals[episode] = float(rewards_at(rows, np.setdiff1d(steps, positions)).sum()) + added
-    return totals
+    records = log.records(episodes)
+    table, recorded = records.table, episodes.searchsorted(records.table["episode"])
+    removed, magnitude, added = (np.bincount(of_step, values)[recorded] for values in (old, np.abs(old), rewards))
+    with np.errstate(all="ignore"):
+        table["total_reward"] = totals = table["total_reward"] - removed + added
+        for place in np.flatnonzero(~(magnitude < _MOST_CANCELLED * np.fmax(1, np.abs(totals)))):
+            if len(steps := _steps(rows, table["episode"][place])) == table["length"][place]:
+                table["total_reward"][place] = rewards_at(rows, np.setdiff1d(steps, positions)).sum() + added[place]
+    return records
 
 
 def _steps(rows: RowSet, episode: int) -> Array:

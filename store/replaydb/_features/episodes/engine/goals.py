@@ -44,7 +44,7 @@ class Goals(Watcher):
             return
         rows = np.concatenate([self._unfinished, np.arange(self._seen, index.end)])
         rows = rows[index.alive.take(rows)]
-        is_open = np.isin(index[EPISODE_ID].take(rows), list(self._log.open))
+        is_open = self._log.find(index[EPISODE_ID].take(rows)) >= 0
         self._unfinished, self._seen, self._endings = rows[is_open], index.end, self._log.endings
         rows = rows[~is_open]
         rows = rows[index[EPISODE_ID].take(rows).argsort(kind="stable")]

@@ -1,10 +1,12 @@
-"""Episode sets as a kind of collection, and their one write of their own."""
+"""Episode sets as a kind of collection, and the writes that only they take."""
 
 from typing import Any, ClassVar
 
+from replaydb._core.arrays import from_bytes
+from replaydb._core.errors import InvalidInput
 from replaydb._features.episodes import messages as m
 from replaydb._features.episodes.engine.collection import LiveEpisodes
-from replaydb._features.episodes.engine.episode_log import EpisodeLog
+from replaydb._features.episodes.engine.episode_log import ALONE, EpisodeLog
 from replaydb._features.episodes.engine.stored import EpisodesCopier, EpisodesRecount
 from replaydb._kernel.dispatch import Call, handles
 from replaydb._kernel.kinds import Kind
@@ -50,10 +52,16 @@ class EpisodesKind(Kind):
         return source + f" SEMI JOIN {row_before('oldest', depth)}" * (depth > 1) + f" WHERE r.collection = {entry.id}"
 
 
-@handles(m.SetEpisodeStatus)
-def set_episode_status(call: Call, write: m.SetEpisodeStatus) -> None:
-    episodes: LiveEpisodes = call.store.registry.get_of_kind(write.name, EpisodesKind.name)
-    if write.status == "open":
-        episodes.begin(write.episode, write.stream, call.client.holder)
-    else:
-        episodes.interrupt(write.episode)
+@handles(m.BeginEpisodes)
+def begin_episodes(call: Call, write: m.BeginEpisodes) -> None:
+    collection: LiveEpisodes = call.store.registry.get_of_kind(write.name, EpisodesKind.name)
+    episodes, envs = from_bytes(write.episodes, "int64"), from_bytes(write.envs, "int32")
+    if len(envs) not in (0, len(episodes)) or (episodes[1:] <= episodes[:-1]).any():
+        raise InvalidInput(f"These episodes cannot begin in {write.name!r}.")
+    collection.begin(episodes, write.stream, envs if len(envs) else ALONE, call.client.holder)
+
+
+@handles(m.InterruptEpisodes)
+def interrupt_episodes(call: Call, write: m.InterruptEpisodes) -> None:
+    """A writer may be closed after its set has been dropped."""
+    call.store.registry.held(EpisodeLog).interrupt(from_bytes(write.episodes, "int64"))

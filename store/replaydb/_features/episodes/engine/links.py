@@ -8,6 +8,7 @@ A row is a step, and can be sampled, while the `frame_stack` rows before it in i
 import numpy as np
 
 from replaydb._core.arrays import Array
+from replaydb._features.episodes.engine.progress import Runs
 from replaydb._features.episodes.engine.walks import follow
 from replaydb._kernel.index import Index, IndexColumn
 
@@ -17,8 +18,6 @@ BACK = IndexColumn(np.int32)  # how many positions earlier the episode's previou
 FORWARD = IndexColumn(np.int32)  # how many positions later its next row is; 0 if there is none yet
 IS_STEP = IndexColumn(np.bool_)  # all the frames of its observation are held, so it can be sampled
 
-FEW_ROWS = 24  # up to here, a loop over rows is quicker than numpy
-
 
 class Links:
     """Rows are linked by their distance in the index, which changes only when a deletion's gap is closed up."""
@@ -26,65 +25,34 @@ class Links:
     def __init__(self, index: Index, stack: int) -> None:
         self.steps = 0
         self._index, self._stack = index, stack
-        self._tails: dict[int, int] = {}  # the arrival number of each unfinished episode's last row
         for column in (BACK, FORWARD, IS_STEP):
             index.add_column(column)
 
-    def load(self, unfinished: list[int]) -> None:
-        index = self._index
-        _, lasts = self._link_within(slice(0, index.end))
-        self._find_steps(slice(0, index.end))
-        self._note_tails(lasts[np.isin(index[EPISODE_ID][lasts], unfinished)])
+    def load(self) -> None:
+        self.relink()
+        self._find_steps(slice(0, self._index.end))
 
-    def forget_tail(self, episode: int) -> None:
-        """No more rows will follow the episode's last."""
-        self._tails.pop(episode, None)
+    def tails(self, episodes: Array) -> Array:
+        """The arrival number of the last row of each of these ascending episodes, or -1. It scans the index."""
+        index, tails = self._index, np.full(len(episodes), -1)
+        lasts = np.flatnonzero(index.alive[: index.end] & (index[FORWARD][: index.end] == 0))
+        lasts = lasts[np.isin(index[EPISODE_ID][lasts], episodes)]
+        tails[episodes.searchsorted(index[EPISODE_ID][lasts])] = index.seq[lasts]
+        return tails
 
-    def add(self, span: slice) -> None:
-        if span.stop - span.start <= FEW_ROWS:
-            return self._add_few(span)
-        firsts, lasts = self._link_within(span)
-        for position, episode in zip(firsts.tolist(), self._index[EPISODE_ID][firsts].tolist(), strict=True):
-            if episode in self._tails:
-                self._link_to_tail(position, episode)
+    def add(self, span: slice, runs: Runs, tails: Array) -> Array:
+        """Link new rows to each other and to their episodes' `tails`, and return what those are now."""
+        self._link(span.start, runs, self._index.find_seqs(tails))
         self._find_steps(span)
-        self._note_tails(lasts)
+        return self._index.seq[span].take(runs.last_rows)
 
-    def _add_few(self, span: slice) -> None:
-        index, back = self._index, self._index[BACK]
-        for position, episode in enumerate(index[EPISODE_ID][span].tolist(), span.start):
-            oldest = self._link_to_tail(position, episode)
-            for _ in range(self._stack - 1):
-                if oldest < 0:
-                    break
-                oldest -= back.item(oldest) or oldest + 1  # an evicted row's successor links back to nothing
-            if oldest >= 0:
-                index[IS_STEP][position] = True
-                self.steps += 1
-            self._tails[episode] = index.seq.item(position)
-
-    def _link_to_tail(self, position: int, episode: int) -> int:
-        """Returns the position of the episode's row before this one, or -1 if that is not held."""
-        index = self._index
-        if (wanted := self._tails.get(episode)) is None:
-            return -1
-        tail: int = position - (index.seq.item(position) - wanted)
-        if tail < 0 or index.seq.item(tail) != wanted:  # rows in between were deleted, or it was evicted
-            tail = index.first_from(wanted)
-        if index.seq.item(tail) != wanted or not index.alive.item(tail):
-            return -1
-        index[BACK][position] = index[FORWARD][tail] = position - tail
-        return tail
-
-    def _link_within(self, span: slice) -> tuple[Array, Array]:
-        """Link the span's rows to each other. Returns the first and the last row that each episode has in it."""
-        index = self._index
-        order = index[EPISODE_ID][span].argsort(kind="stable") + span.start
-        episodes = index[EPISODE_ID].take(order)
-        gaps = (order[1:] - order[:-1]) * (episodes[1:] == episodes[:-1])
-        index[FORWARD][order[:-1]] = index[BACK][order[1:]] = gaps
-        firsts, lasts = (np.flatnonzero(index[link][span] == 0) + span.start for link in (BACK, FORWARD))
-        return firsts, lasts
+    def _link(self, start: int, runs: Runs, before_firsts: Array | int) -> None:
+        positions = runs.order + start
+        previous = np.empty_like(positions)
+        previous[1:], previous[runs.firsts] = positions[:-1], before_firsts
+        (linked,) = (previous >= 0).nonzero()
+        positions, previous = positions.take(linked), previous.take(linked)
+        self._index[BACK][positions] = self._index[FORWARD][previous] = positions - previous
 
     def _find_steps(self, span: slice) -> None:
         back = self._index[BACK]
@@ -93,10 +61,6 @@ class Links:
             oldest -= back.take(oldest)
         self._index[IS_STEP][span] = is_step = back.take(oldest) > 0
         self.steps += int(np.count_nonzero(is_step))
-
-    def _note_tails(self, lasts: Array) -> None:
-        index = self._index
-        self._tails.update(zip(index[EPISODE_ID][lasts].tolist(), index.seq[lasts].tolist(), strict=True))
 
     def unlink(self, oldest: Array) -> Array:
         """Before the oldest rows are evicted. Returns the rows that stop being steps, since they lose a frame."""
@@ -116,7 +80,8 @@ class Links:
 
     def relink(self) -> None:
         """After the index has closed up gaps that lay between the rows of an episode."""
-        self._link_within(slice(0, self._index.end))
+        if end := self._index.end:
+            self._link(0, Runs(self._index[EPISODE_ID][:end]), -1)
 
     def gaps(self, positions: Array) -> Array:
         """How far ahead the next row of each one's episode is, or 0."""

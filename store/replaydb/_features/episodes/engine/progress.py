@@ -1,38 +1,60 @@
-"""What a batch of rows adds to the record of each of its episodes."""
-
-from typing import NamedTuple
+"""A batch of rows sorted into its episodes, and what it adds to the record of each."""
 
 import numpy as np
 
+from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
-from replaydb._features.episodes.engine.links import FEW_ROWS
 
 EPISODE, STEP, TERMINATED, TRUNCATED, REWARD = ("episode",), ("step",), ("terminated",), ("truncated",), ("reward",)
 
-
-class Advance(NamedTuple):
-    steps: int
-    reward: float
-    status: str
-    length: int  # of the episode, going by the number of its last step here
+STATUSES = ("open", "terminated", "truncated", "interrupted")  # the commit log has their numbers
+OPEN, TERMINAL, CUT_SHORT, INTERRUPTED = range(4)
 
 
-def progress_of(rows: Rows, unfinished: str) -> dict[int, Advance]:
-    """By episode. `unfinished` is the status of those that the rows do not end."""
-    rewarded = REWARD in rows.layout.number and rows.stored(REWARD).shape == (len(rows),)
-    rewards = rows.stored(REWARD).astype(float) if rewarded else np.zeros(len(rows))
-    episodes, numbers, terminated, truncated = (rows.stored(path) for path in (EPISODE, STEP, TERMINATED, TRUNCATED))
-    steps = ~rows.absent(TERMINATED)  # a row that is only a frame has no flags
-    if len(rows) > FEW_ROWS:  # each run of one episode's rows is summed up first
-        lasts = np.append(np.flatnonzero(episodes[1:] != episodes[:-1]), len(rows) - 1)
-        firsts = np.append(0, lasts[:-1] + 1)
-        with np.errstate(all="ignore"):
-            steps, rewards = np.add.reduceat(steps, firsts, dtype=np.int64), np.add.reduceat(rewards, firsts)
-        episodes, numbers, terminated, truncated = episodes[lasts], numbers[lasts], terminated[lasts], truncated[lasts]
-    progress: dict[int, Advance] = {}
-    columns = (column.tolist() for column in (episodes, numbers, steps, rewards, terminated, truncated))
-    for episode, number, count, reward, is_terminal, is_cut in zip(*columns, strict=True):
-        count_before, reward_before, _, _ = progress.get(episode, (0, 0.0, "", 0))
-        status = "terminated" if is_terminal else "truncated" if is_cut else unfinished
-        progress[episode] = Advance(count_before + count, reward_before + reward, status, max(number + 1, 0))
-    return progress
+class Runs:
+    """At least one row, with those of each episode side by side and in their order.
+
+    Attributes:
+        order: The rows' offsets, run after run.
+        episodes: The episode of each run, ascending.
+        firsts: Where in `order` each run starts.
+        last_rows: The offset of each run's last row.
+    """
+
+    def __init__(self, episodes: Array) -> None:
+        self.order = episodes.argsort(kind="stable")
+        ordered = episodes.take(self.order)
+        self._edges = edges = np.ones(len(ordered) + 1, bool)
+        edges[1:-1] = ordered[1:] != ordered[:-1]
+        (bounds,) = edges.nonzero()
+        self.firsts, self.last_rows = bounds[:-1], self.order.take(bounds[1:] - 1)
+        self.episodes = ordered.take(self.firsts)
+
+    @property
+    def of_each(self) -> Array:
+        """For each entry of `order`, its run."""
+        numbers: Array = self._edges[:-1].cumsum() - 1
+        return numbers
+
+
+class Progress:
+    """What some rows do to their episodes.
+
+    Attributes:
+        steps: How many each run has. A row that is only a frame is none.
+        lengths: Of the episodes, going by the number of their last steps here.
+        rewards: In the runs' order.
+        statuses: Of the episodes after these rows, or None if all stay open.
+    """
+
+    def __init__(self, rows: Rows, unfinished: int) -> None:
+        """`unfinished` is the status of the episodes that the rows do not end."""
+        self.runs = runs = Runs(rows.stored(EPISODE).copy())
+        self.steps = np.add.reduceat(~rows.absent(TERMINATED).take(runs.order), runs.firsts, dtype=np.int64)
+        self.lengths = np.maximum(rows.stored(STEP)[runs.last_rows] + 1, 0)
+        rewarded = REWARD in rows.layout.number and (rewards := rows.stored(REWARD)).shape == (len(rows),)
+        self.rewards = rewards[runs.order].astype(float) if rewarded else np.zeros(len(rows))
+        terminated, truncated = rows.stored(TERMINATED)[runs.last_rows], rows.stored(TRUNCATED)[runs.last_rows]
+        self.statuses: Array | None = None
+        if unfinished != OPEN or np.count_nonzero(terminated | truncated):
+            self.statuses = np.where(terminated, TERMINAL, np.where(truncated, CUT_SHORT, unfinished))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from replaydb._core import state_codec
 from replaydb._core.sql_text import quote
-from replaydb._features.episodes.engine.episode_log import INTERRUPTED, RECORD_BYTES, episode_records
+from replaydb._features.episodes.engine.episode_log import RECORD_BYTES, STATUS_IN_COPY, episode_records
 from replaydb._kernel.check import Recount
 from replaydb._kernel.copying.copier import Copier
 from replaydb._kernel.copying.plan import SourcePart
@@ -43,7 +43,7 @@ class EpisodesCopier(Copier):
 
     def _own_records(self) -> None:
         every = f"({self.records(episode_records)})"
-        self.insert(episode_records, every, episode="episode + id_offset", status=INTERRUPTED)
+        self.insert(episode_records, every, episode="episode + id_offset", status=STATUS_IN_COPY)
 
     def _values(self, part: SourcePart) -> dict[str, str]:
         values, episode = super()._values(part), part.entry.columns[0].name

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._features.episodes.engine.episode_log import EpisodeLog
 from replaydb._features.episodes.engine.links import EPISODE_ID, FORWARD, IS_STEP, STEP_NUMBER
 from replaydb._kernel.index import IndexColumn
@@ -15,7 +15,7 @@ _SEQUEL = IndexColumn(np.int32)  # on an episode's last step: how many positions
 
 @dataclass(slots=True)
 class _End:
-    """The last step so far of an episode that nothing follows yet."""
+    """The last step of an episode that has ended, and that nothing follows yet."""
 
     seq: int
     client: str
@@ -38,7 +38,9 @@ class Sequels:
 
     def forget(self) -> None:
         """Work the links out anew at the next window, since episodes that they led to or over are gone."""
-        self._ends: dict[str, dict[int, _End]] = {}  # by stream and episode, oldest first
+        self._ends: dict[str, dict[int, _End]] = {}  # by stream and episode
+        self._open_ends = NO_POSITIONS  # the arrival numbers of the last steps of episodes that were still open
+        self._endings = self._log.endings
         self._next_seq = 0  # of the first row that has not been looked at
         self._index.add_column(_SEQUEL)
 
@@ -50,27 +52,34 @@ class Sequels:
 
     def catch_up(self) -> None:
         index = self._index
+        if (self._next_seq, self._endings) == (self._rows.next_seq, self._log.endings):
+            return
         new = slice(index.first_from(self._next_seq), index.end)
-        begins, ends = index[STEP_NUMBER][new] == 0, index[FORWARD][new] == 0
-        edges = np.flatnonzero((begins | ends) & index[IS_STEP][new])
-        episodes = index[EPISODE_ID][new][edges].tolist()
-        writers = self._log.writers_of(set(episodes))
-        for edge, episode in zip(edges.tolist(), episodes, strict=True):
+        edges = np.flatnonzero((index[STEP_NUMBER][new] == 0) | (index[FORWARD][new] == 0)) + new.start
+        edges = np.concatenate([index.find_seqs(self._open_ends), edges])
+        edges = edges[(edges >= 0) & index[IS_STEP][edges]]
+        episodes = index[EPISODE_ID][edges]
+        begins, ends = (index[STEP_NUMBER][edges] == 0) & (edges >= new.start), index[FORWARD][edges] == 0
+        is_open = self._log.find(episodes) >= 0
+        self._open_ends, ends = index.seq[edges[ends & is_open]], ends & ~is_open
+        due = begins | ends
+        writers = self._log.records(np.unique(episodes[due])).streams()
+        for edge, episode, is_first, is_last in zip(
+            *(c[due].tolist() for c in (edges, episodes, begins, ends)), strict=True
+        ):
             if episode not in writers:  # the set was dropped and made anew in the middle of it
                 continue
             stream, client = writers[episode]
             waiting = self._ends.setdefault(stream, {})
-            waiting.pop(episode, None)
-            if begins[edge]:
-                self._join(waiting, new.start + edge, client)
-            if ends[edge]:
-                waiting[episode] = _End(index.seq.item(new.start + edge), client)
-        self._next_seq = self._rows.next_seq
+            if is_first:
+                self._join(waiting, edge, client)
+            if is_last:
+                waiting[episode] = _End(index.seq.item(edge), client)
+        self._next_seq, self._endings = self._rows.next_seq, self._log.endings
 
     def _join(self, waiting: dict[int, _End], first_step: int, client: str) -> None:
         index = self._index
-        ended = [episode for episode in waiting if episode not in self._log.open]
-        ended.sort(key=lambda episode: (waiting[episode].client != client, waiting[episode].passed_over))
+        ended = sorted(waiting, key=lambda e: (waiting[e].client != client, waiting[e].passed_over, waiting[e].seq))
         for episode in ended:
             waiting[episode].passed_over = True
         for episode in ended:
