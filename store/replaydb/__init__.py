@@ -54,6 +54,7 @@ from replaydb._store.merge import merge
 from replaydb._store.opening import open
 from replaydb._store.repair import Repair, repair, upgrade
 from replaydb._store.transfer.imported import Imported
+from replaydb.dbapi import Connection, apilevel, connect, paramstyle, threadsafety
 
 __version__ = VERSION
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "Checkpoint",
     "ClaimLost",
     "Closed",
+    "Connection",
     "ConnectionFailed",
     "Empty",
     "EpisodeWriter",
@@ -91,9 +93,13 @@ __all__ = [
     "Store",
     "Timeout",
     "VectorWriter",
+    "apilevel",
+    "connect",
     "merge",
     "open",
+    "paramstyle",
     "repair",
+    "threadsafety",
     "upgrade",
 ]
 

@@ -21,9 +21,11 @@ from pathlib import Path
 from types import EllipsisType as Omitted
 from typing import TYPE_CHECKING, Any, Self
 
+from replaydb._client import display
 from replaydb._client.params import Params
 from replaydb._client.sql import query_of
 from replaydb._core import arguments, errors
+from replaydb._core.html_tables import html_table
 from replaydb._core.sizes import Size
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT, Stats
 from replaydb._store import opening
@@ -268,6 +270,13 @@ class Connection:
     def __repr__(self) -> str:
         shown = [each._connection.address.location if isinstance(each, Store) else each for each in self._sources]
         return f"<Connection {', '.join(map(str, shown[:3]))}{', ...' * (len(shown) > 3)}>"
+
+    def _repr_html_(self) -> str | None:
+        def totals() -> str:
+            rows = [{"run": run} | display.summary(stats) for run, each in self.stats().items() for stats in each]
+            return html_table(repr(self), rows)
+
+        return display.page(totals)
 
 
 def _is_address(source: object) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from replaydb._core.arguments import brief, one_of
 from replaydb._core.arrays import Array, objects
 from replaydb._core.errors import InvalidInput, InvalidType, NotFound
+from replaydb._core.html_tables import html_table
 from replaydb._core.rows.fields import Path, Spec, flatten, nest
 from replaydb._core.rows.layout import Layout, Packed
 from replaydb._kernel.protocol import Drawn
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     import pyarrow
 
     from replaydb._client.frames import FrameColumn
+
+_SHOWN_ROWS = 10
 
 
 class Batch:
@@ -295,6 +298,20 @@ class Batch:
     def __repr__(self) -> str:
         columns = (f"{'.'.join(path)}: {v.dtype}{list(v.shape[1:]) or ''}" for path, v in self._in_order())
         return f"<Batch of {len(self):,} rows: {', '.join(columns)}>"
+
+    def _repr_html_(self) -> str:
+        columns = [(".".join(path), values, self._absent(path)) for path, values in self._in_order()]
+        more = {
+            "similarity": self.similarities,
+            "weight": self.weights if self._drawn and self._drawn.weights else None,
+        }
+        rows = [
+            {"_id": self.ids[row]}
+            | {name: "" if absent[row].all() else values[row] for name, values, absent in columns}
+            | {f"({name})": values[row] for name, values in more.items() if values is not None}
+            for row in range(min(len(self), _SHOWN_ROWS))
+        ]
+        return html_table(f"Batch of {len(self):,} rows" + f", the first {len(rows)}" * (len(self) > len(rows)), rows)
 
 
 class _Unreadable(NamedTuple):

@@ -14,10 +14,12 @@ from replaydb._core import arguments
 from replaydb._core.arguments import Rng
 from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.errors import InvalidInput
+from replaydb._core.html_tables import html_table
 from replaydb._core.priorities import priorities_for
 from replaydb._core.rows.fields import Field, nest
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import unseen
+from replaydb._core.sql_text import quote, view_name
 from replaydb._kernel import protocol as p
 from replaydb._kernel.selectors import Prioritized, Uniform
 from replaydb._transport import process_hooks
@@ -227,8 +229,23 @@ class Collection:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} in {self._connection.address.location}>"
 
-    def _repr_html_(self) -> str:
-        self._encoder.refresh()
-        fields = [{"field": spec.name, "type": spec.describe()} for spec in self._encoder.shown_fields]
-        totals = display.html_table(self._connection.address.location, [display.summary(self.stats())])
-        return totals + display.html_table("Fields", fields)
+    def _repr_html_(self) -> str | None:
+        def totals() -> str:
+            return html_table(self._connection.address.location, [display.summary(self.stats())])
+
+        def fields() -> str:
+            self._encoder.refresh()
+            return html_table("Fields", [{"field": s.name, "type": s.describe()} for s in self._encoder.shown_fields])
+
+        return display.page(totals, fields, self._some_rows)
+
+    def _some_rows(self) -> str:
+        settings, view = self._encoder.settings, view_name(self.sql_name)
+        caption, order = "The newest rows", "_seq DESC"
+        if any(spec.path == (settings.score,) for spec in self._encoder.shown_fields):
+            best = f"{quote(settings.score or '')} {'DESC' if settings.goal == 'max' else 'ASC'}"
+            caption, order = "The best rows held", f"{best} NULLS LAST, _seq"
+        hidden = "_seq, _time, _bytes, _priority" + ", action" * (self._encoder.description.kind == "search")
+        chosen = f"SELECT _id FROM {view} ORDER BY {order} LIMIT 5"  # so that only their large fields are read
+        query = f"SELECT * EXCLUDE ({hidden}) FROM {view} WHERE _id IN ({chosen}) ORDER BY {order}"
+        return display.queried(self._connection, caption, query)

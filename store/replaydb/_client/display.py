@@ -1,12 +1,14 @@
 """How handles show themselves in a terminal and in a notebook."""
 
-from collections.abc import Sequence
-from html import escape
+from collections.abc import Callable
 
+from replaydb._client.sql import Caller, run_query
+from replaydb._core.errors import Error
+from replaydb._core.html_tables import html_table
 from replaydb._core.sizes import format_size
 from replaydb._kernel.protocol import Stats
 
-_MOST_ROWS = 40
+_QUERY_SECONDS = 5.0
 
 
 def summary(stats: Stats) -> dict[str, str]:
@@ -25,12 +27,15 @@ def summary(stats: Stats) -> dict[str, str]:
     return shown | ({} if stats.best is None else {"best": f"{stats.best:.8g}"})
 
 
-def html_table(caption: str, rows: Sequence[dict[str, str]]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    head = "".join(f"<th>{escape(name)}</th>" for name in names)
-    body = "".join(
-        "<tr>" + "".join(f"<td>{escape(row.get(name, ''))}</td>" for name in names) + "</tr>"
-        for row in rows[:_MOST_ROWS]
-    )
-    more = f" (the first {_MOST_ROWS} of {len(rows):,})" * (len(rows) > _MOST_ROWS)
-    return f"<table><caption>{escape(caption)}{more}</caption><tr>{head}</tr>{body}</table>"
+def page(*tables: Callable[[], str]) -> str | None:
+    """None if the store cannot be asked, as after `close`. A notebook then shows the plain repr."""
+    try:
+        return "".join(table() for table in tables)
+    except Error:
+        return None
+
+
+def queried(connection: Caller, caption: str, query: str) -> str:
+    """SQL counts as no use of any row."""
+    rows = run_query(connection, query, None, None, _QUERY_SECONDS).read_all().to_pylist()
+    return html_table(caption, [{k: v for k, v in row.items() if v is not None} for row in rows]) * bool(rows)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
+from replaydb._client import display
 from replaydb._core.arguments import label
 from replaydb._core.errors import NotFound
 from replaydb._core.state_codec import decode_value, encoded_state
@@ -56,6 +57,12 @@ class State(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<State of {self._connection.address.location}>"
+
+    def _repr_html_(self) -> str | None:
+        values = (
+            "SELECT key, coalesce(value::VARCHAR, format('({:,} bytes)', bytes)) AS value FROM meta.state ORDER BY key"
+        )
+        return display.page(lambda: display.queried(self._connection, "db.state", values)) or None
 
 
 def _restore(address: Address, scope: str) -> State:

@@ -16,12 +16,12 @@ from replaydb._client.sql import run_query
 from replaydb._client.state import State
 from replaydb._core import arguments, settings
 from replaydb._core.errors import FileMissing, InvalidInput, InvalidType
+from replaydb._core.html_tables import html_table
 from replaydb._core.rows.fields import declare
 from replaydb._core.sizes import Size
 from replaydb._features.buffers.handle import Buffer
 from replaydb._features.episodes.handle import Episodes
 from replaydb._features.searches.handle import Search
-from replaydb._features.studies.stored import StoredStudy
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._transport import process_hooks
@@ -218,7 +218,7 @@ class Store:
 
     def _stats_of(self, name: str) -> p.Stats:
         """Of a collection of any kind, even a study, which has no handle."""
-        return (StoredStudy.find(self._connection, name) or self[name]).stats()
+        return self._connection.call(p.GetStats(name))
 
     def drop(self, name: str) -> None:
         """Delete the collection `name` with all that is recorded of it, a search's history included.
@@ -273,7 +273,8 @@ class Store:
         return run_query(self._connection, query, params, tables, timeout, spill_limit)
 
     def import_file(
-        self, path: str | os.PathLike[str], into: str | None = None, *, score: str | None = None,
+        self, path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], into: str | None = None, *,
+        source: str | None = None, score: str | None = None,
         action: str | None = None, goal: Goal | Mapping[str, Goal] | Omitted = ..., budget: Size | Omitted | None = ...,
         capacity: int | Omitted | None = ..., evict: Policy | Omitted = ..., shrink: bool = False, again: bool = False,
         format: str | None = None, separator: str | None = None, decimal: str | None = None,
@@ -285,20 +286,22 @@ class Store:
         """Load a file into a collection, all of it or nothing, and return an `Imported` that says what was done.
 
         It reads CSV, TSV, xlsx, JSON, JSON Lines, Parquet, npz, HDF5, Minari's datasets, and Optuna's own files.
-        Where the file can be read in two ways, the error names the option that settles it.
+        Where the file can be read in two ways, the error names the option that settles it. From another store, which
+        may be live, it copies a collection whole: a search with its history, a study, a buffer or an episode set.
 
         >>> np.savetxt("trials.csv", [[2, 0.7], [4, 0.9]], "%g", ",", header="depth,acc", comments="")
         >>> db.import_file("trials.csv", "tuning", action="depth", score="acc", goal="max").kept
         2
 
         Args:
-            path: The file, or a Minari dataset's folder or id.
+            path: The file, a Minari dataset's folder or id, or a glob or a list of stores.
             into: The collection to fill, which is created if need be. Only a study may omit it, to keep its name.
+            source: The other store's collection, if its name is not `into`.
             score: The column that ranks the rows.
             goal: Which scores are best. It is needed with `score`, unless the file or the collection says.
             action: The columns that make up an action, such as "lr,depth" or "p_*". With it, a search is filled.
             repeats: Whether rows with the same action are draws to average, also with a stored result.
-            conflicts: "keep" or "replace" a stored result that the file scores differently.
+            conflicts: "keep" or "replace" a stored result that the file scores differently. For stores, also "mean".
             episodes: Whether the rows are transitions for an episode set, as by default in D4RL and Minari.
             ends: "terminated" or "truncated": how episodes ended, where the file does not say.
             study: The study to copy from an Optuna SQLite or journal file that has several.
@@ -316,10 +319,11 @@ class Store:
         from replaydb._store.transfer.routes import import_file
 
         return import_file(
-            self._connection, path, into, study, progress, score=score, action=action, goal=goal, budget=budget,
-            capacity=capacity, evict=evict, again=again, format=format, separator=separator, decimal=decimal,
-            encoding=encoding, header_line=header_line, keep_totals=keep_totals, episodes=episodes, repeats=repeats,
-            shrink=shrink, dates=dates, text=text, skip=skip, sheet=sheet, ends=ends, conflicts=conflicts,
+            self._connection, path, into, study, source, progress, score=score, action=action, goal=goal,
+            budget=budget, capacity=capacity, evict=evict, again=again, format=format, separator=separator,
+            decimal=decimal, encoding=encoding, header_line=header_line, keep_totals=keep_totals, episodes=episodes,
+            repeats=repeats, shrink=shrink, dates=dates, text=text, skip=skip, sheet=sheet, ends=ends,
+            conflicts=conflicts,
         )  # fmt: skip
 
     def export(
@@ -502,8 +506,9 @@ class Store:
     def __repr__(self) -> str:
         return f"<Store {self._connection.address.location}>"
 
-    def _repr_html_(self) -> str:
-        return display.html_table(self._connection.address.location, [display.summary(s) for s in self.stats()])
+    def _repr_html_(self) -> str | None:
+        location = self._connection.address.location
+        return display.page(lambda: html_table(location, [display.summary(stats) for stats in self.stats()]))
 
 
 def _checkpoint_name(name: str) -> str:

@@ -7,6 +7,7 @@ starts on it meanwhile. Any other is read through a private copy. Between two re
 from __future__ import annotations
 
 import glob
+import math
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -114,9 +115,9 @@ def _labels_of(location: str) -> list[str]:
 class Runs:
     """Threads may share it. It keeps only the copies, each for as long as its store stays as it is."""
 
-    def __init__(self, memory_limit: int) -> None:
+    def __init__(self, memory_limit: int, within: Path | None = None) -> None:
         self.memory_limit = memory_limit
-        self.folder = Path(tempfile.mkdtemp(prefix="replaydb-")).resolve()
+        self.folder = Path(tempfile.mkdtemp(prefix="replaydb-", dir=within)).resolve()
         self.copies: dict[Path, _Copy] = {}
         self.close = weakref.finalize(self, _remove, self.folder, os.getpid())
 
@@ -130,6 +131,10 @@ class Runs:
     def contents(self, places: dict[str, Place], timeout: float) -> dict[str, Contents]:
         """The totals and the description of each collection of each store."""
         return _Reading(self, places, p.Query(new_token(), "", None, {}, timeout)).perform(_Reading.contents)
+
+    def private_copies(self, places: dict[str, Place]) -> dict[str, Path]:
+        """Of each store's file as it is now, closed and of the current format. They last until `close`."""
+        return _Reading(self, places, p.Query(new_token(), "", None, {}, math.inf)).perform(_Reading.private_copies)
 
 
 def _remove(folder: Path, maker: int) -> None:
@@ -238,7 +243,7 @@ class _Reading:
             self._bench = self._cleanup.enter_context(closing(bench))
         return self._bench
 
-    # The three kinds of reading
+    # The kinds of reading
 
     def query_one(self) -> Any:
         results = []
@@ -302,6 +307,27 @@ class _Reading:
 
         self._visit(on_owner, on_files)
         return found
+
+    def private_copies(self) -> dict[str, Path]:
+        files = {label: Path(tempfile.mkdtemp(dir=self._runs.folder)) / "copy.duckdb" for label in self._places}
+
+        def on_owner(run: _Run, owner: Caller) -> None:
+            files[run.label].unlink(missing_ok=True)
+            owner.call(p.Backup(str(files[run.label])))
+
+        for label, place in self._places.items():
+            (run := _Run(label, place)).needs_copy = True
+            while True:
+                try:
+                    self._asked(run, on_owner)
+                    break
+                except (_Changed, LinkDown):
+                    self._proceed()
+                    time.sleep(_WATCH_SECONDS)
+            if run.copy:
+                run.copy.file.replace(files[label])
+                self._runs.copies.pop(cast("Path", place), None)
+        return files
 
     # Reaching the stores
 

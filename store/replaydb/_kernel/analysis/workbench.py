@@ -22,6 +22,7 @@ from replaydb._kernel.query.queries import Queries, failure_of
 from replaydb._kernel.storage import catalog, schema, store_file, upgrade, views
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.database import Reader
+from replaydb._kernel.storage.kept import kept_bytes
 
 T = TypeVar("T")
 
@@ -135,7 +136,9 @@ class Workbench:
         with self.working() as cursor:
             cursor.execute(f"USE {alias}")
             entries = catalog.load(cursor).values()
-            totals = recounted(cursor, entries)
+            totals, held = recounted(cursor, entries), kept_bytes(cursor)
+        for entry in entries:
+            totals[entry.name].checkpoint_bytes = held.get(entry.id, 0)
         return [
             (
                 totals[entry.name] if live else replace(totals[entry.name], running=0),

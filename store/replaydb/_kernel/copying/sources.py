@@ -1,4 +1,4 @@
-"""The files to merge, and how their ids are kept apart."""
+"""The files to copy from, and how their ids are kept apart."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from replaydb._kernel.storage.stamps import Stamp, stamp_in
 @dataclass
 class InputStore:
     number: int
+    alias: str
     path: Path
     entries: dict[str, Entry]
     stamp: Stamp | None
@@ -27,7 +28,7 @@ class InputStore:
     id_offset: int = 0
 
     def table(self, table: sa.Table | str) -> str:
-        return f"source_{self.number}.{table if isinstance(table, str) else name_of(table)}"
+        return f"{self.alias}.{table if isinstance(table, str) else name_of(table)}"
 
 
 def readable(path: Path, folder: Path, memory: int) -> Path:
@@ -39,7 +40,7 @@ def attach(cursor: Cursor, files: dict[Path, Path], partial: bool) -> tuple[list
     """The sources, with each store's shards together, and the first id that none of them has used."""
     stores: dict[object, list[InputStore]] = defaultdict(list)
     for number, (path, file) in enumerate(files.items()):
-        source = _attached(cursor, number, path, file)
+        source = attached(cursor, number, path, file, f"source_{number}")
         stores[source.stamp.store if source.stamp else path].append(source)
     offset = 0
     for store, members in enumerate(stores.values()):
@@ -51,9 +52,9 @@ def attach(cursor: Cursor, files: dict[Path, Path], partial: bool) -> tuple[list
     return [source for members in stores.values() for source in members], offset + 1
 
 
-def _attached(cursor: Cursor, number: int, path: Path, file: Path) -> InputStore:
-    store_file.attach(cursor.duck, file, f"source_{number}", "read")
-    cursor.execute(f"USE source_{number}")
+def attached(cursor: Cursor, number: int, path: Path, file: Path, alias: str) -> InputStore:
+    store_file.attach(cursor.duck, file, alias, "read")
+    cursor.execute(f"USE {alias}")
     entries, stamp = catalog.load(cursor), stamp_in(cursor)
     used = [f"SELECT max(id) FROM {name}" for name in {entry.table_name for entry in entries.values()}]
     used += [f"SELECT max({care.row_ids}) FROM {name_of(t)}" for t, care in schema.tables().items() if care.row_ids]
@@ -62,7 +63,7 @@ def _attached(cursor: Cursor, number: int, path: Path, file: Path) -> InputStore
     highest = max(value or 0 for (value,) in cursor.all(" UNION ALL ".join(used)))
     counters = dict(cursor.all(f"FROM {name_of(schema.counters)}"))
     cursor.execute(f"USE {store_file.ALIAS}")
-    return InputStore(number, path, entries, stamp, highest, counters)
+    return InputStore(number, alias, path, entries, stamp, highest, counters)
 
 
 def _check_complete(members: Sequence[InputStore], partial: bool) -> None:

@@ -11,9 +11,10 @@ from replaydb._core.errors import AccessDenied, InvalidInput, StorageFailed
 from replaydb._kernel import protocol as p
 from replaydb._kernel.check import problems, recounted
 from replaydb._kernel.checkpoints import number_of
-from replaydb._kernel.copying import restore
+from replaydb._kernel.copying import intake, restore
 from replaydb._kernel.copying.backup import compact_file
 from replaydb._kernel.dispatch import SPOOLED, Call, handles, handles_spooled
+from replaydb._kernel.handlers.state import write_state
 from replaydb._kernel.kinds import KINDS
 from replaydb._kernel.lock import unlocked
 from replaydb._kernel.open_store import OpenStore
@@ -201,6 +202,25 @@ def restore_from(call: Call, path: Path, names: list[str] | None) -> None:
         with restore.tables_copied(source, names, store.database, store.committer), store.exclusive() as cursor:
             call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(names))
             store.ids.raise_floor(source.next_id)
+
+
+@handles(p.TakeIn)
+async def take_in(call: Call, request: p.TakeIn) -> int:
+    store = call.store
+
+    def run() -> int:
+        with intake.attached(request, store.database) as sources:
+            with store.lock:
+                first_id, stored_in = store.ids.reserve(intake.ids_needed(sources))
+            store.committer.commit(stored_in)
+            with store.exclusive() as cursor:
+                intake.Intake(cursor, store.registry, request).run(store.database.path, sources, first_id)
+                write_state(call, p.SetState(p.IMPORT_STATE, dict(request.receipts)))
+                return call.once(lambda: first_id)
+
+    if not call.client.holder.process:
+        raise AccessDenied("A store is read from the server's disk, so run `replaydb import` on that host.")
+    return call.once(lambda: 0) if call.is_repeat else await unlocked(run)
 
 
 @handles(p.Compact)

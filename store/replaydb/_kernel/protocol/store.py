@@ -74,6 +74,21 @@ class Rewind(Command[None]):
     keeps_later: bool = False  # if there are later checkpoints, the named collections are restored from a copy
 
 
+class TakeIn(Command[int]):
+    """Add the collection `source` of other stores to `name`. The answer is the first of the ids that it gave out."""
+
+    call = "importing a store"
+    once = True
+    name: str
+    source: str
+    files: dict[str, str]  # for each store's path, that of a copy which is closed and of the current format
+    receipts: dict[str, bytes]  # for the state's scope of imports
+    settings: dict[str, Any]
+    shrink: bool
+    again: bool
+    conflicts: str | None
+
+
 class Compact(Command[None]):
     pass
 

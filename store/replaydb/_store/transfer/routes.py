@@ -18,6 +18,7 @@ from replaydb._kernel import protocol as p
 from replaydb._store.transfer import exporting
 from replaydb._store.transfer.export_study import export_study
 from replaydb._store.transfer.import_episodes import EpisodeImport
+from replaydb._store.transfer.import_store import import_store, names_stores
 from replaydb._store.transfer.import_trials import SearchImport, is_exported_search
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._store.transfer.importing import Import, Options, describe
@@ -41,11 +42,16 @@ _CHOICES = {"conflicts": ("keep", "replace"), "ends": ("terminated", "truncated"
 
 
 def import_file(
-    connection: Connection, path: str | os.PathLike[str], into: str | None, study: str | None,
+    connection: Connection, path: Any, into: str | None, study: str | None, source: str | None,
     progress: Progress | None, **options: Any,
 ) -> Imported:  # fmt: skip
     """`options` are the others of `Store.import_file`, which apply only to a table of rows."""
+    if options["format"] is None and names_stores(path):
+        return import_store(connection, path, into, study if source is None else source, progress, options)
     file = Path(file_path(path))
+    if source is not None and not study_format(file):
+        raise InvalidInput(f"--source names a collection of another store, and {file.name} is not a store.")
+    study = study if source is None else source
     if options["format"] is None and (format := study_format(file)):
         with needs_extra("optuna", "optuna"):
             from replaydb._store.transfer.import_study import import_study

@@ -31,12 +31,16 @@ def import_file(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="CSV, TSV, xlsx, JSON, JSON Lines, Parquet, npz, HDF5, a Minari folder, or Optuna's own files.",
+            help="CSV, TSV, xlsx, JSON, JSON Lines, Parquet, npz, HDF5, a Minari folder, "
+            "Optuna's own files, or another store (a quoted glob for several).",
         ),
     ],
     into: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The collection to fill, created if need be; or a study's new name."),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The other store's collection, if --into renames it.")
     ] = None,
     study: Annotated[
         str | None, typer.Option(metavar="NAME", help="The Optuna study to copy, if the file has several.")
@@ -56,7 +60,10 @@ def import_file(
     ] = False,
     conflicts: Annotated[
         str | None,
-        typer.Option(metavar="keep|replace", help="What becomes of a result that the file scores otherwise."),
+        typer.Option(
+            metavar="keep|replace|mean",
+            help="What becomes of a result that the file scores otherwise; mean is for stores.",
+        ),
     ] = None,
     again: Annotated[bool, typer.Option("--again", help="Import the file even if it has been imported.")] = False,
     episodes: Annotated[
@@ -101,7 +108,7 @@ def import_file(
                 file, into, score=score, action=action, again=again, repeats=repeats, format=format,
                 separator=separator, decimal=decimal, encoding=encoding, header_line=header_line,
                 keep_totals=keep_totals, dates=dates, sheet=sheet, text=text, skip=skip, episodes=episodes, ends=ends,
-                study=study, shrink=shrink, conflicts=conflicts,
+                study=study, source=source, shrink=shrink, conflicts=conflicts,
                 progress=lambda rows, total: show(rows, total, "Reading" if rows < total else "Committing"),
                 **given(goal=goal, budget=budget, capacity=capacity, evict=evict),
             )  # fmt: skip

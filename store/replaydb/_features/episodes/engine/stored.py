@@ -37,9 +37,8 @@ class EpisodesCopier(Copier):
             until = cursor.one(f"SELECT value FROM {source.table(schema.state)} WHERE key = '{key}'")
             older = f"started < {int(state_codec.decode_value(until)) if until else 0}"
             ends.append(cursor.one(f"SELECT max(started) + 1 FROM {source.table(episode_records)} WHERE {older}") or 0)
-        if any(ends):
-            value = state_codec.encode_value(max(ends)).hex()
-            cursor.execute(f"UPDATE {name_of(schema.state)} SET value = unhex('{value}') WHERE key = '{key}'")
+        value = state_codec.encode_value(max(ends)).hex()
+        cursor.execute(f"UPDATE {name_of(schema.state)} SET value = unhex('{value}') WHERE key = '{key}'")
 
     def _own_records(self) -> None:
         every = f"({self.records(episode_records)})"
