@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
         kind = getattr(getattr(item, "callspec", None), "params", {}).get("kind")
         site = kind if item.path.parent.name == "contract" else None
         item.add_marker(pytest.mark.xdist_group(site or item.path.stem))
-        if site not in (None, "in_process") or not is_quick(item.path):
+        if site not in (None, "in_process", "owner") or not is_quick(item.path):
             item.add_marker(pytest.mark.slow)
 
 

@@ -1,22 +1,28 @@
-"""One suite for every kind of connection. Each test ends with a recount of the store."""
+"""One suite for every kind of connection. Each test ends with a recount of the store.
+
+A test runs once, through an owner. It is marked `also_on` for each other kind that could change its outcome:
+
+- in_process has no wire and no second process, so it can change who shares memory, who waits, and how a handle ends;
+- tcp has no mapped cache and cannot watch a client's process, so it can change draws, waits, holds and access;
+- ray divides each request among shards and joins the answers, so it can change whatever reads or writes across rows.
+  Where shards differ by design, as docs/processes.md lists, tests/connection/shards tests what holds instead.
+"""
 
 import pytest
 
-from contract.sites import EXCLUSIONS, SITES
+from contract.sites import SITES
 from support import check_and_empty
 
 
 def applies(item):
-    only = item.get_closest_marker("only_on")
-    return only is None or item.callspec.params["kind"] in only.args
+    if item.path.parent.name != "contract":
+        return True
+    only, also = map(item.get_closest_marker, ("only_on", "also_on"))
+    return item.callspec.params["kind"] in (only.args if only else ("owner", *(also.args if also else ())))
 
 
 def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
-    for item in items:
-        kind = getattr(getattr(item, "callspec", None), "params", {}).get("kind")
-        if reason := EXCLUSIONS.get(kind, {}).get(item.originalname):
-            item.add_marker(pytest.mark.skip(reason=f"{kind}: {reason}"))
 
 
 @pytest.fixture(scope="package", params=list(SITES))

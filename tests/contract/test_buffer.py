@@ -8,6 +8,7 @@ import pytest
 import replaydb
 
 
+@pytest.mark.also_on("ray")
 def test_an_empty_buffer_has_a_length_and_says_why_it_cannot_sample(db):
     buf = db.buffer("b", score="r")
     assert (len(buf), len(buf.top_k(3)), len(buf.get([])), list(buf.batches(2)), buf.ready) == (0, 0, 0, [], False)
@@ -16,6 +17,7 @@ def test_an_empty_buffer_has_a_length_and_says_why_it_cannot_sample(db):
         buf.sample(1)
 
 
+@pytest.mark.also_on("ray")
 def test_get_returns_rows_in_the_order_asked(db):
     buf = db.buffer("b")
     ids = buf.extend({"x": np.arange(5)})
@@ -26,6 +28,7 @@ def test_get_returns_rows_in_the_order_asked(db):
     assert buf.get([-1, ids[1], 2**62], skip_missing=True)["x"].tolist() == [1]
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_values_are_copied_in_and_batches_belong_to_the_caller(db):
     buf, values = db.buffer("b"), np.zeros((1, 3))
     ids = [buf.add({"x": values[0]}), *buf.extend({"x": values})]
@@ -52,6 +55,7 @@ def test_columns_of_unequal_length_are_refused(db):
     assert len(buf) == 0
 
 
+@pytest.mark.also_on("ray")
 def test_a_pass_gives_each_row_once_in_a_seeded_order(db):
     buf = db.buffer("b")
     buf.extend({"x": np.arange(100)})
@@ -61,6 +65,7 @@ def test_a_pass_gives_each_row_once_in_a_seeded_order(db):
     assert sorted(next(buf.batches(50, where="x < 3"))["x"]) == [0, 1, 2]
 
 
+@pytest.mark.also_on("ray")
 def test_rows_iterate_in_order_and_clear_removes_them(site):
     buf = site.db.buffer("b", capacity=50)
     old = buf.extend({"x": np.arange(7)})
@@ -72,6 +77,7 @@ def test_rows_iterate_in_order_and_clear_removes_them(site):
 
 
 @pytest.mark.parametrize(("goal", "order"), [("max", [2, 0, 4, 3]), ("min", [3, 0, 4, 2])])
+@pytest.mark.also_on("ray")
 def test_top_k_breaks_ties_by_arrival_and_leaves_nan_out(db, goal, order):
     buf = db.buffer("b", score="r", goal=goal)
     buf.extend({"r": [1, np.nan, np.inf, -np.inf, 1, None], "n": np.arange(6)})
@@ -81,6 +87,7 @@ def test_top_k_breaks_ties_by_arrival_and_leaves_nan_out(db, goal, order):
     assert db.sql(f"SELECT n FROM b ORDER BY r {direction} LIMIT 1")["n"].to_pylist() == order[:1]
 
 
+@pytest.mark.also_on("ray")
 def test_top_k_tells_large_integers_apart(db):
     buf = db.buffer("b", score="r")
     buf.extend({"r": np.array([2**53, 2**53 + 1, -5])})
@@ -94,6 +101,7 @@ def test_top_k_needs_a_score_which_can_be_named_later(db):
     assert db.buffer("b", score="r", goal="min").top_k(2)["r"].tolist() == [1, 2]
 
 
+@pytest.mark.also_on("ray")
 def test_settings_are_stored_and_a_new_limit_applies_at_once(site):
     site.db.buffer("b", budget="1.5MB", capacity=30, evict="fifo").extend({"x": np.arange(24)})
     buf = site.reopen().buffer("b")
@@ -106,6 +114,7 @@ def test_settings_are_stored_and_a_new_limit_applies_at_once(site):
 @pytest.mark.parametrize(
     "change", [{"score": "x"}, {"score": None}, {"goal": "min"}, {"bits": 2}, {"fields": {"r": "float32"}}]
 )
+@pytest.mark.also_on("ray")
 def test_a_setting_that_would_change_the_meaning_of_rows_is_refused_by_name(db, change):
     db.buffer("b", score="r").add({"r": 1.0})
     with pytest.raises(replaydb.InvalidInput, match=next(iter(change))):
@@ -126,6 +135,7 @@ def test_a_bad_setting_is_named_and_creates_nothing(db, setting):
     assert "b" not in db
 
 
+@pytest.mark.also_on("ray")
 def test_a_name_belongs_to_one_kind_until_it_is_dropped(db):
     buf = db.buffer("b")
     buf.add({"x": 1})

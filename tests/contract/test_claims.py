@@ -16,6 +16,7 @@ def statuses(db):
     return db.sql("SELECT status FROM attempts ORDER BY started")["status"].to_pylist()
 
 
+@pytest.mark.also_on("ray")
 def test_evaluate_gives_fn_the_action_and_stores_its_fields_and_state(site):
     action = (1, 2)
 
@@ -28,6 +29,7 @@ def test_evaluate_gives_fn_the_action_and_stores_its_fields_and_state(site):
     assert (row["loads"].tolist(), row["tag"], row["on_policy"], site.db.state["step"]) == ([1, 2], "x", True, 7)
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_many_threads_pay_for_each_action_once(db):
     search, calls = db.search("s"), []
 
@@ -41,6 +43,7 @@ def test_many_threads_pay_for_each_action_once(db):
     assert scores == [n // 5 * 2 for n in range(100)] and sorted(calls) == list(range(20))
 
 
+@pytest.mark.also_on("tcp")
 def test_eight_processes_pay_for_an_action_once(db, tmp_path):
     code = """
         import os, pickle, time
@@ -58,6 +61,7 @@ def test_eight_processes_pay_for_an_action_once(db, tmp_path):
     assert len(scores) == 1 and (tmp_path / "calls").read_text() == "call\n"
 
 
+@pytest.mark.also_on("ray")
 def test_when_fn_raises_the_attempt_is_logged_and_one_waiter_tries_again(db):
     search, started, calls = db.search("s"), threading.Event(), []
 
@@ -102,6 +106,7 @@ def test_evaluate_does_not_wait_for_itself(db):
         search.evaluate("a", lambda action: search.evaluate(action, len))
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_a_claim_excludes_others_until_it_ends(db):
     search = db.search("s")
     job = search.claim([1, 2])
@@ -127,12 +132,14 @@ def test_fail_is_final_unless_it_asks_for_a_retry(db):
     assert search.claim("a") is None
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_closing_releases_claims(site):
     site.db.search("s").claim("a")
     with site.reopen().search("s").claim("a"):
         assert statuses(site.db) == ["released", "running"]
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_three_workers_that_enqueue_the_same_actions_make_two_jobs(site):
     search = site.db.search("s")
     search.record("known", 1)
@@ -148,6 +155,7 @@ def test_three_workers_that_enqueue_the_same_actions_make_two_jobs(site):
     assert search.work(len) == 1 and search.take() is None and search.stats().queued == 0
 
 
+@pytest.mark.also_on("ray")
 def test_the_worker_loop_gives_up_on_an_action_after_max_attempts(db):
     search, calls = db.search("s", max_attempts=2), []
     search.enqueue([0, 1, 2])

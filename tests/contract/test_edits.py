@@ -13,6 +13,7 @@ def column(db, query):
     return db.sql(query).column(0).to_pylist()
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_an_update_changes_only_the_given_values(site):
     buf = site.db.buffer("b", score="r")
     ids = buf.extend({"r": [1.0, 2, 3], "obs": np.ones((3, 2), "float32"), "note": ["a", "b", "c"]})
@@ -45,6 +46,7 @@ BAD_UPDATES = [
 ]
 
 
+@pytest.mark.also_on("ray")
 def test_a_bad_update_names_its_fault_and_changes_nothing(db):
     buf = db.buffer("b", budget=6000)
     ids = buf.extend({"r": [1.0, 2.0], "n": np.zeros(2, "uint8"), "note": ["a", "b"]})
@@ -87,6 +89,7 @@ def test_codes_follow_updates_and_deletions(db, keep_exact):
     assert set(buf.nearest(basis[0], 20).ids) == set(ids) - {ids[0], ids[7]}
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_deleted_rows_are_gone_from_every_read(site):
     buf = site.db.buffer("b", score="x")
     ids = buf.extend({"x": np.arange(10)})
@@ -120,6 +123,7 @@ def test_delete_needs_ids_or_a_condition(db):
     assert len(buf) == 2
 
 
+@pytest.mark.also_on("ray")
 def test_staged_rows_can_be_updated_and_deleted(db):
     buf = db.buffer("b")
     ids = buf.stage({"x": [1, 2]})
@@ -127,6 +131,7 @@ def test_staged_rows_can_be_updated_and_deleted(db):
     assert list(buf) == [{"x": 5}]
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_a_readonly_handle_cannot_edit(site):
     ids = site.db.buffer("b").extend({"x": [1, 2]})
     buf = site.reopen(readonly=True)["b"]
@@ -136,6 +141,7 @@ def test_a_readonly_handle_cannot_edit(site):
     assert buf.to_dict()["x"].tolist() == [1, 2]
 
 
+@pytest.mark.also_on("ray")
 def test_rows_arrive_with_their_priorities(site):
     buf = site.db.buffer("b")
     buf.add({"x": 0}, priority=0)
@@ -150,6 +156,7 @@ def test_rows_arrive_with_their_priorities(site):
     assert column(site.reopen(), "SELECT _priority FROM b ORDER BY x") == [0, 0.5, 0, 9, 9, 9, 9, 2, 2]
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_restore_works_on_this_host_and_is_refused_by_name_elsewhere(db, kind, tmp_path, template):
     db.buffer("b").add({"x": 1})
     if kind in ("tcp", "ray"):
@@ -182,6 +189,7 @@ def add_episode(eps, first, steps=4):
     return eps.add_episode(np.arange(first, first + steps + 1.0), np.arange(first, first + steps), np.ones(steps))
 
 
+@pytest.mark.also_on("ray")
 def test_returns_follow_relabelled_rewards(site):
     eps = site.db.episodes("e")
     add_episode(eps, 0), add_episode(eps, 10)
@@ -215,6 +223,7 @@ def test_latents_are_written_back_by_step_ids(db):
         eps.update(held.ids, {"reward": None})
 
 
+@pytest.mark.also_on("ray")
 def test_whole_episodes_are_deleted(site):
     eps = site.db.episodes("e")
     episodes = [add_episode(eps, first) for first in (0, 10, 20, 30)]

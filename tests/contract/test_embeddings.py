@@ -43,6 +43,7 @@ def test_a_row_keeps_its_exact_vector_and_is_charged_for_its_code(db):
     assert rows == [{"code": CODE, "_bytes": ROW, "dim": DIM}]
 
 
+@pytest.mark.also_on("ray")
 def test_without_keep_exact_only_the_code_is_stored_and_every_read_decodes_it(site):
     buffer, given = site.db.buffer("b", embedding="e", keep_exact=False, score="n"), vectors(40)
     ids = fill(buffer, given)
@@ -113,6 +114,7 @@ def test_the_size_that_must_fit_the_budget_is_the_stored_one(db):
     assert coded.get([coded.add({"e": vectors(1)[0], "n": 0})])["n"] == [0]
 
 
+@pytest.mark.also_on("ray")
 def test_staged_rows_are_charged_for_their_codes_and_found_once_published(site):
     buffer, given = site.db.buffer("b", embedding="e"), vectors(30)
     ids = buffer.stage({"e": given, "n": np.arange(30)})
@@ -126,6 +128,7 @@ def test_staged_rows_are_charged_for_their_codes_and_found_once_published(site):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+@pytest.mark.also_on("ray")
 def test_nearest_is_exact_where_exact_vectors_are_kept(db, metric):
     buffer, queries = db.buffer("b", embedding="e"), vectors(70, 1)
     given = vectors(300) * np.linspace(0.5, 2, 300, dtype=np.float32)[:, None]
@@ -138,6 +141,7 @@ def test_nearest_is_exact_where_exact_vectors_are_kept(db, metric):
         assert not batch.compressed.any()
 
 
+@pytest.mark.also_on("ray")
 def test_nearest_gives_what_there_is(db):
     buffer = db.buffer("b", embedding="e")
     assert len(buffer.nearest([1, 0])) == 0
@@ -171,6 +175,7 @@ def test_a_bad_query_is_refused(db, subtests):
             buffer.nearest(**{"vector": [1, 0]} | arguments)
 
 
+@pytest.mark.also_on("ray")
 def test_a_collection_without_an_embedding_says_so(db):
     with pytest.raises(replaydb.InvalidInput, match="embedding"):
         db.buffer("b").nearest([1, 0])
@@ -178,6 +183,7 @@ def test_a_collection_without_an_embedding_says_so(db):
         db.search("s").diverse_top_k(2)
 
 
+@pytest.mark.also_on("ray")
 def test_where_selects_among_whole_rows_only(db):
     buffer, given = db.buffer("b", capacity=48, embedding="e", evict="fifo"), vectors(60)
     fill(buffer, given)
@@ -212,6 +218,7 @@ def test_near_duplicate_answers_before_an_evaluation_is_paid_for(db):
 
 
 @pytest.mark.parametrize("goal", ["max", "min"])
+@pytest.mark.also_on("ray")
 def test_diverse_top_k_passes_over_copies_of_the_best(db, goal):
     search, sign = db.search("s", goal=goal, embedding="e"), 1 if goal == "max" else -1
     assert len(search.diverse_top_k(2)) == 0
@@ -286,6 +293,7 @@ def test_new_limits_apply_to_codes_at_once(db):
     assert (stats.compressed, stats.codes_dropped) == (0, stats.evicted)
 
 
+@pytest.mark.also_on("ray")
 def test_a_capacity_alone_bounds_the_codes(db):
     buffer = db.buffer("b", capacity=10, embedding="e")
     fill(buffer, vectors(200))
@@ -334,6 +342,7 @@ def test_the_outcome_does_not_depend_on_how_adds_travel(db, settings, sized):
     assert outcomes[0] == outcomes[1]
 
 
+@pytest.mark.also_on("ray")
 def test_clearing_takes_the_codes_too(db):
     buffer, given = db.buffer("b", capacity=5, embedding="e"), vectors(20)
     fill(buffer, given)

@@ -16,6 +16,7 @@ def add_counted(episodes, lengths, stream="default", first=0):
         episodes.add_episode(np.append(10 * actions, 10 * actions[-1] + 5), actions, np.ones(length), stream=stream)
 
 
+@pytest.mark.also_on("ray")
 def test_windows_across_episodes_start_uniformly(site):
     add_counted(site.db.episodes("e"), [10, 10, 10, 100])
     for _ in range(2):
@@ -46,6 +47,7 @@ def test_windows_keep_to_their_stream_as_it_grows(db, names):
             assert sorted(actions[:, 0]) == [*range(n - 5), *range(100, 95 + n)] and (np.diff(actions) == 1).all()
 
 
+@pytest.mark.also_on("tcp")
 def test_a_stream_goes_on_after_an_interruption_and_a_restart(site):
     for first in (0, 2):
         writer = site.db.episodes("e").writer("env")
@@ -59,6 +61,7 @@ def test_a_stream_goes_on_after_an_interruption_and_a_restart(site):
         site.db["e"].sequences(1, 5, across=True)
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_windows_across_take_padding_priorities_and_conditions(db):
     eps = db.episodes("e", alpha=1)
     add_counted(eps, [2, 2], "env-0")
@@ -98,6 +101,7 @@ def test_a_field_named_is_first_stays_the_users(db):
     assert eps.sequences(1, 2, across=True)["is_first"].tolist() == [[7, 8]]
 
 
+@pytest.mark.also_on("ray")
 def test_a_condition_can_be_required_of_every_step(db):
     eps = db.episodes("e")
     eps.add_episode(np.arange(5), np.arange(4), [1, np.nan, 1, 1])
@@ -151,6 +155,7 @@ def test_hindsight_goals_follow_their_strategy(db, strategy):
     assert follows((8 * steps + goals)[2000:], chances.ravel()) and follows(steps[:2000], np.ones(7))
 
 
+@pytest.mark.also_on("ray")
 def test_hindsight_takes_an_episode_once_it_ends_and_sums_new_rewards(db):
     eps, final = db.episodes("e"), replaydb.Hindsight(distance, strategy="final", share=1)
     writer = reach(eps)

@@ -21,6 +21,7 @@ def by_obs(batch, *names):
     return {float(row["obs"]): tuple(row[name].item() for name in names) for row in batch.rows()}
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_ends_are_kept_apart_and_final_observations_are_true(site):
     eps = site.db.episodes("e")
     writer = eps.writer("env-0")
@@ -43,6 +44,7 @@ def test_ends_are_kept_apart_and_final_observations_are_true(site):
     assert (len(eps), eps.stats().episodes) == (8, 4)
 
 
+@pytest.mark.also_on("ray")
 def test_interleaved_streams_stay_apart(db):
     eps = db.episodes("e")
     a, b = eps.writer("a"), eps.writer("b")
@@ -58,6 +60,7 @@ def test_interleaved_streams_stay_apart(db):
         eps.sequences(1, length=3)
 
 
+@pytest.mark.also_on("ray")
 def test_n_step_returns_stop_at_the_end_of_the_episode(db):
     eps = db.episodes("e")
     play(eps.writer(), 1, 4, "terminated")
@@ -98,6 +101,7 @@ def test_a_stream_carries_on_after_its_earlier_steps_are_evicted(db):
     assert by_obs(eps.sample(200, n_step=2), "next_obs") == {7: (9,), 8: (9,), 502: (503,)}
 
 
+@pytest.mark.also_on("ray")
 def test_priorities_and_filters_choose_among_steps(db):
     eps = db.episodes("e", alpha=1)
     for first in (0, 3):

@@ -38,6 +38,7 @@ def test_what_counts_as_use(db, read, counts):
     assert held(buf) == ([1, 3, 4] if counts else [2, 3, 4])
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_recency_survives_a_restart_and_readonly_handles_leave_it_alone(site):
     buf = site.db.buffer("b", capacity=3)
     ids = buf.extend({"x": [1, 2, 3]})
@@ -83,6 +84,7 @@ def test_the_budget_counts_real_bytes(db):
 
 
 @pytest.mark.parametrize("evict", ["lru", "fifo", "worst"])
+@pytest.mark.also_on("ray")
 def test_no_read_shows_more_than_the_budget(db, evict):
     buf, rng = db.buffer("b", budget="30kB", evict=evict, score="r", keep_best=3), np.random.default_rng(0)
     for _ in range(40):
@@ -95,6 +97,7 @@ def test_no_read_shows_more_than_the_budget(db, evict):
     assert db.sql("SELECT sum(rows)::BIGINT AS n FROM evictions")["n"][0].as_py() == stats.evicted
 
 
+@pytest.mark.also_on("ray")
 def test_a_row_larger_than_the_budget_is_refused_and_evicts_nothing(db):
     buf = db.buffer("b", budget=3000)
     buf.add({"x": bytes(10)})
@@ -106,6 +109,7 @@ def test_a_row_larger_than_the_budget_is_refused_and_evicts_nothing(db):
     assert held(buf) == [bytes(10)]
 
 
+@pytest.mark.also_on("ray")
 def test_ids_are_never_reused(site):
     seen = []
     for _ in range(3):

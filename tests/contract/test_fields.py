@@ -56,6 +56,7 @@ def test_single_values_return_exactly(site):
     assert (back["u"].dtype, back["f"].dtype) == (np.uint8, np.float32)
 
 
+@pytest.mark.also_on("ray")
 def test_float16_reads_as_numbers_in_sql(db):
     values = extremes("float16")
     db.buffer("b").extend({"x": values, "pair": np.stack([values, values], axis=1)})
@@ -64,6 +65,7 @@ def test_float16_reads_as_numbers_in_sql(db):
         np.testing.assert_array_equal(table[name].to_numpy(), values.astype("float32"))
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_nested_ragged_and_compressed_fields(site):
     fields = {
         "obs": {"pos": ("float32", 2), "tag": str},
@@ -88,6 +90,7 @@ def test_nested_ragged_and_compressed_fields(site):
     assert site.db.buffer("copy", fields=buf.fields).fields == buf.fields
 
 
+@pytest.mark.also_on("ray")
 def test_absent_values_are_null_in_sql_and_flagged_in_numpy(db):
     buf = db.buffer("b")
     ids = [buf.add({"a": 1.5}), buf.add({"a": None, "b": np.ones(2)})]
@@ -130,6 +133,7 @@ def test_floats_round_to_a_narrower_field(db):
     assert list(buf.get([buf.add({"f": 0.1, "n": 3.0})]).rows()) == [{"f": np.float32(0.1), "n": 3}]
 
 
+@pytest.mark.also_on("ray")
 def test_a_field_learned_from_a_python_int_widens_when_that_is_exact(site):
     buf, stale = site.db.buffer("b", score="r"), site.db.buffer("b")
     stale.add({"r": 1, "v": [1, 2], "big": 2**53 + 1, "fixed": np.int64(1)})
@@ -146,6 +150,7 @@ def test_a_field_learned_from_a_python_int_widens_when_that_is_exact(site):
 NAMES = ["valid ppl", "train/loss", "select", "rank", "_step", "Q", "q", "id", "a.b", 'x"; DROP TABLE y; --', "é?$1:x%"]
 
 
+@pytest.mark.also_on("ray")
 def test_any_name_works_for_a_field(site):
     row = {name: number for number, name in enumerate(NAMES)}
     site.db.buffer("b", score="valid ppl").add(row)
@@ -155,6 +160,7 @@ def test_any_name_works_for_a_field(site):
     ]
 
 
+@pytest.mark.also_on("ray")
 def test_any_name_works_for_a_collection(site):
     names = [*NAMES, "ledger", "run.duckdb", "meta", "store"]
     for number, name in enumerate(names):
@@ -184,6 +190,7 @@ def test_only_chosen_names_are_kept(db):
     assert {name: values.tolist() for name, values in buf.to_dict().items()} == {"a": [1, 2, 3]}
 
 
+@pytest.mark.also_on("tcp")
 def test_limits_of_size_and_nesting_are_refused(db):
     buf, loop = db.buffer("b"), {}
     loop["again"] = loop

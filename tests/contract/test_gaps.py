@@ -84,6 +84,7 @@ def test_rows_tables_and_copies_keep_the_gaps(db, gappy):
     assert list(copy)[1] == {"n": 0}
 
 
+@pytest.mark.also_on("ray")
 def test_a_gap_in_a_run_of_steps_shows_and_padding_stays(db):
     walks = db.episodes("walks")
     walks.add_episode([0, 1, 2, 3], [5, 6, 7], [1.0] * 3, fields={"lives": [2, None, 1], "value": [0.5, None, 1.5]})

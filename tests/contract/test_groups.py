@@ -8,12 +8,6 @@ import pytest
 import replaydb
 
 
-@pytest.fixture(autouse=True)
-def one_queue(kind, request):
-    if kind == "ray" and request.node.originalname != "test_what_shards_lack_is_refused_by_name":
-        pytest.skip("shards refuse groups and leases")
-
-
 def add(queue, *keys, size=4, **fields):
     return [
         queue.extend({"g": [key] * size} | {name: [value] * size for name, value in fields.items()}) for key in keys
@@ -32,6 +26,7 @@ def taken(queue, n=1, **options):
         return keys_of(lease.batch)
 
 
+@pytest.mark.also_on("tcp")
 def test_groups_are_taken_oldest_first_and_once(site):
     queue = site.db.buffer("q", group_by="g", group_size=4)
     ids = add(queue, "a", "b", "c", "a")
@@ -141,6 +136,7 @@ def test_groups_are_sampled_and_deleted_whole(db):
     assert queue.delete(where="x = 1 OR g = 9") == 5 and keys_of(queue.to_dict()) == [2, 3]
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_a_full_buffer_that_never_evicts_holds_its_writers(db):
     queue = db.buffer("q", capacity=10, group_by="g", group_size=4, evict="none")
     add(queue, 1, 2)
@@ -215,9 +211,8 @@ def test_mistakes_with_groups_are_named(site):
     assert keys_of(queue.sample(1, groups=True)) == [1]
 
 
-def test_what_shards_lack_is_refused_by_name(db, kind):
-    if kind != "ray":
-        pytest.skip("only shards refuse these")
+@pytest.mark.only_on("ray")
+def test_what_shards_lack_is_refused_by_name(db):
     calls = {
         "group_by": lambda: db.buffer("q", group_by="g", group_size=2),
         "evict='none'": lambda: db.buffer("q", evict="none"),

@@ -21,7 +21,7 @@ def never(action):
     raise AssertionError(f"{action} was paid for twice")
 
 
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_long_actions_and_small_fields_outlive_eviction_and_failure(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     vectors = np.random.default_rng(0).random((12, 56))
@@ -44,7 +44,6 @@ def test_long_actions_and_small_fields_outlive_eviction_and_failure(site):
 @pytest.mark.parametrize(
     ("level", "kept", "notes"), [("brief", [], 1), ("standard", ["n"], 1), ("full", ["n", "image", "log"], 0)]
 )
-@pytest.mark.only_on("in_process")
 def test_each_level_keeps_its_share_and_says_once_what_it_leaves_out(db, level, kept, notes):
     search, long = db.search("s", history=level, capacity=3, keep_best=0), ["x" * 70_000]
     fields = {"n": 1, "image": np.ones((9, 9), "uint8"), "log": "y" * 2000}
@@ -63,7 +62,7 @@ def test_each_level_keeps_its_share_and_says_once_what_it_leaves_out(db, level, 
     assert actions(search.history()) == ["a", long if level == "full" else None]
 
 
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_parameters_are_typed_columns(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     for depth in (2, 10, 7):
@@ -99,7 +98,6 @@ def test_sql_compares_parameters_as_numbers(db):
             search.history(wrong)
 
 
-@pytest.mark.only_on("in_process")
 def test_a_field_keeps_its_name_beside_the_historys_own_columns(db):
     search = db.search("s")
     search.record({"x": 1}, 1, {"params": 9, "status": "mine"})
@@ -107,7 +105,7 @@ def test_a_field_keeps_its_name_beside_the_historys_own_columns(db):
     assert (row["params"], row["status"], row["params_2"], row["status_2"]) == (9, "mine", {"x": 1}, "done")
 
 
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_an_action_comes_back_as_it_was_first_given(site):
     first, alias = (
         {"n": 2, "max_features": 1.0, "in": [{"b": 0.0, "a": 3}]},
@@ -129,6 +127,7 @@ def test_an_action_comes_back_as_it_was_first_given(site):
     assert column(site.db, "SELECT action_str FROM meta.queue") == ['{"in":[{"a":3,"b":0.0}],"max_features":1.0,"n":2}']
 
 
+@pytest.mark.also_on("ray")
 def test_an_evicted_neighbour_comes_back_as_it_was_given(db):
     search, vectors = db.search("s", embedding="v", capacity=3, keep_best=0, max_codes=90), np.eye(20, 32, dtype="f4")
     search.record_many([{"x": float(n)} for n in range(20)], range(20), {"v": vectors})
@@ -138,6 +137,7 @@ def test_an_evicted_neighbour_comes_back_as_it_was_given(db):
     assert search.nearest(vectors[0], 1)["action"][0] != {"x": 0}
 
 
+@pytest.mark.also_on("ray")
 def test_state_has_a_view(db):
     db.state.update({"step": 3, "optimizer": {"m": np.arange(2.0)}, "large": np.zeros(9999), "raw": b"\xff"})
     shown = db.sql("SELECT key, value::VARCHAR AS value FROM meta.state WHERE bytes > 0 ORDER BY key").to_pydict()
@@ -148,7 +148,7 @@ def test_state_has_a_view(db):
 
 
 @pytest.mark.parametrize("correct", [lambda s: s.record("exploit", math.nan), lambda s: s.invalidate(["exploit"])])
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_the_best_follows_the_results_that_stand(site, correct):
     search = site.db.search("s", reference=1)
     search.record("honest", 0.6)
@@ -162,6 +162,7 @@ def test_the_best_follows_the_results_that_stand(site, correct):
         assert set(column(db, "SELECT best FROM meta.best_so_far")) == {0.6}
 
 
+@pytest.mark.also_on("ray")
 def test_withdrawn_results_stay_on_record_and_are_evaluated_again(site):
     search = site.db.search("s", max_attempts=1)
     search.claim(1).fail("once", retry=True)
@@ -178,7 +179,6 @@ def test_withdrawn_results_stay_on_record_and_are_evaluated_again(site):
     assert search.lookup(1) == replaydb.Result(10) and search.top_k(9).ids[-2] == first_id
 
 
-@pytest.mark.only_on("in_process")
 def test_a_bad_invalidation_changes_nothing(db):
     search = db.search("s", history="brief", capacity=9)
     with pytest.warns(UserWarning, match="actions of over"):
@@ -191,7 +191,6 @@ def test_a_bad_invalidation_changes_nothing(db):
     assert search.stats().evaluated == 1 and search.invalidate(["x" * 2000], requeue=True) == search.stats().queued == 1
 
 
-@pytest.mark.only_on("in_process")
 def test_a_lookup_only_result_enters_the_pool_when_it_is_evaluated(site):
     search = site.db.search("s")
     search.record("a", 5, {"curve": np.arange(200.0)}, lookup_only=True)
@@ -203,7 +202,6 @@ def test_a_lookup_only_result_enters_the_pool_when_it_is_evaluated(site):
 
 
 @pytest.mark.filterwarnings("ignore:The history")
-@pytest.mark.only_on("in_process")
 def test_a_record_after_a_failure_or_eviction_keeps_the_earlier_fields(site):
     search = site.db.search("s")
     search.record("a", 1, {"curve": np.arange(200.0), "note": "first"})
@@ -219,7 +217,7 @@ def test_a_record_after_a_failure_or_eviction_keeps_the_earlier_fields(site):
 # Repeats
 
 
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_repeats_pay_only_for_missing_draws_and_rank_by_the_mean(site):
     search, draws = site.db.search("s"), iter([1.0, 0.2, 0.3, 0.5, 0.5])
     search.record("steady", 0.8)
@@ -252,6 +250,7 @@ def test_a_failed_draw_is_final_and_an_exception_keeps_the_draws_before_it(db):
             search.evaluate("c", never, repeats=wrong)
 
 
+@pytest.mark.also_on("ray")
 def test_draws_from_elsewhere_are_recorded_or_claimed(db):
     search = db.search("s")
     search.record_many(["a", "a", "b", "a"], [1, 2, math.inf, 6], repeat=True)
@@ -264,6 +263,7 @@ def test_draws_from_elsewhere_are_recorded_or_claimed(db):
 # Lineage
 
 
+@pytest.mark.also_on("ray")
 def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     search.record("root", 0, {"n": 7})
@@ -282,7 +282,6 @@ def test_lineage_lists_each_ancestor_once_and_outlives_eviction(site):
 
 
 @pytest.mark.parametrize("parents", ["root", {"a": 1}, 3, [math.nan], [object()], np.float32(1), range(5000)])
-@pytest.mark.only_on("in_process")
 def test_bad_parents_are_refused_before_the_evaluation(db, parents):
     with pytest.raises(replaydb.InvalidInput):
         db.search("s").evaluate("a", never, parents=parents)
@@ -291,7 +290,6 @@ def test_bad_parents_are_refused_before_the_evaluation(db, parents):
 # The queue
 
 
-@pytest.mark.only_on("in_process")
 def test_the_queue_goes_by_priority(site):
     search = site.db.search("s")
     assert search.enqueue(["a", "b", "c"]) == 3 and search.enqueue(["low"], priority=-1.5) == 1
@@ -304,6 +302,7 @@ def test_the_queue_goes_by_priority(site):
     assert search.work(lambda action: seen.append(action) or 1) == 4 and seen == ["urgent", "c", "a", "low"]
 
 
+@pytest.mark.also_on("ray")
 def test_a_running_action_that_is_cancelled_does_not_come_back(db):
     search = db.search("s")
     search.enqueue(["a", "b"])
@@ -314,7 +313,6 @@ def test_a_running_action_that_is_cancelled_does_not_come_back(db):
     assert search.take() is None and search.stats().evaluated == 1
 
 
-@pytest.mark.only_on("in_process")
 def test_the_history_is_read_only_on_a_read_only_store(site):
     search = site.db.search("s")
     search.record({"n": 1}, 1, {"cost": 2})
@@ -332,6 +330,7 @@ def test_an_actions_form_is_no_field(db):
     assert sorted(fields) == ["action_str", "n", "on_policy", "rank", "score"]
 
 
+@pytest.mark.also_on("ray")
 def test_a_collection_may_be_named_history(db):
     db.buffer("history").add({"s": 1})
     db.search("s").record("a", 0.5)

@@ -10,6 +10,7 @@ from episode_data import assert_same, ends_of, steps_of
 
 
 @pytest.mark.parametrize("again", [False, True])
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_of_imports_at_the_same_moment_one_goes_in(db, tmp_path, again):
     (path := tmp_path / "rows.csv").write_text("x\n1\n2\n3\n4\n")
     all_have_read = threading.Barrier(3, timeout=60)
@@ -28,6 +29,7 @@ def test_of_imports_at_the_same_moment_one_goes_in(db, tmp_path, again):
     assert db.sql("SELECT sum(x) AS total FROM b")["total"][0].as_py() == (30 if again else 10)
 
 
+@pytest.mark.also_on("ray")
 def test_a_search_is_exported_and_imported_whole(db, tmp_path):
     search = db.search("s", goal="min", capacity=4)
     for n in range(8):
@@ -43,6 +45,7 @@ def test_a_search_is_exported_and_imported_whole(db, tmp_path):
     assert db.import_file(path, "copy").kept == 8
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_an_episode_set_is_imported_as_one(db, tmp_path, monkeypatch):
     monkeypatch.setattr("replaydb._store.transfer.import_episodes.PART_ROWS", 7)  # so that episodes span parts
     episodes = db.episodes("e", frame_stack=2)

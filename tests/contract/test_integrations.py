@@ -10,6 +10,7 @@ gymnasium = pytest.importorskip("gymnasium")
 from replaydb.gym import MemoryBounded, RecordEpisodes  # noqa: E402
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_two_memory_bounded_environments_have_a_buffer_each(db):
     first, second = (MemoryBounded(gymnasium.make("CartPole-v1"), db, "1MB") for _ in range(2))
     with first, second:
@@ -21,6 +22,7 @@ def test_two_memory_bounded_environments_have_a_buffer_each(db):
             MemoryBounded(gymnasium.make("CartPole-v1"), db, "1MB", name="memory")
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_a_model_keeps_recorded_steps_through_a_checkpoint(db, tmp_path):
     algorithms = pytest.importorskip("stable_baselines3")
     from integrations.sb3_models import collector

@@ -11,6 +11,7 @@ import replaydb
 CHAT = [{"role": "user", "content": "Grüße \0 ' \""}, {"role": "tool", "args": {"z": None, "a": {}, "n": 2**70}}]
 
 
+@pytest.mark.also_on("ray")
 def test_json_is_learned_and_comes_back_as_it_went_in(site):
     buf = site.db.buffer("b")
     buf.add({"messages": CHAT, "calls": []})

@@ -30,6 +30,7 @@ def test_pandas_labels_are_kept(db):
     assert buffer.to_dict()["lr"].tolist() == [0.5, 0.25, 0.5]
 
 
+@pytest.mark.also_on("ray")
 def test_a_misspelt_score_or_embedding_is_pointed_out(db):
     buffer = db.buffer("b", score="rewrd", embedding="emb")
     buffer.add({"reward": 1.0, "embedding": np.ones(4)})
@@ -75,6 +76,7 @@ def test_the_error_says_what_to_do(db, subtests):
             mistake(db)
 
 
+@pytest.mark.also_on("ray")
 def test_a_fraction_given_as_text_is_not_rounded_beside_integers(db):
     buffer = db.buffer("b")
     buffer.extend({"n": [0, 1, 1], "version": ["0.50", "0.5", "x"]})

@@ -22,6 +22,7 @@ def test_the_only_number_in_an_array_is_the_score(db):
         search.evaluate("two", lambda action: np.array([1, 2]))
 
 
+@pytest.mark.also_on("ray")
 def test_a_score_outlives_the_refusal_of_its_state(db):
     search = db.search("s")
     result = Result(0.7, {"x": 3}, state={"step": 1, "seen": {1, 2}})

@@ -13,14 +13,6 @@ import replaydb
 MIXED = "min(reward) < max(reward)"
 ROLLOUTS = {"tokens": ("int32", (None,)), "reward": "float32"}
 
-on_one_kind = pytest.mark.only_on("in_process")
-
-
-@pytest.fixture(autouse=True)
-def one_queue(kind, request):
-    if (kind == "ray") != (request.node.originalname == "test_shards_refuse_each_call_by_name"):
-        pytest.skip("shards have no queue")
-
 
 def add(queue, *groups, **same):
     """Each group is given as its rewards."""
@@ -57,7 +49,6 @@ def test_groups_of_any_size_outlast_a_restart(site):
     assert db["q"].delete(groups[1][2]) == 3 and groups_of(db["q"].get(groups[-1])) == groups[-1:]
 
 
-@on_one_kind
 def test_a_group_of_another_size_is_complete_among_those_made_by_key(db):
     queue = db.buffer("q", group_by="p", group_size=3, capacity=9)
     waiting = queue.extend({"p": ["a"], "reward": [0.0]}).tolist()
@@ -73,7 +64,6 @@ def test_a_group_of_another_size_is_complete_among_those_made_by_key(db):
         queue.add_group({"p": ["a", "b"]})
 
 
-@on_one_kind
 def test_groups_are_evicted_and_weighed_whole(db):
     queue = db.buffer("q", capacity=6, evict="fifo", alpha=1)
     groups = add(queue, [0.0] * 3, [0.0] * 2, [0.0], [0.0] * 2)
@@ -85,7 +75,6 @@ def test_groups_are_evicted_and_weighed_whole(db):
     assert np.sum(batch.ids == heavy[0]) == pytest.approx(1000, abs=80)
 
 
-@on_one_kind
 def test_answers_of_different_lengths_need_no_declaration(db):
     queue = db.buffer("q")
     queue.add_group({"tokens": [np.arange(3, dtype="int32"), np.arange(1, dtype="int32")], "pair": [[1, 2], [3, 4]]})
@@ -111,7 +100,6 @@ def test_having_judges_each_group_though_a_prompt_comes_twice(db):
     assert stored_groups(db, "q") == [ones, mixed, newer] and db.state["k"] == 1
 
 
-@on_one_kind
 def test_having_waits_for_a_group_to_be_complete(db):
     queue = db.buffer("q", group_by="g", group_size=3)
     first = queue.extend({"g": [1, 2, 1], "reward": [0.0, 0.0, 1.0]}).tolist()
@@ -122,13 +110,13 @@ def test_having_waits_for_a_group_to_be_complete(db):
     assert taken(queue, having=MIXED) == [[first[0], first[2], last]]
 
 
-@on_one_kind
 def test_a_field_named_group_keeps_its_name(db):
     queue = db.buffer("q")
     groups = add(queue, [0.0], [1.0], [0.0, 1.0], _group=7)
     assert column(db, "SELECT DISTINCT _group FROM q") == [7] and taken(queue, having=MIXED) == groups[2:]
 
 
+@pytest.mark.also_on("tcp")
 def test_done_moves_the_rows_with_their_ids_and_groups(site):
     queue, archive = site.db.buffer("q", fields=ROLLOUTS), site.db.buffer("archive", capacity=4)
     groups = [queue.add_group({"tokens": [[n] * n] * n, "reward": [0.5] * n}).tolist() for n in (2, 1, 3)]
@@ -142,6 +130,7 @@ def test_done_moves_the_rows_with_their_ids_and_groups(site):
     assert list(db["archive"])[-1] == {"reward": 0.5, "step": 2, "info": {"rank": 3}}
 
 
+@pytest.mark.also_on("tcp")
 def test_two_scorers_hand_each_group_on_once(db):
     raw, scored = db.buffer("raw"), db.buffer("scored", evict="none", capacity=4)
     groups = [raw.add_group({"x": [n, n]}).tolist() for n in range(8)]
@@ -161,7 +150,6 @@ def test_two_scorers_hand_each_group_on_once(db):
     assert sorted(seen) == groups and [scorer.result() for scorer in scorers]
 
 
-@on_one_kind
 def test_a_refused_move_changes_nothing_and_keeps_the_lease(db, tmp_path):
     queue, fresh = db.buffer("q"), db.buffer("fresh")
     (ids,) = add(queue, [0.5, 1.0], text="t")
@@ -194,7 +182,6 @@ def test_a_refused_move_changes_nothing_and_keeps_the_lease(db, tmp_path):
     assert stored_groups(db, "declared") == [ids] and len(queue) == 0
 
 
-@on_one_kind
 def test_a_move_converts_values_as_extend_would(db):
     queue = db.buffer("q", fields={"tokens": ("int64", (None,)), "v": ("float64", (8,)), "n": int, "chat": "json"})
     wanted = {"tokens": replaydb.Field("int16", (None,), compress=True), "v": ("float32", (8,)), "n": float}
@@ -206,7 +193,6 @@ def test_a_move_converts_values_as_extend_would(db):
     assert "n" not in first and "tokens" not in second and archive.nearest(np.eye(8)[1], 1).ids == ids[1]
 
 
-@on_one_kind
 def test_a_large_move_is_one_transaction(db):
     queue, archive = db.buffer("q"), db.buffer("a", fields={"data": bytes, "n": "int8"})
     groups = [queue.add_group({"data": [bytes([n]) * 2**20] * 3, "n": [60 * (n // 2)] * 3}).tolist() for n in range(7)]
@@ -217,7 +203,6 @@ def test_a_large_move_is_one_transaction(db):
     assert archive.get(groups[5])["data"][2] == b"\5" * 2**20
 
 
-@on_one_kind
 def test_delete_into_leaves_leased_groups_to_their_holder(db):
     queue, archive = db.buffer("q"), db.buffer("a")
     first, second, third = add(queue, [0.0, 1.0], [0.0, 2.0], [0.0, 3.0])
@@ -232,7 +217,6 @@ def test_delete_into_leaves_leased_groups_to_their_holder(db):
     assert archive.to_dict()["reason"].tolist() == ["stale"] * 2 + ["trained"] * 2 and db.state["k"] == 1
 
 
-@on_one_kind
 def test_groups_survive_a_restore_and_a_merge(db, tmp_path):
     queue, archive = db.buffer("q"), db.buffer("a")
     add(queue, [0.0, 1.0], [2.0])
@@ -273,7 +257,6 @@ def test_stale_groups_are_named_and_dropped(db):
     assert stored_groups(db, "q") == [unscored]  # for which the condition is NULL
 
 
-@on_one_kind
 def test_split_deals_whole_groups_evenly(db):
     queue = db.buffer("q", fields=ROLLOUTS)
     lengths = [[1, 2], [3], [1, 1], [2], [1, 0, 1]]  # which the largest-first rule alone splits into 7 and 5
@@ -288,7 +271,6 @@ def test_split_deals_whole_groups_evenly(db):
             lease.split(2, by="typo")
 
 
-@on_one_kind
 def test_padding(db):
     rows = db.buffer("b", fields={"a": {"b": ("uint8", (None, 2))}, "fixed": ("float32", (2,)), "text": str})
     batch = rows.get(rows.extend({"a": {"b": [[[1, 2]], None, [[3, 4], [5, 6]]]}, "fixed": [[1, 2], [3, 4], None]}))
@@ -301,6 +283,7 @@ def test_padding(db):
             batch.padded(*arguments)
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_many_waiting_tasks_do_not_starve_the_consumer(db):
     queue, archive = db.buffer("q", evict="none", capacity=4), db.buffer("a")
 
@@ -316,6 +299,7 @@ def test_many_waiting_tasks_do_not_starve_the_consumer(db):
     assert sorted(archive.to_dict()["x"][::2]) == list(range(40)) and db.state["step"] == 19
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_a_cancelled_task_holds_nothing(db):
     queue = db.buffer("q", evict="none", capacity=2)
     groups = add(queue, [0.0, 1.0])
@@ -339,6 +323,7 @@ def test_a_cancelled_task_holds_nothing(db):
     queue.add_group({"reward": [0.0, 0.0]}, timeout=0)
 
 
+@pytest.mark.also_on("tcp")
 def test_a_read_only_handle_changes_nothing(site):
     add(site.db.buffer("q"), [0.0, 1.0])
     site.db.buffer("a")
@@ -354,7 +339,6 @@ def test_a_read_only_handle_changes_nothing(site):
     assert len(queue.sample(1, groups=True, having=MIXED)) == 2
 
 
-@on_one_kind
 def test_mistakes_are_named(db):
     queue = db.buffer("q")
     add(queue, [0.0, 1.0])
@@ -376,6 +360,7 @@ def test_mistakes_are_named(db):
     assert len(queue) == 2 and dict(db.state) == {}
 
 
+@pytest.mark.only_on("ray")
 def test_shards_refuse_each_call_by_name(db):
     rows = db.buffer("b")
     calls = {

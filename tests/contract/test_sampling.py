@@ -20,12 +20,14 @@ def with_holes(db, **settings):
     return buf, buf.ids()
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_uniform_sampling_is_uniform(db):
     batch = with_holes(db)[0].sample(DRAWS, rng=0)
     assert follows(batch["x"], np.ones(30)) and not follows(batch["x"], [1.3] + [1] * 29)
     assert batch.population == 30 and np.allclose(batch.probabilities, 1 / 30) and (batch.weights == 1).all()
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_prioritized_sampling_follows_the_priorities_and_weighs_each_draw(db):
     buf, ids = with_holes(db, alpha=0.7)
     priorities = np.arange(30.0)
@@ -37,6 +39,7 @@ def test_prioritized_sampling_follows_the_priorities_and_weighs_each_draw(db):
     np.testing.assert_allclose(batch.weights, (chances[batch["x"]] / chances[1]) ** -0.5)
 
 
+@pytest.mark.also_on("ray")
 def test_priorities_survive_a_reopen_by_name_and_show_in_sql(site):
     buf = site.db.buffer("b", alpha=1)
     buf.set_priorities(buf.extend({"x": [0, 1, 2]}), [1, 0, 3])
@@ -76,6 +79,7 @@ def test_the_tree_does_not_drift(db):
 
 
 @pytest.mark.parametrize("priorities", [[-1, 1], [np.nan, 1], [np.inf, 1], [1], ["a", "b"]])
+@pytest.mark.also_on("ray")
 def test_bad_priorities_are_refused_whole(db, priorities):
     buf = db.buffer("b")
     with pytest.raises(replaydb.InvalidInput, match="priorit"):
@@ -83,6 +87,7 @@ def test_bad_priorities_are_refused_whole(db, priorities):
     assert db.sql("SELECT _priority FROM b")["_priority"].to_pylist() == [1, 1]
 
 
+@pytest.mark.also_on("ray")
 def test_sampling_without_replacement(db):
     buf, ids = with_holes(db, alpha=1)
     rng = np.random.default_rng(6)
@@ -95,6 +100,7 @@ def test_sampling_without_replacement(db):
     assert follows(singles, [6, 3, 1]) and not follows(singles, [1, 1, 1])
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_sampling_under_a_filter(db):
     buf, ids = with_holes(db, alpha=1)
     wanted = {"where": "x >= ? AND x < ?", "params": [10, 20]}
@@ -111,6 +117,7 @@ def test_sampling_under_a_filter(db):
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.also_on("ray")
 def test_a_resumed_run_repeats_exactly(site, prioritized):
     buf, ids = with_holes(site.db)
     buf.set_priorities(ids, np.arange(30) + 0.5)
@@ -131,6 +138,7 @@ def test_a_seeded_draw_depends_only_on_the_live_rows(db):
     assert plain.sample(64)["x"].tolist() != plain.sample(64)["x"].tolist()
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_a_sampler_waits_for_min_size(db):
     buf = db.buffer("b", min_size=3)
     buf.extend({"x": [1, 2]})
@@ -145,6 +153,7 @@ def test_a_sampler_waits_for_min_size(db):
         buf.wait(4, timeout=0)
 
 
+@pytest.mark.also_on("in_process", "tcp")
 def test_the_rate_limit_blocks_whichever_side_is_ahead(db):
     buf = db.buffer("b", min_size=2, samples_per_insert=4, tolerance=8)
     for x in range(5):
@@ -159,6 +168,7 @@ def test_the_rate_limit_blocks_whichever_side_is_ahead(db):
     assert len(buf.sample(1, timeout=0)) == 1
 
 
+@pytest.mark.also_on("tcp")
 def test_the_rate_limit_holds_across_processes(db):
     buf = db.buffer("b", min_size=10, samples_per_insert=5, tolerance=20)
     code = """
@@ -182,6 +192,7 @@ def test_unseeded_sampling_is_uniform_among_scattered_holes(db):
 
 @pytest.mark.parametrize("scale", [1e-45, 1e-300, 1e30])
 @pytest.mark.parametrize("where", [None, "x >= 0"])
+@pytest.mark.also_on("ray")
 def test_a_large_alpha_neither_underflows_nor_overflows(db, scale, where):
     buf = db.buffer("b", alpha=8)
     ids = [buf.add({"x": x}) for x in range(4)]

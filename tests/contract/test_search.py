@@ -33,6 +33,7 @@ def test_minus_one_is_a_score_like_any_other(db):
     assert (search.lookup("a").status, search.lookup("b")) == ("done", None)
 
 
+@pytest.mark.also_on("ray")
 def test_recording_again_replaces_the_score_and_the_fields_given(site):
     search = site.db.search("s", reference=100)
     search.record("a", 50, {"use": np.array([0.5, 0.25]), "note": "first"})
@@ -47,6 +48,7 @@ def test_recording_again_replaces_the_score_and_the_fields_given(site):
         assert (found.lookup("a").score, len(found), found.stats().evaluated) == (90, 2, 2)
 
 
+@pytest.mark.also_on("ray")
 def test_nan_counts_as_tried_and_is_never_best(site):
     search = site.db.search("s")
     search.record("nan", 5)
@@ -73,6 +75,7 @@ def test_the_ledger_outlives_eviction(site):
     assert search.ids().tolist() == [first_id]
 
 
+@pytest.mark.also_on("ray")
 def test_ranks_follow_the_goal_and_the_reference(db):
     search = db.search("s", goal="min")
     search.record_many(["a", "b", "c", "d"], [4, 2, 0, -1])
@@ -91,6 +94,7 @@ def test_a_bad_reference_is_refused_before_anything_is_written(db, reference):
     assert "s" not in db
 
 
+@pytest.mark.also_on("ray")
 def test_replay_false_skips_only_the_pool_and_lookup_only_skips_the_rest(db):
     search = db.search("s", reference=10)
     search.record("test", 10, lookup_only=True)
@@ -119,6 +123,7 @@ def test_the_window_holds_the_last_on_policy_records(site):
     assert actions(search.recent(9)) == ["a", "c"]
 
 
+@pytest.mark.also_on("ray")
 def test_greedy_replay_is_the_top_above_the_threshold_shuffled(db):
     search = db.search("s", reference=100)
     assert len(search.replay(5)) == len(search.replay(5, greedy=False)) == 0
@@ -130,6 +135,7 @@ def test_greedy_replay_is_the_top_above_the_threshold_shuffled(db):
     assert len(orders) == 6 and {frozenset(order) for order in orders} == {frozenset([90, 95, 99])}
 
 
+@pytest.mark.also_on("ray")
 def test_random_replay_filters_before_it_draws(db):
     search, rng = db.search("s", reference=1), np.random.default_rng(0)
     search.record_many(range(100), [0.9] * 6 + [0.1] * 94)
@@ -137,6 +143,7 @@ def test_random_replay_filters_before_it_draws(db):
     assert all(len(set(draw)) == 4 for draw in draws) and follows(np.concatenate(draws), np.ones(6))
 
 
+@pytest.mark.also_on("ray")
 def test_baseline(db):
     search = db.search("s", reference=10)
     search.record("off", 9)
@@ -154,6 +161,7 @@ def test_baseline(db):
     assert unreplayable.baseline(5, 2) == 3
 
 
+@pytest.mark.also_on("ray")
 def test_is_hard_goes_by_the_best_result_that_stands(site):
     search = site.db.search("s", reference=100)
     assert search.is_hard()
@@ -169,6 +177,7 @@ def test_is_hard_goes_by_the_best_result_that_stands(site):
         site.db.search("plain").is_hard()
 
 
+@pytest.mark.also_on("ray")
 def test_record_many_ends_with_the_last_score_of_a_repeated_action(db):
     search = db.search("s")
     search.record_many(["a", "b", "a"], [1, 2, 3], {"n": [10, 20, None]})

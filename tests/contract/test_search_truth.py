@@ -15,6 +15,7 @@ def actions(batch):
 
 
 @pytest.mark.parametrize("goal", ["max", "min"])
+@pytest.mark.also_on("ray")
 def test_the_best_are_the_best_of_all_through_evictions_and_corrections(site, goal):
     scores, sign = np.random.default_rng(0).permutation(90) + 1.0, 1 if goal == "min" else -1
     search = site.db.search("s", goal=goal, capacity=6, keep_best=0, evict="fifo")
@@ -39,7 +40,6 @@ def test_the_best_are_the_best_of_all_through_evictions_and_corrections(site, go
     assert actions(search.top_k(2**40)) == order and len(search.top_k(0)) == 0
 
 
-@pytest.mark.only_on("in_process")
 @pytest.mark.parametrize("capacity", [None, 2])
 def test_conditions_and_expressions_give_the_same_whatever_was_evicted(db, capacity):
     search = db.search("s", capacity=capacity, keep_best=0, reference=10)
@@ -53,7 +53,6 @@ def test_conditions_and_expressions_give_the_same_whatever_was_evicted(db, capac
         search.top_k(1, "unseen > 0")
 
 
-@pytest.mark.only_on("in_process")
 def test_many_results_are_ranked_as_few_are(db):
     scores = np.random.default_rng(1).integers(0, 900, 5000)
     search = db.search("s", capacity=5)
@@ -61,6 +60,7 @@ def test_many_results_are_ranked_as_few_are(db):
     assert actions(search.top_k(30)) == (-scores).argsort(kind="stable")[:30].tolist()
 
 
+@pytest.mark.also_on("ray")
 def test_elites_outlive_eviction(db):
     search = db.search("s", niche="cell", keep_best=1, capacity=3)
     search.record_many(range(12), range(12), {"cell": [n % 6 for n in range(12)]})
@@ -69,6 +69,7 @@ def test_elites_outlive_eviction(db):
     assert actions(search.elites()) == [11, 9, 8, 7, 6, 4]
 
 
+@pytest.mark.also_on("ray")
 def test_an_integer_and_its_float_are_different_actions_in_every_call(site):
     search, whole, real = site.db.search("s"), {"f": [1]}, {"f": np.ones(1)}
     assert search.enqueue([whole, real]) == 2 and search.cancel([real]) == 1 and search.enqueue([real]) == 1
@@ -91,6 +92,7 @@ def test_a_result_that_never_enters_the_pool_is_kept_whole(site):
     assert search.history()["log"].tolist() == [fields["log"]] * 4 and long in actions(search.history())
 
 
+@pytest.mark.also_on("ray")
 def test_a_list_may_change_its_length(site):
     search = site.db.search("s", capacity=3, keep_best=0)
     other = site.db["s"]
@@ -103,7 +105,6 @@ def test_a_list_may_change_its_length(site):
     assert search.lookup("b").fields["points"].tolist() == [[0.5, 1], [2, 3]]
 
 
-@pytest.mark.only_on("in_process")
 def test_a_declared_shape_and_an_embedding_stay_as_they_are(db):
     for search in (db.search("d", fields={"v": ("float64", (2,))}), db.search("e", embedding="v")):
         search.record("a", 1, {"v": [1.0, 2.0]})
@@ -119,7 +120,6 @@ def test_a_declared_shape_and_an_embedding_stay_as_they_are(db):
         ({"fields": {"n": 1, "f": {1}}}, "the field"),
     ],
 )
-@pytest.mark.only_on("in_process")
 def test_a_job_keeps_its_score_and_the_rest_when_a_part_is_refused(db, options, lost):
     search = db.search("s")
     with pytest.raises(replaydb.InvalidInput, match=f"recorded without {lost}"), search.claim("a") as job:
@@ -127,6 +127,7 @@ def test_a_job_keeps_its_score_and_the_rest_when_a_part_is_refused(db, options, 
     assert search.lookup("a") == Result(0.7, {"n": 1, "m": 2}) and dict(db.state) == {}
 
 
+@pytest.mark.also_on("ray")
 def test_invalidate_covers_the_running_jobs_whose_results_it_would_have_withdrawn(db):
     search = db.search("s")
     search.record({"d": 0}, 99, {"gpu": "bad"})
@@ -147,7 +148,6 @@ def test_invalidate_covers_the_running_jobs_whose_results_it_would_have_withdraw
     assert withdrawn["score"].to_pylist() == [1, 99, 99]
 
 
-@pytest.mark.only_on("in_process")
 @pytest.mark.parametrize(
     ("where", "result", "stands"),
     [
@@ -170,7 +170,6 @@ def test_a_condition_is_tested_on_the_result_when_it_arrives(db, where, result, 
     assert (search.lookup({"x": 1}) is not None) == stands
 
 
-@pytest.mark.only_on("in_process")
 def test_a_draw_falls_with_the_draws_before_it(db):
     search = db.search("s", goal={"a": "max", "b": "min"})
     search.record("x", {"a": 99, "b": 1})

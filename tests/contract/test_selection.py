@@ -23,6 +23,7 @@ def true_front(points):
 # Several objectives
 
 
+@pytest.mark.also_on("ray")
 def test_objectives_go_in_and_come_out_as_dicts(site):
     search = site.db.search("f", goal=GOAL)
     given = {"speed": 7, "loss": np.float32(0.5)}
@@ -43,7 +44,7 @@ def test_objectives_go_in_and_come_out_as_dicts(site):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_the_front_is_evicted_last(site, count):
     points = np.random.default_rng(count).integers(40, size=(250, count)).astype(float)
     front, goal = true_front(points), {f"o{n}": "min" for n in range(count)}
@@ -56,6 +57,7 @@ def test_the_front_is_evicted_last(site, count):
     assert len(search) <= 3 and set(actions(search.pareto())) == front
 
 
+@pytest.mark.also_on("ray")
 def test_what_a_corrected_point_hid_returns_to_the_front_and_the_pool(db):
     search = db.search("f", goal=GOAL, capacity=3, keep_best=0)
     for name, loss, speed in [("honest", 1, 1), ("exploit", 0, 9), *((n, 5 + n, 0) for n in range(30))]:
@@ -64,7 +66,6 @@ def test_what_a_corrected_point_hid_returns_to_the_front_and_the_pool(db):
     assert actions(search.pareto()) == ["honest"] and "honest" in search
 
 
-@pytest.mark.only_on("in_process")
 def test_bad_objectives_are_refused(db):
     for goal in ({}, {"a": "low"}, {1: "min"}, {"a": "min", "score": "max"}, {"rank": "min"}, ["min", "max"]):
         with pytest.raises(replaydb.InvalidInput):
@@ -93,7 +94,7 @@ def test_bad_objectives_are_refused(db):
 
 
 @pytest.mark.parametrize("evict", ["lru", "fifo", "worst"])
-@pytest.mark.only_on("in_process", "ray")
+@pytest.mark.also_on("ray")
 def test_each_niche_keeps_its_best(site, evict):
     rng = np.random.default_rng(0)
     cells = rng.integers(8, size=400)
@@ -109,6 +110,7 @@ def test_each_niche_keeps_its_best(site, evict):
     assert site.reopen()["b"].elites()["n"].tolist() == expected[::2]
 
 
+@pytest.mark.also_on("ray")
 def test_a_niche_may_be_several_fields_and_follows_an_update(db):
     buffer = db.buffer("b", score="x", goal="min", niche=["island", "cell"])
     rows = [
@@ -126,7 +128,6 @@ def test_a_niche_may_be_several_fields_and_follows_an_update(db):
     assert buffer.elites().ids.tolist() == [ids[1], ids[0]] and len(buffer.elites(0)) == 0
 
 
-@pytest.mark.only_on("in_process")
 def test_when_the_limit_wins_every_niche_still_keeps_its_first(db):
     search = db.search("s", niche="cell", capacity=5)
     for n in range(20):
@@ -135,7 +136,6 @@ def test_when_the_limit_wins_every_niche_still_keeps_its_first(db):
     assert actions(search.elites(2)) == [19, 14, 18, 13, 17, 12, 16, 11, 15, 10]
 
 
-@pytest.mark.only_on("in_process")
 def test_an_evicted_runner_up_returns_when_its_elite_is_corrected(site):
     search = site.db.search("s", niche="cell", keep_best=1, capacity=6, history="brief")
     search.record_many(["third", "second", "first"], [1, 2, 3], {"cell": ["a"] * 3})
@@ -147,7 +147,6 @@ def test_an_evicted_runner_up_returns_when_its_elite_is_corrected(site):
     assert actions(search.elites())[0] == "third"
 
 
-@pytest.mark.only_on("in_process")
 def test_bad_niches_are_refused(db):
     for options in ({"niche": "cell"}, {"score": "x", "niche": []}, {"score": "x", "niche": 3}):
         with pytest.raises(replaydb.InvalidInput, match="niche"):
@@ -211,6 +210,7 @@ def test_a_search_counts_children_for_its_expressions(db):
 
 
 @pytest.mark.parametrize("greedy", [True, False])
+@pytest.mark.also_on("ray")
 def test_replay_keeps_to_its_condition(db, greedy):
     search = db.search("s", reference=10)
     search.record_many([1, 2, 8, 9, 10], [1, 2, 8, 9, 10], {"island": [0, 0, 1, 1, 2]})
@@ -218,6 +218,7 @@ def test_replay_keeps_to_its_condition(db, greedy):
         assert sorted(actions(search.replay(5, greedy, where="island = ?", params=[island]))) == expected
 
 
+@pytest.mark.also_on("ray")
 def test_sql_may_name_fields_before_the_first_row_has_brought_them(db):
     buffer, search = db.buffer("b", score="x"), db.search("s")
     assert len(buffer.top_k(1, "n > 0")) == len(buffer.ids("n > 0")) == buffer.delete(where="n > 0") == 0

@@ -13,6 +13,7 @@ pandas = pytest.importorskip("pandas")
 MOMENT = datetime(2024, 2, 29, 23, 59, 58, 123456)
 
 
+@pytest.mark.also_on("ray")
 def test_a_rows_time_finds_it_in_every_form(db):
     buffer = db.buffer("b")
     buffer.add({"x": 1})
@@ -52,6 +53,7 @@ def test_a_value_that_sql_cannot_take_is_named(db):
             db.sql("SELECT ?", [value])
 
 
+@pytest.mark.also_on("in_process", "ray")
 def test_float16_in_the_callers_table_is_float(db):
     halves = np.array([0.5, -2], "float16")
     table = pa.table(
@@ -91,6 +93,7 @@ def test_a_float_parameter_means_what_its_literal_means(db, value):
     assert buffer.delete(where="r > $X AND wide > $x AND 'é' != $t", params={"x": value, "t": "'"}) == 1
 
 
+@pytest.mark.also_on("ray")
 def test_a_float_parameter_stays_a_double_elsewhere(db):
     mine, third = {"t": {"r": np.float32([0.1]), "n": [2**62]}}, 1 / 3
     query = "SELECT ? AS a, n * ? AS b, r < ? AND r > ? AS c FROM t WHERE r = ? LIMIT ?;"
@@ -98,6 +101,7 @@ def test_a_float_parameter_stays_a_double_elsewhere(db):
     assert found.to_pylist() == [{"a": third, "b": 2**62 * third, "c": True}]
 
 
+@pytest.mark.also_on("ray")
 def test_a_time_given_as_text_keeps_its_offset(db):
     buffer = db.buffer("b")
     ago = (datetime.now(timezone(timedelta(hours=2))) - timedelta(hours=1)).isoformat()

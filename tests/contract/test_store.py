@@ -11,6 +11,7 @@ import pytest
 import replaydb
 
 
+@pytest.mark.also_on("ray")
 def test_sql_sees_writes_that_are_not_yet_committed(db):
     db.buffer("b").extend({"x": np.arange(10), "kind": ["even", "odd"] * 5})
     table = db.sql("SELECT kind, sum(x)::INT AS total FROM b WHERE x > $least GROUP BY 1 ORDER BY 1", {"least": 1})
@@ -20,6 +21,7 @@ def test_sql_sees_writes_that_are_not_yet_committed(db):
     assert "x" in db.sql("DESCRIBE b")["column_name"].to_pylist()
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_sql_joins_the_callers_tables(db):
     db.buffer("b").extend({"x": [1, 2, 3]})
     names = pa.table({"x": [2, 3, 4], "name": ["two", "three", "four"]})
@@ -29,6 +31,7 @@ def test_sql_joins_the_callers_tables(db):
         db.sql("FROM names")
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_a_large_result_is_read_in_batches_from_one_snapshot(db):
     buf = db.buffer("b")
     buf.extend({"x": np.arange(1500)})
@@ -41,6 +44,7 @@ def test_a_large_result_is_read_in_batches_from_one_snapshot(db):
 BAD_SQL = ["DELETE FROM b", "DROP VIEW b", "SELECT 1; SELECT 2", "SELEC 1", "", "FROM nothing", "FROM read_csv('x')"]
 
 
+@pytest.mark.also_on("ray")
 def test_sql_is_one_valid_read(db, subtests):
     db.buffer("b").add({"x": 1})
     for query in BAD_SQL:
@@ -50,11 +54,13 @@ def test_sql_is_one_valid_read(db, subtests):
             assert db.sql("FROM b").num_rows == 1
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_sql_stops_at_its_time_limit(db):
     with pytest.raises(TimeoutError, match="timeout"):
         db.sql("SELECT sum(hash(range)) FROM range(1000000000000)", timeout=0.1)
 
 
+@pytest.mark.also_on("ray")
 def test_state_keeps_values_and_their_types(site):
     value = {
         "plain": [None, True, 1.5, -(2**80), "é", b"\0", (1, (2,)), float("inf")],
@@ -105,17 +111,20 @@ def fill(db):
     db.episodes("e")
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_a_readonly_store_reads_and_never_writes(site):
     fill(site.db)
     check_readonly(site.reopen(readonly=True))
 
 
+@pytest.mark.also_on("tcp", "ray")
 def test_a_readonly_handle_cannot_write_beside_a_writer(site):
     fill(site.db)
     with site.open(readonly=True) as reader:
         check_readonly(reader)
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_a_closed_store_says_so(site):
     db, buf = site.db, site.db.buffer("b")
     buf.add({"x": 1})
@@ -127,6 +136,7 @@ def test_a_closed_store_says_so(site):
     assert len(site.db["b"]) == 1
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_threads_share_a_handle(db):
     buf = db.buffer("b")
 
@@ -142,6 +152,7 @@ def test_threads_share_a_handle(db):
     assert sorted(buf.to_dict()["x"]) == list(range(400))
 
 
+@pytest.mark.also_on("in_process", "tcp", "ray")
 def test_a_pickled_handle_reaches_the_same_rows(db):
     buf = db.buffer("b")
     buf.add({"x": 1})
@@ -162,6 +173,7 @@ def use_in_child(db, buf, search):
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+@pytest.mark.also_on("tcp")
 def test_handles_work_in_other_processes(db, method):
     buf, search = db.buffer("b"), db.search("s")
     db.state["score"] = 5

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.only_on("in_process")
-
 
 def answers_by_group(db):
     return db.sql("SELECT list(answer ORDER BY _seq) FROM q GROUP BY _group ORDER BY min(_seq)")[0].to_pylist()

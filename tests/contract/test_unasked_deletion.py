@@ -5,8 +5,6 @@ import pytest
 
 import replaydb
 
-ONE_STORE = pytest.mark.only_on("in_process", "owner", "tcp")
-
 
 def vectors(count):
     return np.random.default_rng(0).normal(size=(count, 16))
@@ -25,6 +23,7 @@ FILLS = {
 
 @pytest.mark.parametrize("limit", [{"capacity": 9}, {"budget": "1kB"}])
 @pytest.mark.parametrize("opener", FILLS)
+@pytest.mark.also_on("ray")
 def test_a_limit_below_what_is_held_needs_shrink(db, opener, limit):
     FILLS[opener](db, budget="2GB")
     reopen, before = getattr(db, opener), db["c"].stats()
@@ -41,6 +40,7 @@ def test_a_limit_below_what_is_held_needs_shrink(db, opener, limit):
     ("limit", "total"),
     [({"max_codes": 3}, "compressed"), ({"keep_codes": 0}, "compressed"), ({"pool_capacity": 3}, "staged")],
 )
+@pytest.mark.also_on("ray")
 def test_so_does_a_limit_on_codes_or_staged_rows(db, limit, total):
     buffer = db.buffer("b", capacity=9, embedding="e", max_codes=99)
     buffer.extend({"e": vectors(60)})
@@ -52,7 +52,6 @@ def test_so_does_a_limit_on_codes_or_staged_rows(db, limit, total):
     assert getattr(db.buffer("b", shrink=True, **limit).stats(), total) <= 3
 
 
-@ONE_STORE
 def test_a_buffer_of_groups_holds_its_writers_unless_told_to_evict(db):
     queue = db.buffer("q", group_by="g", group_size=2, capacity=4)
     queue.extend({"g": [1, 1, 2, 2]})
@@ -63,7 +62,6 @@ def test_a_buffer_of_groups_holds_its_writers_unless_told_to_evict(db):
     assert db.buffer("q", group_by="g", group_size=2).to_dict()["g"].tolist() == [3, 3]
 
 
-@ONE_STORE
 def test_a_nan_does_not_satisfy_require(db):
     queue = db.buffer("q", fields={"r": float, "v": (float, (2,)), "w": (float, (None,))})
     ids = queue.extend({"r": [np.nan, 1], "v": [[0, np.nan], [0, 0]], "w": [[np.nan], []]})
@@ -103,6 +101,7 @@ def test_a_new_field_costs_only_the_rows_that_have_it(site, new, by_update):
     assert buffer.stats().bytes == expected and buffer.ids("new IS NOT NULL").tolist() == [ids[0]]
 
 
+@pytest.mark.also_on("ray")
 def test_a_late_field_still_widens_and_can_be_declared(db):
     buffer = db.buffer("b")
     ids = [buffer.add(row) for row in ({"x": 1}, {"n": 1, "v": [1] * 100}, {"n": 0.5, "v": [0.5] * 100})]
@@ -131,7 +130,6 @@ def test_so_does_a_new_field_of_a_result_or_a_step(db, opener):
     assert len(db["c"]) == 61 and db["c"].stats().bytes < 6000
 
 
-@ONE_STORE
 @pytest.mark.parametrize(
     ("typo", "fix"),
     [

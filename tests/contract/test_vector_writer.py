@@ -61,6 +61,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.also_on("tcp", "ray")
 def test_it_stores_what_that_many_writers_would(site, shape):
     settings, observer = SHAPES[shape]
     vector = site.db.episodes("vector", **settings).vector_writer(ENVS)
@@ -88,6 +89,7 @@ def test_it_stores_what_that_many_writers_would(site, shape):
     np.testing.assert_equal(stored_by_stream(site.reopen(), "vector"), stored_by_stream(site.db, "singles"))
 
 
+@pytest.mark.also_on("ray")
 def test_ids_come_back_for_every_environment_and_windows_stay_within_one(db):
     episodes = db.episodes("e")
     writer = episodes.vector_writer(3, stream="pool")
@@ -148,6 +150,7 @@ def test_a_stack_that_does_not_follow_refuses_the_whole_step(db):
     assert sorted(db["e"].get(db["e"].ids())["next_obs"].tolist()) == [[1, 2], [6, 7]]
 
 
+@pytest.mark.also_on("ray")
 def test_the_others_go_on_when_one_episode_is_deleted_or_the_set_is_cleared(db):
     episodes = db.episodes("e")
     writer, ones = episodes.vector_writer(3), np.ones(3)

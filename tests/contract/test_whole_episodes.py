@@ -20,6 +20,7 @@ def plain(value):
 
 
 @pytest.mark.parametrize("steps", [1, 40])
+@pytest.mark.also_on("ray")
 def test_it_stores_what_a_writer_stores(site, steps):
     screens = RNG.integers(4, size=(steps + 1, 32, 32), dtype="uint8")
     obs = [{"screen": screen, "note": f"n{n}"} for n, screen in enumerate(screens)]
@@ -82,6 +83,7 @@ BAD_EPISODES = [
 ]
 
 
+@pytest.mark.also_on("ray")
 def test_a_bad_episode_leaves_nothing(db, subtests):
     eps = db.episodes("e")
     for change, message in BAD_EPISODES:
