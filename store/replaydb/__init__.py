@@ -51,6 +51,7 @@ from replaydb._features.searches.result import Result
 from replaydb._kernel.protocol import VERSION, Stats
 from replaydb._store.handle import Checkpoint, Store
 from replaydb._store.merge import merge
+from replaydb._store.mixture import Mixture
 from replaydb._store.opening import open
 from replaydb._store.repair import Repair, repair, upgrade
 from replaydb._store.transfer.imported import Imported
@@ -81,6 +82,7 @@ __all__ = [
     "InvalidType",
     "Job",
     "Lease",
+    "Mixture",
     "NotFound",
     "Quantizer",
     "QueryFailed",

@@ -18,6 +18,7 @@ from replaydb._core.rows.fields import flatten, nest
 from replaydb._features.buffers.handle import Buffer
 from replaydb._features.episodes.handle import Episodes
 from replaydb._features.searches.handle import Search
+from replaydb._store.mixture import Mixture
 
 with needs_extra("torch", "torch"):
     import torch
@@ -39,7 +40,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
     [torch.Size([32, 4]), torch.Size([32, 4])]
 
     Args:
-        source: A buffer, a search or an episode set.
+        source: A buffer, a search, an episode set, or a Mixture, whose items also have `_source`.
         n: The rows in each item, for `DataLoader(dataset, batch_size=None)`. Without it, each item is one row.
         rng: A seed or a Generator. Every worker and epoch draws differently, and this makes all of them repeat.
         one_pass: Whether an epoch gives each row once. Otherwise it draws without end, or up to `limit`.
@@ -50,16 +51,18 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
     """
 
     def __init__(
-        self, source: Buffer | Search | Episodes, n: int | None = None, rng: Rng = None, *, one_pass: bool = False,
-        limit: int | None = None, length: int | None = None, filled: Mapping[Any, Any] | None = None,
-        **options: Any,
+        self, source: Buffer | Search | Episodes | Mixture, n: int | None = None, rng: Rng = None, *,
+        one_pass: bool = False, limit: int | None = None, length: int | None = None,
+        filled: Mapping[Any, Any] | None = None, **options: Any,
     ) -> None:  # fmt: skip
-        if not isinstance(source, Buffer | Search | Episodes):
-            raise InvalidType(f"source must be a Buffer, Search or Episodes; got {arguments.brief(source)}.")
+        if not isinstance(source, Buffer | Search | Episodes | Mixture):
+            raise InvalidType(f"source must be a Buffer, Search, Episodes or Mixture; got {arguments.brief(source)}.")
         if one_pass and (limit is not None or length is not None):
             raise InvalidInput("one_pass gives each row once, so it takes no limit or length.")
+        if isinstance(source, Mixture) and (one_pass or n is None):
+            raise InvalidInput("A mixture's shares are those of a batch that it draws. Give n, and no one_pass.")
         if length is not None:
-            if not isinstance(source, Episodes):
+            if not isinstance(source, Episodes | Mixture):
                 raise InvalidInput("length draws sequences, which only an episode set has.")
             options["length"] = arguments.whole("length", length, 1)
         if filled is not None and not isinstance(filled, Mapping):
@@ -113,9 +116,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
 
     def _items(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:
         for batch in batches:
-            if "_weight" in batch:
-                raise InvalidInput(f"{self.source.name!r} has a field '_weight', the name of the importance weights.")
-            columns = {**self._columns(batch), "_id": batch.ids, "_weight": batch.weights.astype(np.float32)}
+            added = {"_id": batch.ids, "_weight": batch.weights.astype(np.float32)}
+            if batch.sources is not None:
+                added["_source"] = batch.sources
+            if taken := added.keys() & batch.keys():
+                raise InvalidInput(f"{self.source!r} has a field {min(taken)!r}, a name that the data set needs.")
+            columns = self._columns(batch) | added
             narrow = nest((path, True) for path, spec in batch._specs().items() if spec.dtype == "bfloat16")
             for rows in range(len(batch)) if self._n is None else [slice(None)]:
                 yield _in_bfloat16(_tensors(columns, rows), narrow)

@@ -67,6 +67,16 @@ def test_rows_that_arrive_while_workers_start_double_nothing(rows):
     assert len(seen) == len(set(seen)) and set(seen) >= set(range(1000))
 
 
+def test_a_mixtures_items_say_which_source_each_row_came_from(db):
+    sources = [db.buffer(name) for name in "ab"]
+    for number, source in enumerate(sources):
+        source.add({"x": number})
+    mixed = replaydb.Mixture(zip(sources, (1, 3), strict=True))
+    (item,) = ReplayDataset(mixed, 4, limit=1)
+    assert item["x"].tolist() == item["_source"].tolist() == [0, 1, 1, 1]
+    assert mixed.set_priorities(item["_id"], item["x"], sources=item["_source"]) == 4
+
+
 def test_ids_and_weights_come_through_for_priority_updates(rows):
     ids = rows.ids()
     rows.set_priorities(ids, np.r_[1.0, 4.0, np.zeros(998)])

@@ -70,6 +70,17 @@ def test_torchrl_resumes_after_a_kill_and_learns(tmp_path):
         assert len(db["replay"]) == 2000 and db.check() == []
 
 
+@pytest.mark.slow
+def test_a_thousand_environments_and_offline_data_learn_across_a_kill(tmp_path):
+    pytest.importorskip("torch"), pytest.importorskip("gymnasium")
+    options = ["examples/many_envs.py", "--folder", tmp_path, "--save-every", 20]
+    first = killed_after("step 20", tmp_path / "run.duckdb", *options, "--steps", 10**6)
+    second = run(*options, "--steps", 160)
+    step, held = map(int, re.match(r"starting at step (\d+) with (\d+) transitions", second).groups())
+    returns = [int(mean) for mean in re.findall(r"return (\d+)", first + second)]
+    assert step >= 20 and held > 800 * step and returns[0] < 50 and returns[-1] > 150
+
+
 def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):
     pytest.importorskip("gymnasium")
     printed = run("examples/actors_learner.py", "--path", tmp_path / "lake.duckdb", "--actors", 2, "--updates", 50)

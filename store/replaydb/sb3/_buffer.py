@@ -20,6 +20,7 @@ from replaydb._core.arrays import Array
 from replaydb._core.errors import Empty, InvalidInput, InvalidType, NotFound
 from replaydb._core.sizes import Size
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._store import saves
 from replaydb._store.handle import Store
 from replaydb._transport.address import resolved
 from replaydb.sb3 import _older
@@ -50,8 +51,8 @@ class ReplayBuffer(SavedBuffer):
         budget, frame_stack, stack_axis: As in `Store.episodes`.
         memory_limit: As in `replaydb.open`.
         timeout: The seconds that a call waits for a rate limit.
-        snapshot: Whether `save_replay_buffer` saves the transitions. If not, the save loads only while the set is
-            as it was.
+        snapshot: Whether `save_replay_buffer` copies the transitions. If not, the save is a checkpoint in the store.
+        keep_saves: How many of the latest such checkpoints stay. By default, all.
         resume: Whether a new model is meant to start with what the set holds.
         evict_others: Whether `buffer_size` also counts, and evicts, the steps that other writers put in the set.
         shrink: Whether a `buffer_size` or `budget` below what the set holds deletes the oldest steps.
@@ -74,8 +75,8 @@ class ReplayBuffer(SavedBuffer):
         name: str = "replay", n_steps: int | None = None, gamma: float | None = None,
         budget: Size | Omitted | None = ..., frame_stack: int | Omitted = ...,
         stack_axis: Literal[0, -1] | Omitted = ..., memory_limit: Size = DEFAULT_MEMORY_LIMIT,
-        timeout: float | None = DEFAULT_TIMEOUT, snapshot: bool = True, resume: bool = False,
-        evict_others: bool = False, shrink: bool = False, **unknown: Any,
+        timeout: float | None = DEFAULT_TIMEOUT, snapshot: bool = True, keep_saves: int | None = None,
+        resume: bool = False, evict_others: bool = False, shrink: bool = False, **unknown: Any,
     ) -> None:  # fmt: skip
         algorithm = calling_algorithm("_setup_model")
         if algorithm is not None and (algorithm.replay_buffer, algorithm.replay_buffer_class) != (None, type(self)):
@@ -98,7 +99,8 @@ class ReplayBuffer(SavedBuffer):
         self._settings = settings.checked({"budget": budget, "frame_stack": frame_stack, "stack_axis": stack_axis})
         self._has_dict_obs = isinstance(observation_space, spaces.Dict)
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
-        self._takes_snapshots, self._resumes = arguments.flag("snapshot", snapshot), arguments.flag("resume", resume)
+        self._takes_snapshots, self._saves_kept = saves.checked(snapshot, keep_saves)
+        self._resumes = arguments.flag("resume", resume)
         self._evicts_others = arguments.flag("evict_others", evict_others or False)
         self._shrinks = arguments.flag("shrink", shrink)
         self._opening = {"memory_limit": memory_limit}

@@ -290,7 +290,7 @@ class VectorWriter:
     def _keep(self, frames: Frames, chosen: Chosen, rows: Rows) -> None:
         for path, stacks in frames.items():
             if path not in self._frames:
-                dtype = rows.layout.specs[rows.layout.number[path]].dtype
+                dtype = rows.layout.specs[rows.layout.number[path]].read_dtype
                 self._frames[path] = np.zeros((len(self), *stacks.shape[1:]), dtype)
             self._frames[path][chosen] = stacks
 

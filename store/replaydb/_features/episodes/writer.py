@@ -47,7 +47,7 @@ class PlainStep:
         if own != OWN_FIELDS["episodes"] or [spec.path for spec in others] != [("obs",), ("action",), ("reward",)]:
             return None
         plain = not layout.variable and others[2].dtype in _REWARD_CODES and not others[2].shape
-        return PlainStep(layout) if plain else None
+        return PlainStep(layout) if plain and all(spec.dtype == spec.read_dtype for spec in others) else None
 
     def record(
         self, episode: int, step: int, terminated: bool, truncated: bool, obs: Any, action: Any, reward: Any
