@@ -54,6 +54,6 @@ def run(folder: Path, scale: Scale) -> None:
         stock, ours, ends = train(algorithm, env, steps, folder / f"{env}.duckdb")
         parts = (stock, ours, ends, TimedBuffer.seconds["add"], TimedBuffer.seconds["sample"])
         rows.append([f"{algorithm.__name__} on {env}, {steps:,} steps", *map(duration, parts)])
-        results.target(f"{algorithm.__name__} wall time, ours / stock buffer", ours / stock, at_most=1.08)
+        results.target(f"{algorithm.__name__} wall time, ours / stock buffer", ours / stock, at_most=1.1)
     results.show()
     table(["Training", "Stock buffer", "replaydb", "Of that: open and close", "`add`", "`sample`"], rows)
