@@ -55,7 +55,7 @@ def recorded(db):
     with db.episodes("e", capacity=20, frame_stack=2).writer("env") as writer:
         writer.reset(np.zeros((2, 2))), writer.step(0, 1.0, np.zeros((2, 2)))
     db["e"].sample(1, n_step=2), db.state.update(k=db.state["k"]), list(db.state), db["d"].clear()
-    db._connection.submit(p.Use("b", ids.tobytes()))
+    buffer.update(ids, {"x": [3.0, 4.0]}), buffer.delete(ids[:1])
     len(buffer)
     del link.exchange
     spooled = next(write for envelope in envelopes for write in envelope.writes)

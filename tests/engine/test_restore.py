@@ -200,7 +200,8 @@ def test_a_kill_in_the_middle_leaves_the_store_as_it_was(path, tmp_path, spawn):
         db.buffer("b").add({"x": 1})
         db.backup(sys.argv[2])
         db["b"].add({"x": 2})
-        Restorer._highest_number = lambda self: input("nearly done\\n")
+        restore = Restorer.restore
+        Restorer.restore = lambda self, names: (restore(self, names), input("nearly done\\n"))
         db.restore(sys.argv[2])
         """,
         path,

@@ -6,13 +6,13 @@ import pytest
 
 from replaydb._core.actions import canonical
 from replaydb._core.errors import InvalidInput
-from replaydb._files import Trials, open_source
+from replaydb._files import TrialRecords, open_source
 from support import shared_data
 
 
 def records(path, **options):
     with open_source(path) as source:
-        trials = Trials(source, **options)
+        trials = TrialRecords(source, **options)
         batches = list(trials)
     for batch in batches:
         assert list(batch.fields.columns) == [column.path for column in trials.field_columns]

@@ -13,7 +13,7 @@ from optuna.trial import TrialState
 
 import replaydb
 from replaydb._features.studies import messages as study_messages
-from replaydb._kernel import protocol as p
+from replaydb._features.studies.trial_references import TRIAL_IDS_PER_STUDY
 from served import Served
 from support import eventually, freeze, kill, owner_pid
 
@@ -158,7 +158,7 @@ def test_a_remote_workers_trial_fails_when_its_lease_runs_out(tmp_path, fork):
 
 def test_a_request_that_the_next_owner_gets_again_counts_once(db, path):
     study, connection = joined(db), db._connection
-    trial = study._study_id * p.TRIAL_IDS_PER_STUDY
+    trial = study._study_id * TRIAL_IDS_PER_STUDY
     requests = [
         study_messages.CreateTrial(study._study_id, 1, study_messages.Trial(0, "WAITING")),
         study_messages.SetTrialState(trial, 2, "RUNNING", None, 0),
