@@ -1,5 +1,6 @@
 """Action strings, their digests, and ranks. The strings are part of the file format."""
 
+import functools
 import hashlib
 import json
 import math
@@ -20,31 +21,55 @@ MAX_ACTION_DEPTH = 64
 DIGEST_BYTES = 16
 STEM_BYTES = 10  # with which the digests of 1 and 1.0 both start
 
-_ONLY_INTS = {int}
-_encode_ints = msgspec.json.Encoder().encode
+_NUMBERS, _SCALARS, _TEXT = {int, float}, {int, float, str, bool, type(None)}, {str}
+_encode_quickly = msgspec.json.Encoder(order="sorted").encode
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode
-_MAY_HAVE_WHOLE_FLOAT = re.compile(rb"\.0(?!\d)|e\+")
+_ENDS_IN_ZERO = re.compile(rb"\.0(?!\d)")
 _STRING_OR_WHOLE_FLOAT = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|\.0(?!\d)|(\d(?:\.\d{1,17})?e\+\d{1,3})')
 
 
 def canonical(action: Any) -> bytes:
     """The action's canonical JSON in UTF-8."""
-    return _encoded(action, None)
+    return _flat(action) or _encoded(action, None)
 
 
 def spelled(action: Any) -> tuple[bytes, str]:
     """The action's canonical JSON, and the form that turns it back into the action as it was given."""
+    if encoded := _flat(action):
+        return encoded, _form_of_keys(tuple(action)) if type(action) is dict else ""
     return _encoded(action, spelling := Spelling()), spelling.form()
+
+
+def _flat(action: Any) -> bytes | None:
+    """Most actions are a list of numbers or a dict of scalars, for which a quicker encoder gives the same bytes."""
+    if type(action) is np.ndarray and action.size <= MAX_ACTION_BYTES:
+        action = action.tolist()
+    try:
+        if type(action) is list and (kinds := set(map(type, action))) <= _NUMBERS:
+            numbers = encoded = _encode_quickly(action)
+        elif type(action) is dict and (kinds := set(map(type, action.values()))) <= _SCALARS:
+            encoded = _encode_quickly(action) if set(map(type, action)) <= _TEXT else b""
+            numbers = _encode_quickly([value for value in action.values() if type(value) is float])
+        else:
+            return None
+    except (ValueError, OverflowError):
+        return None
+    # Python writes very large and very small floats otherwise, and -0.0, NaN and infinity need the long way.
+    is_odd = float in kinds and any(map(numbers.__contains__, (b"e", b"n", b"0.0000", b"-0.0,", b"-0.0]")))
+    return None if is_odd or len(encoded) > MAX_ACTION_BYTES else encoded
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of_keys(keys: tuple[str, ...]) -> str:
+    (spelling := Spelling()).note_keys(list(keys))
+    return spelling.form()
 
 
 def _encoded(action: Any, spelling: Spelling | None) -> bytes:
     if type(action) is np.ndarray and action.size <= MAX_ACTION_BYTES:
         action = action.tolist()
     try:
-        if type(action) is list and set(map(type, action)) == _ONLY_INTS:
-            encoded = _encode_ints(action)
-        else:
-            encoded = utf8("The action", _encode(_Simplifier(spelling).plain(action, 0)))
+        encoded = utf8("The action", _encode(_Simplifier(spelling).plain(action, 0)))
     except InvalidInput:
         raise
     except (ValueError, OverflowError):
@@ -102,7 +127,7 @@ class _Simplifier:
 
 def without_floats(action: bytes) -> bytes:
     """The same canonical JSON with whole floats as integers, which is how the first two formats wrote it."""
-    if not _MAY_HAVE_WHOLE_FLOAT.search(action):
+    if not (b"e+" in action or (b".0" in action and _ENDS_IN_ZERO.search(action))):
         return action
     return _STRING_OR_WHOLE_FLOAT.sub(lambda found: b"%.0f" % float(found[2]) if found[2] else found[1] or b"", action)
 

@@ -50,6 +50,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     history: str = "standard"
     objectives: tuple[tuple[str, str], ...] | None = None  # each one's name and goal; `goal` is the first one's
     niche: tuple[str, ...] | None = None
+    versions: tuple[str, ...] = ()  # of a search's evaluator, oldest first; "" is none, and so is an empty list
     frame_stack: int = 1
     stack_axis: int = 0
 
@@ -80,6 +81,7 @@ OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
 }
 # A search learns this field from the first action that has a form. Users never see it, and cannot take its name.
 FORM = ("action", "form")
+VERSION = ("action", "version")  # likewise, from the first result that has a version
 DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "buffer": (),
     "search": ("action",),
@@ -110,6 +112,21 @@ def _niche(name: str, value: Any) -> tuple[str, ...]:
     if not (names := _names(name, [value] if isinstance(value, str) else value)):
         raise InvalidInput("niche must name at least one field. To have no niches, give None.")
     return names
+
+
+def _versions(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise InvalidType(f"{name} must be a list; got {arguments.brief(value)}.")
+    return tuple(dict.fromkeys(version if version == "" else arguments.label("version", version) for version in value))
+
+
+def _with_versions(stored: Settings | None, given: tuple[str, ...]) -> tuple[str, ...]:
+    """Versions are only ever added. New ones go last, unless the list has all the others too, and so gives an order."""
+    known = (stored.versions or ("",)) if stored else ()
+    if not set(known) <= set(given):
+        new = [version for version in given if version not in known]
+        given = (*[""] * ("" in new), *known, *filter(None, new))
+    return () if given == ("",) else given
 
 
 def _objectives(name: str, value: Any) -> tuple[tuple[str, str], ...]:
@@ -161,6 +178,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "history": partial(arguments.one_of, choices=("brief", "standard", "full")),
     "objectives": _optional(_objectives),
     "niche": _optional(_niche),
+    "versions": _versions,
     "frame_stack": partial(arguments.whole, least=1, most=256),
     "stack_axis": partial(arguments.whole, least=-1, most=0),
 }
@@ -183,6 +201,8 @@ def changed(
     if stored is None and checked(changes).get("group_by") is not None and "evict" not in checked(changes):
         changes = {**changes, "evict": "none"}  # a group that nobody has taken yet is not for eviction
     settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
+    if "versions" in changes:
+        settings = msgspec.structs.replace(settings, versions=_with_versions(stored, settings.versions))
     _check_objectives(kind, stored, settings, checked(changes))
     own = {"search": "score", "episodes": "evict"}.get(kind)
     if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
@@ -229,7 +249,7 @@ def unseen(settings: Settings, specs: tuple[Spec, ...], *roles: str) -> str | No
         named = getattr(settings, role) or ()
         for name in [named] if isinstance(named, str) else named:
             if not _has(specs, name):
-                held = ", ".join(repr(spec.name) for spec in specs[:20] if spec.path != FORM) or "none"
+                held = ", ".join(repr(spec.name) for spec in specs[:20] if spec.path not in (FORM, VERSION)) or "none"
                 fix = "copy the rows to a new collection" if role == "embedding" else f"give {role}= again"
                 return (
                     f"The setting {role} names {name!r}, but no row has had that field; the fields are {held}. "
@@ -267,7 +287,7 @@ def objective_fields(settings: Settings) -> tuple[Spec, ...]:
 
 def shown_fields(kind: str, specs: Iterable[Spec]) -> list[Spec]:
     """The fields that users see."""
-    return [spec for spec in specs if kind != "search" or spec.path != FORM]
+    return [spec for spec in specs if kind != "search" or spec.path not in (FORM, VERSION)]
 
 
 def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
@@ -275,7 +295,7 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
     reserved = SYSTEM_COLUMNS + DERIVED_COLUMNS[kind]
     own = OWN_FIELDS[kind] + objective_fields(settings)
     for spec in specs[len(own) :]:
-        if kind == "search" and spec == Spec(FORM, "text"):
+        if kind == "search" and spec in (Spec(FORM, "text"), Spec(VERSION, "text")):
             continue
         name = spec.path[0]
         if name in reserved:

@@ -61,6 +61,7 @@ class Recount:
         evictions = f"SELECT collection, part, sum(row_count) FROM {name_of(schema.evictions)} GROUP BY ALL"
         for collection, part, count in cursor.all(evictions):
             self.evicted[collection][part] = count
+        self._pinned = self.by_collection("count(*)", name_of(schema.pins))
         self._count_own()
 
     def _sources(self, entry: Entry) -> list[tuple[str, str, int]]:
@@ -75,7 +76,8 @@ class Recount:
 
     def stats(self, entry: Entry) -> Stats:
         main, limits = self.parts[entry.id][None], (entry.settings.budget, entry.settings.capacity)
-        return Stats(entry.name, entry.kind, main.count, main.nbytes, *limits, self.evicted[entry.id][None])
+        totals = main.count, main.nbytes, *limits, self.evicted[entry.id][None]
+        return Stats(entry.name, entry.kind, *totals, pinned=self._pinned[entry.id])
 
     def may_exceed_limits(self, entry: Entry) -> bool:
         """One that never evicts keeps rows that were on their way when its limit was set or their room was lost."""

@@ -26,6 +26,7 @@ from replaydb._kernel.rows.filling import Filler
 from replaydb._kernel.rows.rowset import Derived, RowSet
 from replaydb._kernel.select.candidates import AllRows, Candidates, Matches
 from replaydb._kernel.select.niches import Niches, niche_column
+from replaydb._kernel.select.pins import Pins
 from replaydb._kernel.select.priorities import Priorities
 from replaydb._kernel.select.sharing import Sharing
 from replaydb._kernel.select.victims import Kept, KeptBest, Victims
@@ -49,7 +50,7 @@ class LiveCollection:
         self.evictions = EvictionLog(context.committer, self.rows, self.scores if self.settings.score else None)
         self.filler = Filler(context, self.rows)
         self.sharing = Sharing(context, self.rows, self.layout)
-        self.limits = Limits(self)
+        self.limits, self.pins = Limits(self), Pins(self)
         if self.rows_stand_alone and not self.settings.samples_per_insert:
             self.rows.cache.drawn_from, self.rows.cache.room = self.settings.min_size, self.limits.room
 
@@ -58,6 +59,7 @@ class LiveCollection:
         self.rows.load(cursor, recency=True)
         self.priorities.load(cursor)
         self.evictions.load(cursor)
+        self.pins.load(cursor)
         for part in self.parts:
             part.load(cursor)
         self._load_own(cursor)
@@ -121,7 +123,7 @@ class LiveCollection:
     def stats(self) -> Stats:
         entry, settings = self.entry, self.settings
         totals: dict[str, Any] = {name: value for part in self.parts for name, value in part.totals().items()}
-        limits = settings.budget, settings.capacity
+        limits, totals["pinned"] = (settings.budget, settings.capacity), len(self.pins)
         return Stats(entry.name, entry.kind, len(self), self.nbytes, *limits, self.evictions.total, **totals)
 
     # Writing

@@ -79,6 +79,12 @@ class Editor(Generic[C]):
             edit.check_size(settings.budget)
         if not collection.limits.may_evict and (growth := sum(int(edit.growth().sum()) for edit in edits)) > 0:
             collection.limits.check_room(0, growth)
+        if collection.pins and settings.budget:
+            unevictable = (
+                edit.growth()[collection.pins.among(edit.positions) | (edit.rowset is not collection.rows)]
+                for edit in edits
+            )
+            collection.pins.check_room(0, sum(int(growth.sum()) for growth in unevictable))
         for edit in edits:
             edit.rowset.update(edit.positions, edit.patch)
         collection.limits.enforce()

@@ -87,6 +87,8 @@ class Limits:
 
     def apply(self, shrink: bool) -> None:
         """After a change of settings. Only with `shrink` may that cost anything that is held."""
+        if self._collection.pins:
+            self._collection.pins.check_settings()
         if shrink:
             if self.blindness:
                 self.check_room()
@@ -116,10 +118,13 @@ class Limits:
         while capacity is not None and len(collection) > capacity:
             collection.evict(collection.victims.next(len(collection) - capacity))
         while budget is not None and (excess := collection.nbytes - budget) > 0:
-            spare = len(rows) - max([part.yields_at for part in parts], default=0)
-            if spare <= 0 and (yielding := [part for part in parts if part.nbytes and len(rows) <= part.yields_at]):
+            unpinned = len(rows) - len(collection.pins)
+            spare = unpinned - max([part.yields_at for part in parts], default=0)
+            if spare <= 0 and (yielding := [part for part in parts if part.nbytes and unpinned <= part.yields_at]):
                 yielding[0].free(excess)
                 continue
+            if not unpinned:  # only a change of fields can have made them larger
+                return
             victims = collection.victims.next(min(max(spare, 1), -(-excess * len(rows) // rows.nbytes)))
             if len(victims) > 1 and rows.layout.sizes_vary:
                 victims = victims[: int(rows.sizes(victims).cumsum().searchsorted(excess)) + 1]

@@ -130,7 +130,7 @@ class Store:
         embedding: str | Omitted | None = ..., bits: int | Omitted = ..., keep_exact: bool | Omitted = ...,
         keep_codes: float | Omitted = ..., max_codes: int | Omitted | None = ..., quantize_prod: bool | Omitted = ...,
         history: Literal["brief", "standard", "full"] | Omitted = ..., niche: Niche | Omitted | None = ...,
-        shrink: bool = False,
+        version: str | Omitted | None = ..., shrink: bool = False,
     ) -> Search:  # fmt: skip
         """Open or create the search `name`, which holds scored actions and pays for each only once.
 
@@ -146,6 +146,8 @@ class Store:
             niche: A field, or a list of fields, within each value of which `keep_best` holds.
             history: What outlives eviction. "standard" (at first) keeps actions of up to 64 KiB and small fields,
                 "full" keeps everything, and "brief" keeps scores and actions of up to 1 KiB.
+            version: The name of this handle's evaluator. A result is known, and can be best, only under the version
+                that made it. If omitted it is the one that was made last. None is that of results made without one.
             window: How many on-policy records are kept for `recent` and `baseline`. It is 200 at first.
             max_attempts: How many workers may die on one action before it is given up. In the queue, failures
                 count too. It is 5 at first.
@@ -156,7 +158,11 @@ class Store:
             InvalidInput: If the name belongs to another kind of collection, a change of setting would change the
                 meaning of the stored results, or a limit is below what is held. Nothing is changed.
         """
-        return Search(self._connection, name, self._open("search", locals()))
+        given = dict(locals())
+        if (own := given.pop("version")) is ...:
+            return Search(self._connection, name, self._open("search", given))
+        own = "" if own is None else arguments.label("version", own)
+        return Search(self._connection, name, self._open("search", given | {"versions": [own]}), own)
 
     def episodes(
         self, name: str, *, budget: Size | Omitted | None = ..., capacity: int | Omitted | None = ...,

@@ -33,6 +33,18 @@ class DigestNumbers:
                 found = self._numbers.item(at)
         return found
 
+    def get_all(self, digests: list[bytes]) -> list[int | None]:
+        found = list(map(self._latest.get, digests))
+        if not len(self._numbers) or None not in found:
+            return found
+        if len(digests) < 4:
+            return list(map(self.get, digests))
+        wanted = np.frombuffer(b"".join(digests), _DIGEST)
+        places = self._digests.searchsorted(wanted).clip(max=len(self._numbers) - 1)
+        for at in np.flatnonzero(self._digests[places] == wanted).tolist():
+            found[at] = self._numbers.item(places.item(at))
+        return found
+
     def starting_with(self, prefix: bytes) -> list[bytes]:
         """Of those that it was made with. Later ones may be left out."""
         start = self._digests.searchsorted(prefix)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from replaydb._core.arguments import label
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import unseen_ranking
@@ -47,6 +47,8 @@ class LiveBuffer(Embedded):
         elif calls:
             rows = self.encoded(rows)
             self.limits.check_room(0, rows.nbytes)
+            if self.pins:
+                self.pins.check_room(0, rows.nbytes)
             self.pools.stage(write.pool, rows, self._staged_groups(rows))
             self.limits.enforce()
 
@@ -205,3 +207,11 @@ async def refresh(call: Call, request: m.Refresh) -> int:
 
     call.store.registry.get_of_kind(request.name, BufferKind.name)
     return await call.exclusively(lambda _: call.once(publish))
+
+
+@handles(m.Pin)
+def pin(call: Call, request: m.Pin) -> int:
+    pins, ids = call.store.registry.get_of_kind(request.name, BufferKind.name).pins, from_bytes(request.ids, "int64")
+    count: int = call.once(lambda: pins.pin(ids) if request.pinned else pins.unpin(ids))
+    call.reply_when_durable()
+    return count

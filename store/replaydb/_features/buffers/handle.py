@@ -173,6 +173,33 @@ class Buffer(Similar, Consumable):
         """Call `extend` with a dict of `columns` and those that are `named`, as an after-step callback does."""
         return self.extend({**(with_gaps(columns) if columns is not None else {}), **named})
 
+    def pin(self, ids: ArrayLike) -> int:
+        """Keep the rows with these `ids` from eviction until `unpin`, and return how many were not pinned before.
+
+        They count against the limits, and `delete` and `clear` still remove them. It returns after its commit.
+
+        >>> steps = db.buffer("steps", capacity=2, evict="fifo")
+        >>> steps.pin(steps.add({"x": 0}))
+        1
+        >>> ids = steps.extend({"x": [1, 2, 3]})
+        >>> steps.to_dict()["x"]
+        array([0, 3])
+
+        Raises:
+            NotFound: If a row is not held. None is pinned.
+            InvalidInput: If the pins would not fit the limits, or the buffer has groups.
+        """
+        return self._connection.call(m.Pin(self.name, arguments.id_array(ids, any_shape=True).tobytes()))
+
+    def unpin(self, ids: ArrayLike) -> int:
+        """Let the rows with these `ids` be evicted again, and return how many were pinned.
+
+        >>> steps = db.buffer("steps")
+        >>> steps.unpin(steps.add({"x": 0}))
+        0
+        """
+        return self._connection.call(m.Pin(self.name, arguments.id_array(ids, any_shape=True).tobytes(), pinned=False))
+
     def stage(self, columns: Columns, pool: str = "new", *, state: Fields = None) -> Array:
         """Add `columns` as `extend` does, but keep the rows unseen in the named `pool` until `refresh`.
 

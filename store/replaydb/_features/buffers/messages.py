@@ -8,3 +8,10 @@ from replaydb._kernel.protocol.base import (
 class Refresh(Command[int]):
     once = True
     name: str
+
+
+class Pin(Command[int]):
+    once = True
+    name: str
+    ids: bytes
+    pinned: bool = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -115,8 +115,8 @@ class Similar(Table):
         settings = self._encoder.current().settings
         if settings.embedding is None or settings.score is None:
             raise InvalidInput(f"diverse_top_k needs the settings embedding and score, and {self.name!r} lacks one.")
-        best = self._connection.call(p.Select(self.name, count, Best(), filter_of(where, params), use=False))
-        rows = Rows.unpack(cast("p.Drawn", best).rows)
+        best = self._ranked(p.Select(self.name, count, Best(), filter_of(where, params), use=False))
+        rows = Rows.unpack(best.rows)
         vector, picks = (settings.embedding,), NO_POSITIONS
         if len(rows) and vector in rows.layout.number:
             rows = rows.take(np.flatnonzero(~rows.absent(vector)))

@@ -1,25 +1,28 @@
 """A search's rows as Batches: samples from its pool, and results from its history."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from replaydb._client.batch import Batch
 from replaydb._core.arrays import Array, from_bytes, objects
+from replaydb._core.errors import NotFound
 from replaydb._core.forms import as_given
 from replaydb._core.rows.fields import Path, Spec
-from replaydb._core.rows.layout import Rows
-from replaydb._core.settings import FORM
+from replaydb._core.rows.layout import Layout, Rows
+from replaydb._core.settings import FORM, VERSION
 from replaydb._features.searches import messages as m
-from replaydb._features.searches import parameters
+from replaydb._features.searches import parameters, versions
 from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.shards import joined_results
 from replaydb._kernel import protocol as p
 
 Columns = dict[Path, Array]
 
+_NO_VALUES = dict.fromkeys(("stands", "repeats", "spreads", "feasible"), b"")
 _DTYPES = {parameters.INTEGER: "int64", parameters.REAL: "float64", parameters.FLAG: "bool", parameters.TEXT: "text"}
 
 
@@ -30,7 +33,9 @@ def samples(rows: Rows, drawn: p.Drawn | None = None) -> Batch:
 def _columns(rows: Rows) -> Columns:
     columns = rows.columns()
     columns["rank",][rows.absent(("rank",))] = np.nan
-    texts = columns["action_str",]
+    columns.pop(VERSION, None)
+    if (texts := columns.get(("action_str",))) is None:
+        return columns
     forms = columns.pop(FORM) if FORM in columns else [""] * len(texts)
     actions = objects([as_given(text, form) if text else None for text, form in zip(texts, forms, strict=True)])
     return {("action",): actions} | columns
@@ -50,29 +55,67 @@ def results(parts: Sequence[m.Results], parents: list[list[int]] | None = None) 
     """`parents` lists each result's parents by their offsets."""
     whole = joined_results(parts)
     rows = Rows.unpack(whole.rows)
-    columns, names = _columns(rows), added_names(rows.layout.specs)
+    columns, gaps = _of_results(whole, rows, rows.layout, lambda _: True)
+    if parents is not None:
+        columns[added_names(rows.layout.specs)["parents"],] = objects([rows.ids[some].tolist() for some in parents])
+    return _batch(rows, columns, gaps)
+
+
+def _of_results(whole: m.Results, rows: Rows, layout: Layout, wants: Callable[[Path], bool]) -> tuple[Columns, Columns]:
+    """The columns and their gaps. The rows may have only some of the fields of the search's `layout`."""
+    columns, names = _columns(rows), added_names(layout.specs)
     status = np.where(np.isnan(columns["score",]), "failed", "done")
     columns[names["status"],] = np.where(from_bytes(whole.stands, "bool"), status, "withdrawn").astype(object)
     columns[names["repeats"],] = from_bytes(whole.repeats, "int64").copy()
-    columns[names["spread"],] = from_bytes(whole.spreads, "float64").copy()
-    gaps: Columns = {(names["spread"],): np.isnan(columns[names["spread"],])}
-    for spec in parameter_specs(whole):
-        columns[spec.path], gaps[spec.path] = _parameter(columns["action",], spec)
-    if parents is not None:
-        columns[names["parents"],] = objects([rows.ids[offsets].tolist() for offsets in parents])
-    return _batch(rows, columns, gaps)
+    columns[names["spread"],] = spreads = from_bytes(whole.spreads, "float64").copy()
+    columns[names["version"],] = made_by = objects(versions.versions_of(rows))
+    columns[names["feasible"],] = from_bytes(whole.feasible, "bool").copy()
+    gaps: Columns = {(names["spread"],): np.isnan(spreads), (names["version"],): made_by == ""}
+    for spec in parameter_specs(whole, layout):
+        if wants(spec.path):
+            columns[spec.path], gaps[spec.path] = _parameter(columns["action",], spec)
+    return columns, gaps
+
+
+def _is_under(path: Path, name: str) -> bool:
+    return any(".".join(path[:depth]) == name for depth in range(1, len(path) + 1))
+
+
+def paths_for(names: list[str], layout: Layout) -> list[Path]:
+    """The stored fields that these columns of the history are made from."""
+    paths = [VERSION, *(path for path in layout.number if any(_is_under(path, name) for name in names))]
+    of_attempts = {"action", "action_str", "on_policy", added_names(layout.specs)["params"]}
+    if not of_attempts.isdisjoint(name.partition(".")[0] for name in names):
+        paths += [("action_str",), ("on_policy",), FORM]
+    return paths
+
+
+def chosen(parts: Sequence[m.Results], names: list[str], layout: Layout) -> Batch:
+    """Only these columns of the results, in this order."""
+    rows = Rows.unpack((whole := joined_results(parts)).rows)
+    columns, gaps = _of_results(whole, rows, layout, lambda path: any(_is_under(path, name) for name in names))
+    found: Columns = {}
+    for name in names:
+        if under := {path: column for path, column in columns.items() if _is_under(path, name)}:
+            found |= under
+        elif not len(rows):  # it may be a field that is yet to come
+            found[name,] = np.zeros(0)
+        else:
+            every = results([replace(whole, rows=Rows.blank(layout, rows.ids[:0]).pack(), **_NO_VALUES)])
+            raise NotFound(f"The history has no column {name!r}. It has {', '.join(map(repr, every.keys()))}.")
+    return _batch(rows, found, gaps)
 
 
 def added_specs(part: m.Results) -> list[Spec]:
     """The columns that `results` adds to the fields."""
-    names = added_names(Rows.unpack(part.rows).layout.specs)
-    kinds = {"status": "text", "repeats": "int64", "spread": "float64"}
-    return [*(Spec((names[name],), dtype) for name, dtype in kinds.items()), *parameter_specs(part)]
+    names = added_names((layout := Rows.unpack(part.rows).layout).specs)
+    kinds = {"status": "text", "repeats": "int64", "spread": "float64", "version": "text", "feasible": "bool"}
+    return [*(Spec((names[name],), dtype) for name, dtype in kinds.items()), *parameter_specs(part, layout)]
 
 
-def parameter_specs(part: m.Results) -> Iterator[Spec]:
+def parameter_specs(part: m.Results, layout: Layout) -> Iterator[Spec]:
     """A column for each member of the actions that is a number, a bool or text."""
-    group = added_names(Rows.unpack(part.rows).layout.specs)["params"]
+    group = added_names(layout.specs)["params"]
     for keys, kind in parameters.leaves(json.loads(part.types)):
         if keys and isinstance(kind, str):
             yield Spec((group, *keys), _DTYPES[kind])

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from replaydb._core.rows.fields import Spec
 from replaydb._core.sql_text import distinct_name
 
-ADDED = ("status", "params", "repeats", "spread", "digest", "parents", "children", "lookup_only", "worker", "program")
+ADDED = (
+    *("status", "params", "repeats", "spread", "digest", "parents", "children", "lookup_only", "worker", "program"),
+    *("version", "feasible"),
+)
 
 
 def added_names(specs: Iterable[Spec]) -> dict[str, str]:

@@ -1,23 +1,21 @@
 """Search: scored actions, each paid for once."""
 
-import logging
-import math
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from replaydb._client.params import Params
 from replaydb._client.waiting import wait_for
 from replaydb._core import arguments
-from replaydb._core.actions import canonical, digest, spelled
-from replaydb._core.errors import ClaimLost, Error, InvalidInput, InvalidType
+from replaydb._core.actions import spelled
+from replaydb._core.errors import InvalidInput, InvalidType, NotFound
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
+from replaydb._features.searches.evaluation import MOST_REPEATS, Evaluation, Population, check_function, with_token
 from replaydb._features.searches.job import Job
 from replaydb._features.searches.reading import SearchReading
 from replaydb._features.searches.recorder import Recorder, many_of, parent_digests
-from replaydb._features.searches.result import Result, Score
+from replaydb._features.searches.result import Result, Score, is_feasible
+from replaydb._features.searches.worker import PATIENCE, Worker
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
 from replaydb._transport.interface import Connection
@@ -26,12 +24,10 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 A = TypeVar("A")
-T = TypeVar("T")
 Actions = Iterable[Any]
 
 _ENQUEUE_BATCH = 4096
-_MOST_REPEATS = 2**31
-_evaluating: set[tuple[int, str, str, bytes]] = set()
+_MOST_CONCURRENCY = 100_000
 
 
 class Search(SearchReading):
@@ -47,9 +43,11 @@ class Search(SearchReading):
     {'x': 1}
     """
 
-    def __init__(self, connection: Connection, name: str, description: p.Description | None) -> None:
-        super().__init__(connection, name, description)
-        self._recorder = Recorder(connection, self._encoder, name)
+    def __init__(
+        self, connection: Connection, name: str, description: p.Description | None, version: str | None = None
+    ) -> None:
+        super().__init__(connection, name, description, version)
+        self._recorder = Recorder(connection, self._encoder, name, self._version)
 
     def evaluate(
         self, action: A, fn: Callable[[A], Score | Result], fields: Fields = None, on_policy: bool = False,
@@ -77,52 +75,60 @@ class Search(SearchReading):
             ClaimLost: If an `invalidate` that came while `fn` ran covers its result, which then does not stand.
             GaveUp: If `max_attempts` workers have died while evaluating this action.
             InvalidInput: If a Result's fields or state cannot be stored. Its score is recorded all the same.
+            InvalidType: If `fn` is a coroutine function, which is for `evaluate_async`.
             Timeout: If the wait takes too long.
         """
-        encoded, form = given = spelled(action)
-        values = self._recorder.fields(fields)  # a mistake in the options should not cost an evaluation
-        encoded_state(state)
-        repeats, ancestors = arguments.whole("repeats", repeats, 1, _MOST_REPEATS), parent_digests(parents, encoded)
-        if (mine := (threading.get_ident(), self._connection.client, self.name, encoded)) in _evaluating:
-            raise InvalidInput("fn evaluates the action that it was called for, so it would wait for itself.")
-        finished_here = False
+        check_function(fn, "evaluate")
+        return Evaluation(self._recorder, action, fields, on_policy, replay, state, repeats, parents).run(fn, timeout)
 
-        def attempt(token: str) -> Score | None:
-            nonlocal finished_here
-            answer = wait_for(
-                self.name, timeout,
-                lambda left: self._connection.call(m.Claim(self.name, token, encoded, left, repeats, bool(replay))),
-            )  # fmt: skip
-            if isinstance(answer, m.Known):
-                if on_policy and not finished_here:
-                    self._connection.submit(m.Revisit(self.name, encoded, form))
-                    self._connection.flush()
-                return self._score_of(answer)
-            job = Job(self._recorder, token, given, repeats > 1, ancestors)
-            job._check_room(values)
-            with job:
-                _evaluating.add(mine)
-                result = fn(action)
-                finished_here = answer.drawn + 1 >= repeats or self._is_failure(result)
-                at_the_end = (on_policy, replay, state) if finished_here else (False, replay, None)
-                score = job._done_for_good(result, fields, *at_the_end)
-            return score if repeats == 1 else None  # the next claim learns the mean
+    async def evaluate_async(
+        self, action: A, fn: Callable[[A], Awaitable[Score | Result]], *, fields: Fields = None,
+        on_policy: bool = False, replay: bool = True, state: Fields = None, timeout: float | None = None,
+        repeats: int = 1, parents: Actions | None = None,
+    ) -> Any:  # fmt: skip
+        """Like `evaluate`, for a coroutine function. It never blocks the loop, and a task that waits needs no thread.
 
-        try:
-            while (score := self._with_token(attempt)) is None:
-                pass
-            return score
-        finally:
-            _evaluating.discard(mine)
+        If the task is cancelled its claim is given back, and a result that `fn` has returned is still recorded.
+        `fields`, `on_policy`, `replay`, `state`, `timeout`, `repeats`, `parents` and the errors are as in `evaluate`.
 
-    def _score_of(self, known: m.Known) -> Score:
-        return dict(zip(self._recorder.objectives, known.objectives, strict=True)) if known.objectives else known.score
+        >>> import asyncio
+        >>> async def judge(action):
+        ...     return len(action)
+        >>> asyncio.run(db.search("prompts").evaluate_async("Be brief.", judge))
+        9.0
+        """
+        check_function(fn, None)
+        evaluation = Evaluation(self._recorder, action, fields, on_policy, replay, state, repeats, parents)
+        return await evaluation.run_async(fn, timeout)
 
-    def _is_failure(self, result: Score | Result) -> bool:
-        with suppress(InvalidInput):
-            score = self._recorder.score(result.score if isinstance(result, Result) else result)
-            return any(map(math.isnan, score.values() if isinstance(score, Mapping) else [score]))
-        return False
+    def evaluate_many(
+        self, actions: Iterable[A], fn: Callable[[list[A]], Any], *, on_policy: bool = False, replay: bool = True,
+        state: Fields = None, timeout: float | None = None, repeats: int = 1,
+        parents: Iterable[Actions | None] | None = None,
+    ) -> list[Any]:  # fmt: skip
+        """Return the scores of `actions` in order, calling `fn` with a list of those that nobody has paid for.
+
+        They are claimed together, and their results are committed together. Those that another process is evaluating
+        are waited for afterwards, and `fn` is called again only if that process drops some, or for further `repeats`.
+
+        >>> search = db.search("tuning")
+        >>> search.record(2, 4.0)
+        >>> search.evaluate_many([3, 2, 3], lambda unknown: [x**2 for x in unknown], state={"generation": 1})
+        [9.0, 4.0, 9.0]
+
+        Args:
+            fn: Returns a number or a `Result` for each action that it is given, or an exception in its place.
+            state: Entries of `db.state` to commit with the last results, or alone if all are known.
+            parents: A list of parents, or None, for each action.
+            on_policy, replay, timeout, repeats: As in `evaluate`.
+
+        Raises:
+            InvalidInput: If `fn` returns too few or too many results, or one that cannot be stored. In the second case
+                the others are recorded first, as they are before an exception among them is raised.
+            ClaimLost, GaveUp, InvalidType, Timeout: As in `evaluate`.
+        """
+        check_function(fn, "evaluate_many")
+        return Population(self._recorder, actions, on_policy, replay, state, repeats, parents).run(fn, timeout)
 
     def claim(self, action: Any, *, repeats: int = 1) -> Job | None:
         """Take the `Job` of evaluating `action`, or return None if it has a result or someone else has the job.
@@ -135,23 +141,13 @@ class Search(SearchReading):
         >>> print(search.claim({"lr": 0.01}))
         None
         """
-        given, repeats = spelled(action), arguments.whole("repeats", repeats, 1, _MOST_REPEATS)
+        given, repeats = spelled(action), arguments.whole("repeats", repeats, 1, MOST_REPEATS)
 
         def attempt(token: str) -> Job | None:
-            answer = self._connection.call(m.Claim(self.name, token, given[0], repeats=repeats))
+            answer = self._connection.call(m.Claim(self.name, token, given[0], repeats=repeats, version=self._version))
             return Job(self._recorder, token, given, repeats > 1) if isinstance(answer, m.Granted) else None
 
-        return self._with_token(attempt)
-
-    def _with_token(self, attempt: Callable[[str], T]) -> T:
-        """Wherever Ctrl-C strikes, a claim that was granted must end, for nobody else would ever end it."""
-        token = new_token()
-        try:
-            return attempt(token)
-        except BaseException:
-            with suppress(Error):
-                self._connection.submit(m.EndClaim(self.name, token, "released"))
-            raise
+        return with_token(self._recorder, attempt)
 
     def record(
         self, action: Any, score: Score | Result, fields: Fields = None, on_policy: bool = False,
@@ -185,7 +181,7 @@ class Search(SearchReading):
     def record_many(
         self, actions: Sequence[Any], scores: "ArrayLike | Sequence[Score] | Mapping[str, ArrayLike]",
         fields: Fields = None, on_policy: bool = False, replay: bool = True, *, state: Fields = None,
-        parents: Iterable[Actions | None] | None = None, repeat: bool = False,
+        parents: Iterable[Actions | None] | None = None, repeat: bool = False, feasible: "ArrayLike | None" = None,
     ) -> None:  # fmt: skip
         """Commit the results of many `actions` in one transaction. A repeated action ends with its last score.
 
@@ -196,12 +192,62 @@ class Search(SearchReading):
             scores: A number for each action. Objectives are a list of dicts, or a dict of columns.
             fields: A dict of columns, with a value for each action.
             parents: A list of parents, or None, for each action.
+            feasible: A bool for each action, as in `Result`.
             on_policy, replay, state, repeat: As in `record`.
         """
         entries, repeat = encoded_state(state), arguments.flag("repeat", repeat)
         request = self._recorder.many(actions, scores, fields, on_policy, parents)
         request.replay, request.state, request.repeat = bool(replay), entries, repeat
+        if feasible is not None:
+            request.infeasible = [not is_feasible(value) for value in many_of("feasible", feasible)]
+            if len(request.infeasible) != len(request.rows):
+                raise InvalidInput(f"feasible must have a bool for each action; got {len(request.infeasible)}.")
         self._recorder.note(self._connection.call(request))
+
+    def annotate(self, action: Any, fields: Mapping[str, Any]) -> None:
+        """Add `fields` to the result of `action`, evicted or not, and commit that. Nothing else about it changes.
+
+        >>> search = db.search("tuning")
+        >>> search.record("a", 0.8, {"epochs": 12})
+        >>> search.annotate("a", {"test_acc": 0.9})
+        >>> search.lookup("a").fields
+        {'epochs': 12, 'test_acc': 0.9}
+
+        Raises:
+            NotFound: If the action has no result.
+            InvalidInput: If a value does not fit its field or the budget. Nothing is changed.
+        """
+        key = self._key(action)
+        if self._connection.call(m.Lookup(self.name, key)) is None:  # first, so that a mistake makes no field
+            raise NotFound(f"{self.name!r} has no result for {arguments.brief(action)}. Evaluate or record it first.")
+        self._recorder.note(self._connection.call(m.Annotate(self.name, key, self._recorder.patch(fields))))
+
+    def pin(self, actions: Actions) -> int:
+        """Keep the samples of `actions` from eviction until `unpin`, and return how many were not pinned before.
+
+        An evicted one returns to the pool if the history has all of it. A result that is not for the pool is skipped.
+
+        >>> search = db.search("tuning", capacity=2, keep_best=1)
+        >>> search.record("promoted", 0.1)
+        >>> search.pin(["promoted"])
+        1
+        >>> search.record_many(["b", "c"], [0.5, 0.7])
+        >>> "promoted" in search
+        True
+
+        Raises:
+            NotFound: If an action has no result.
+            InvalidInput: If the pins would not fit the limits, or an evicted sample has lost a field. None is pinned.
+        """
+        return self._connection.call(m.PinResults(self.name, self._keys(actions)))
+
+    def unpin(self, actions: Actions) -> int:
+        """Let the samples of `actions` be evicted again, and return how many were pinned.
+
+        >>> db.search("tuning").unpin(["never pinned"])
+        0
+        """
+        return self._connection.call(m.PinResults(self.name, self._keys(actions), pinned=False))
 
     def invalidate(
         self, actions: Actions | None = None, *, requeue: bool = False, where: str | None = None, params: Params = None
@@ -218,7 +264,7 @@ class Search(SearchReading):
 
         Args:
             actions: A list of the actions to withdraw.
-            where, params: Instead of `actions`, a SQL condition on the view `history.NAME`.
+            where, params: Instead of `actions`, a SQL condition on the view `history.NAME`, which has every version.
             requeue: Whether to queue the actions in the same commit.
 
         Raises:
@@ -234,7 +280,7 @@ class Search(SearchReading):
             )
         given = [] if actions is None else [spelled(action) for action in many_of("actions", actions)]
         texts, forms = [text for text, _ in given], [form for _, form in given]
-        return self._connection.call(m.Withdraw(self.name, new_token(), texts, forms, filter, requeue))
+        return self._connection.call(m.Withdraw(self.name, new_token(), texts, forms, filter, requeue, self._version))
 
     # The queue
 
@@ -253,7 +299,7 @@ class Search(SearchReading):
         step = _ENQUEUE_BATCH if state is None else len(given) + 1
         for start in range(0, len(given) + (state is not None), step):
             some = given[start : start + step]
-            request = m.Enqueue(self.name, [text for text, _ in some], [form for _, form in some], level)
+            request = m.Enqueue(self.name, [text for text, _ in some], [form for _, form in some], level, self._version)
             added += self._connection.call(p.WithState.around(request, state))
         return added
 
@@ -264,8 +310,7 @@ class Search(SearchReading):
         >>> search.enqueue(["a", "b"]), search.cancel(["b", "c"])
         (2, 1)
         """
-        digests = [digest(canonical(action)) for action in many_of("actions", actions)]
-        return self._connection.call(m.Dequeue(self.name, digests))
+        return self._connection.call(m.Dequeue(self.name, self._keys(actions)))
 
     def take(self, *, timeout: float | None = None) -> Job | None:
         """Take the `Job` of the next queued action, or return None when the queue is finished.
@@ -282,58 +327,56 @@ class Search(SearchReading):
         Raises:
             Timeout: If it has waited for `timeout` seconds. By default there is no limit.
         """
-        return self._with_token(lambda token: self._take(token, timeout))
 
-    def _take(self, token: str, timeout: float | None, untried: bool = False) -> Job | None:
-        call = self._connection.call
-        granted = wait_for(self.name, timeout, lambda left: call(m.Take(self.name, token, left, untried)))
-        return None if granted is None else Job(self._recorder, token, (granted.action, granted.form))
+        def attempt(token: str) -> Job | None:
+            call, version = self._connection.call, self._version
+            granted = wait_for(self.name, timeout, lambda left: call(m.Take(self.name, token, left, version=version)))
+            return (
+                Job(self._recorder, token, (granted.action, granted.form)) if isinstance(granted, m.Granted) else None
+            )
 
-    def work(self, fn: Callable[[Any], Score | Result], *, timeout: float | None = None) -> int:
+        return with_token(self._recorder, attempt)
+
+    def work(
+        self, fn: Callable[[Any], Score | Result], *, timeout: float | None = None, patience: float | None = PATIENCE
+    ) -> int:
         """Evaluate queued actions with `fn` until the queue is finished, and return how many this call finished.
 
-        If `fn` raises or returns no score, that is logged and the action is tried again, up to `max_attempts` times
-        in all. Fields or state that cannot be stored are logged and left out. `timeout` is as in `take`.
+        If `fn` raises or returns no score, that is logged and the action is tried again after a while, up to
+        `max_attempts` times in all. While everything fails it backs off, and no action is charged. Fields or state that
+        cannot be stored are logged and left out. `timeout` is as in `take`.
 
         >>> search = db.search("tuning")
         >>> queued = search.enqueue([2, 3])
         >>> search.work(lambda action: action**2)
         2
+
+        Raises:
+            GaveUp: If everything has failed for `patience` seconds. The queue is intact.
+            InvalidType: If `fn` is a coroutine function, which is for `work_async`.
         """
+        check_function(fn, "work")
+        (worker := Worker(self._recorder, timeout, patience)).run(fn)
+        return worker.finished
 
-        def work_once(token: str) -> bool | None:
-            if (job := self._take(token, timeout)) is None:
-                return None
-            with job, suppress(ClaimLost):
-                return _attempt(job, fn)
-            return False
+    async def work_async(
+        self, fn: Callable[[Any], Awaitable[Score | Result]], *, concurrency: int = 32, timeout: float | None = None,
+        patience: float | None = PATIENCE,
+    ) -> int:  # fmt: skip
+        """Like `work`, for a coroutine function, with up to `concurrency` evaluations at once.
 
-        finished = sum(iter(lambda: self._with_token(work_once), None))
-        if (stats := self.stats()).queued > stats.running:
-            logging.getLogger("replaydb").warning(
-                "The queue of %r still has %d unfinished. meta.attempts says why, and a higher max_attempts "
-                "tries again those that have used theirs.", self.name, stats.queued - stats.running,
-            )  # fmt: skip
-        return finished
+        If it is cancelled, so are they, and their actions go back to the queue. `timeout`, `patience` and the errors
+        are as in `work`.
 
-
-def _attempt(job: Job, fn: Callable[[Any], Score | Result]) -> bool:
-    """Whether a score was recorded. What goes wrong with this action alone is logged, so that the queue goes on."""
-    try:
-        job._check_room({})
-        result = fn(job.action)
-    except Exception as error:
-        return _failed(job, error)
-    try:
-        job._done_for_good(result)
-    except InvalidInput as error:
-        if not job._ended:
-            return _failed(job, error)
-        logging.getLogger("replaydb").warning("%r: %s", job, error)
-    return True
-
-
-def _failed(job: Job, error: Exception) -> bool:
-    logging.getLogger("replaydb").warning("%r failed", job, exc_info=error)
-    job.fail(error, retry=True)
-    return False
+        >>> import asyncio
+        >>> async def judge(action):
+        ...     return len(action)
+        >>> search = db.search("prompts")
+        >>> queued = search.enqueue(["Be brief.", "Think first."])
+        >>> asyncio.run(search.work_async(judge, concurrency=2))
+        2
+        """
+        check_function(fn, None)
+        concurrency = arguments.whole("concurrency", concurrency, 1, _MOST_CONCURRENCY)
+        await (worker := Worker(self._recorder, timeout, patience)).run_async(fn, concurrency)
+        return worker.finished

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -16,7 +17,7 @@ from replaydb._core.rows.packing import Values
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.recorder import Recorder, Spelled, parent_digests
-from replaydb._features.searches.result import Result, Score
+from replaydb._features.searches.result import Result, Score, is_feasible
 
 
 class Job:
@@ -67,11 +68,8 @@ class Job:
             return self._finish(score, fields, on_policy, replay, state, None)
         except InvalidInput as error:
             refusal = error
-        whole = Result(result.score, _both(fields, result.fields), _both(state, result.state))
+        whole = replace(result, fields=_both(fields, result.fields), state=_both(state, result.state))
         return self._salvage(refusal, whole, None, on_policy, replay, None, lost)
-
-    def _check_room(self, values: Values) -> None:
-        self._recorder.check_room(self._action, values)
 
     def _done_for_good(
         self, result: Score | Result, fields: Fields = None, on_policy: bool = False, replay: bool = True,
@@ -122,14 +120,14 @@ class Job:
         Raises:
             ClaimLost: If the job had ended.
         """
-        if isinstance(error, BaseException):
-            error = "".join(traceback.format_exception(error))
-        text = None if error is None else str(error).encode(errors="replace").decode()
         if retry:
-            self._check_held()
-            self._end("failed", text)
+            self._retry(error, None)
         else:
-            self._finish(math.nan, None, False, True, None, text)
+            self._finish(math.nan, None, False, True, None, _text_of(error))
+
+    def _retry(self, error: str | BaseException | None, pacing: m.Pacing | None) -> None:
+        self._check_held()
+        self._end("failed", _text_of(error), pacing)
 
     def release(self) -> None:
         """Give the action back, with no result and no blame. It does nothing if the job has ended."""
@@ -147,18 +145,13 @@ class Job:
         request = self._recorder.one(self._action, score, fields, on_policy, state)
         request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
         request.repeat, request.parents = self._is_draw, [self._parents] if self._parents else []
-        try:
-            answer = self._connection.call(request)
-        except (KeyboardInterrupt, SystemExit):
-            with suppress(Error):
-                self._connection.call(request)  # the evaluation has been paid for
-            raise
+        answer = self._recorder.insist(request)
         self._ended = True
         self._recorder.note(answer)
         return self._recorder.score(score.score if isinstance(score, Result) else score)
 
-    def _end(self, status: Literal["failed", "released"], error: str | None) -> None:
-        self._connection.submit(m.EndClaim(self._name, self._token, status, error))
+    def _end(self, status: Literal["failed", "released"], error: str | None, pacing: m.Pacing | None = None) -> None:
+        self._connection.submit(m.EndClaim(self._name, self._token, status, error, pacing))
         self._ended = True
         self._connection.flush()
 
@@ -172,17 +165,26 @@ class Job:
             with suppress(Error):  # the caller's own exception matters more
                 self.fail(error, retry=True) if _is_failure(error) else self.release()
 
-    def __del__(self) -> None:
+    def _drop(self) -> None:
         """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
         if not self._ended and self._client == self._connection.client:
             with suppress(Error):
                 self._connection.submit(m.EndClaim(self._name, self._token, "released", None))
+            self._ended = True
+
+    __del__ = _drop
 
     def __reduce__(self) -> Any:
         raise InvalidType("A job belongs to the process that claimed it. Send job.action, and finish the job here.")
 
     def __repr__(self) -> str:
         return f"<Job {self._action[0][:60].decode(errors='ignore')} of {self._name!r}>"
+
+
+def _text_of(error: str | BaseException | None) -> str | None:
+    if isinstance(error, BaseException):
+        error = "".join(traceback.format_exception(error))
+    return None if error is None else str(error).encode(errors="replace").decode()
 
 
 def _both(given: Fields, own: Fields) -> Fields:
@@ -214,13 +216,17 @@ def remainders(result: Result, recorder: Recorder) -> Iterator[Remainder]:
         score = {name: score[name] for name in recorder.objectives}
     score, state = recorder.score(score), result.state
     try:
+        feasible = is_feasible(result.feasible)
+    except InvalidInput:  # in doubt it must not be best
+        feasible, lost = False, [*lost, "its value of feasible, so it counts as infeasible"]
+    try:
         encoded_state(state)
     except InvalidInput:
         state, lost = None, [*lost, "its state, which was not saved"]
     with suppress(InvalidInput):  # the fields may not even be a dict
         fields, refused = _fields_that_fit(result.fields, recorder)
-        yield Remainder(Result(score, fields, state), refused + lost)
-    yield Remainder(Result(score, None, state), ["its fields", *lost])
+        yield Remainder(Result(score, fields, state, feasible=feasible), refused + lost)
+    yield Remainder(Result(score, None, state, feasible=feasible), ["its fields", *lost])
 
 
 def _fields_that_fit(fields: Fields, recorder: Recorder) -> tuple[Fields, list[str]]:

@@ -1,10 +1,11 @@
-"""Results, their history, claims and the queue."""
+"""Results, their history, claims and the queue. A digest is mixed with its version, as `versions` describes."""
 
 import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from replaydb._core.arguments import MAX_NAME_LENGTH
 from replaydb._core.rows.layout import Packed
 from replaydb._kernel.protocol.base import (
     Command,
@@ -19,11 +20,16 @@ from replaydb._kernel.protocol.base import (
     Token,
     Write,
 )
+from replaydb._kernel.protocol.collections import Stats
 from replaydb._kernel.protocol.rows import Drawn, Shape
 
 MAX_PARENTS = 4096
+OUTAGE_ACTIONS = 3  # when so many fail in a row that were not known to be bad, everything is taken to be failing
+
+UNKNOWN, KNOWN, INFEASIBLE, GRANTED = range(4)  # what `Answers` says of an action
 
 Parents = Annotated[bytes, Meta(max_length=16 * MAX_PARENTS)]  # their digests, one after another
+Version = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Priority = Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
@@ -31,12 +37,38 @@ class Known(Message):
     score: float
     objectives: list[float] = []
     row: Packed | None = None  # its fields, if they were asked for and the search has any
+    feasible: bool = True
 
 
 class Granted(Message):
     action: bytes
     form: str = ""
     drawn: int = 0  # how many draws its result has so far
+    is_suspect: bool = False  # it has failed while others worked
+    in_outage: bool = False
+
+
+class Answers(Message):
+    """For each of many actions, what `Known` or `Granted` says of one."""
+
+    states: bytes
+    scores: list[float]  # of a granted one, how many draws it has
+    objectives: list[list[float]] = []
+    rows: Packed | None = None  # of the known ones, if their fields were asked for and the search has any
+
+
+class Rest(Message):
+    """The actions that are free have just failed. Ask again after a while."""
+
+    seconds: float
+
+
+class Pacing(Message):
+    """How a worker that backs off is faring."""
+
+    is_failing: bool = False  # its last attempt failed
+    in_outage: bool = False
+    success: tuple[Seconds, Seconds] | None = None  # how long ago its last good attempt began and ended
 
 
 class Listed(Message):
@@ -51,6 +83,7 @@ class Results(Message):
     stands: bytes  # bool
     repeats: bytes  # int64
     spreads: bytes  # float64
+    feasible: bytes  # bool
     any_spelling: bytes  # bool: it is not known which of its whole numbers were floats
     types: str  # of the actions' parameters, as JSON
     at_once: int  # how many it is wise to ask for
@@ -58,15 +91,17 @@ class Results(Message):
 
 class Ancestors(Message):
     digests: list[bytes]
+    keys: list[bytes]
     parents: list[bytes]
 
 
 class EndClaim(Write):
-    """End a claim with no result."""
+    """End a claim with no result, or all that are left of a `ClaimMany`."""
 
     token: Token
     status: Literal["failed", "released"]
     error: str | None = None
+    pacing: Pacing | None = None
 
 
 class Revisit(Write):
@@ -74,6 +109,18 @@ class Revisit(Write):
 
     action: bytes
     form: str = ""
+    version: Version = ""
+
+
+class GetVersionStats(Request[Stats]):
+    name: str
+    version: Version
+
+
+class LookupMany(Request[Answers]):
+    slow = True
+    name: str
+    digests: list[Digest]
 
 
 class Lookup(Request[Known | None]):
@@ -90,6 +137,7 @@ class Contains(Request[bool]):
 class Recent(Request[Drawn]):
     name: str
     count: Count
+    version: Version = ""
 
 
 class ListResults(Request[Listed]):
@@ -116,6 +164,7 @@ class BestResults(Request[Drawn]):
     min_rank: float | None = None
     use: bool = True
     by_niche: bool = False  # `count` of each, with no filter
+    version: Version = ""
 
 
 class GetResults(Request[Results]):
@@ -124,18 +173,24 @@ class GetResults(Request[Results]):
     slow = True
     name: str
     digests: bytes
+    paths: list[tuple[str, ...]] | None = None  # the only fields to read, beside the score and the rank
 
 
 class Pareto(Request[Results]):
+    """The front of the results that pass the filter, which is on the history's view."""
+
     slow = True
     name: str
+    filter: Filter | None = None
+    version: Version = ""
 
 
 class Ancestry(Request[Ancestors]):
     """These actions and all their ancestors, as far as they have had a result, each with its parents."""
 
     name: str
-    digests: list[Digest]
+    digests: list[Digest]  # the actions' own, as parents' are, and not keys
+    version: Version = ""
 
 
 class Claim(Command[Known | Granted | Held]):
@@ -146,9 +201,27 @@ class Claim(Command[Known | Granted | Held]):
     wait: Seconds = 0
     repeats: Count = 1
     admit: bool = False  # a result that was only to be looked up enters the pool
+    version: Version = ""
 
 
-class Take(Command[Granted | Held | None]):
+class ClaimMany(Command[Answers | Held]):
+    """Claim all that are free of these distinct actions. Held means that none is, and that some are still unknown."""
+
+    holds = True
+    name: str
+    token: Annotated[str, Meta(min_length=1, max_length=40)]  # each claim's is made from it by `claim_token`
+    actions: list[bytes]
+    wait: Seconds = 0
+    repeats: Count = 1
+    admit: bool = False
+    version: Version = ""
+
+
+def claim_token(token: str, key: bytes) -> str:
+    return f"{token}:{key[8:].hex()}"
+
+
+class Take(Command[Granted | Held | Rest | None]):
     """Claim the next queued action. Held means that all are running, and None that the queue is empty."""
 
     holds = True
@@ -156,6 +229,8 @@ class Take(Command[Granted | Held | None]):
     token: Token
     wait: Seconds = 0
     untried: bool = False  # pass over those that have failed before
+    version: Version = ""
+    pacing: Pacing | None = None
 
 
 class Enqueue(Command[int]):
@@ -164,6 +239,7 @@ class Enqueue(Command[int]):
     actions: list[bytes]
     forms: list[str] = []
     priority: Priority | None = None
+    version: Version = ""
 
 
 class Dequeue(Command[int]):
@@ -189,6 +265,8 @@ class Record(Command[Texts | None]):
     repeat: bool = False  # each is one more draw of its action's result
     parents: list[Parents] = []  # of each row, if any has some
     program: Token | None = None
+    infeasible: list[bool] = []  # of each row, if any is
+    of_many: bool = False  # they finish claims of the `ClaimMany` with this token, all or none
     # These serve imports. Each list is empty, or has an entry for each row.
     draws: list[tuple[Annotated[int, Meta(ge=1, le=2**31)], float]] = []  # how many its score is the mean of; spread
     any_spelling: list[bool] = []  # its action, written without floats, answers for either spelling
@@ -209,3 +287,21 @@ class Withdraw(Command[int]):
     forms: list[str]
     filter: Filter | None = None
     requeue: bool = False
+    version: Version = ""  # of the actions
+
+
+class Annotate(Command[Texts | None]):
+    """Add the fields of a row to a result. The answer is as for `Record`."""
+
+    once = True
+    name: str
+    digest: Digest
+    patch: Packed
+
+
+class PinResults(Command[int]):
+    once = True
+    name: str
+    digests: list[Digest]
+    pinned: bool = True
+    rehearsal: bool = False  # only raise what it would

@@ -3,8 +3,10 @@
 A type is None while only nulls have been seen, the name of a SQL type, a list of one type, or a dict of types.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import GenericAlias
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,6 +19,9 @@ TEXT, INTEGER, REAL, FLAG = "VARCHAR", "BIGINT", "DOUBLE", "BOOLEAN"
 
 _SCALARS = {str: TEXT, int: INTEGER, float: REAL, bool: FLAG, type(None): None}
 _LARGEST = 2**63 - 1
+_ANNOTATIONS = {
+    TEXT: str, INTEGER: Annotated[int, msgspec.Meta(ge=-_LARGEST, le=_LARGEST)], REAL: float, FLAG: bool, None: None
+}  # fmt: skip
 _decode = msgspec.json.Decoder().decode
 
 
@@ -28,6 +33,39 @@ def learned(known: Type, action: str | bytes) -> Type:
         return known
     seen = _type_of(value, 2)
     return known if seen == known else combined(known, seen)
+
+
+def learned_from_all(known: Type, actions: Sequence[bytes]) -> Type:
+    """The same for many. The actions of a search are mostly alike, and then one decoder can tell that they all fit."""
+    if not actions or _all_fit(known, b"[%b]" % b",".join(actions)):
+        return known
+    return functools.reduce(learned, actions, known)
+
+
+def _all_fit(known: Type, actions: bytes) -> bool:
+    try:
+        _strict_decoder(msgspec.json.encode(known))(actions)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _strict_decoder(known: bytes) -> Callable[[bytes], object]:
+    return msgspec.json.Decoder(GenericAlias(list, _annotation(_decode(known)))).decode
+
+
+def _annotation(kind: Type) -> Any:
+    """Of some of the values that teach a parameter of this type nothing."""
+    if isinstance(kind, list):
+        return GenericAlias(list, _annotation(kind[0]))
+    if not isinstance(kind, dict):
+        return _ANNOTATIONS[kind]
+    names = {f"f{n}": key for n, key in enumerate(kind)}
+    if not all(key.isprintable() and not {'"', "\\"} & set(key) for key in kind):  # which a struct cannot have
+        return None
+    fields = [(name, _annotation(kind[key]), None) for name, key in names.items()]
+    return msgspec.defstruct("Parameters", fields, rename=names, forbid_unknown_fields=True, gc=False)
 
 
 def combined(known: Type, seen: Type) -> Type:

@@ -12,15 +12,15 @@ import numpy as np
 from replaydb._client.encoder import Encoder
 from replaydb._core import arguments
 from replaydb._core.actions import canonical, digest, spelled
-from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.errors import Error, InvalidInput, InvalidType
 from replaydb._core.rows import cells, json_values, packing
-from replaydb._core.rows.fields import Path, Spec, checked_path, merge, stretched
-from replaydb._core.rows.layout import Layout, Packed
+from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, checked_path, merge, stretched
+from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Values
-from replaydb._core.settings import FORM, reserved_name
+from replaydb._core.settings import FORM, VERSION, reserved_name
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
-from replaydb._features.searches.result import Result, Score, score_of, search_fields
+from replaydb._features.searches.result import Result, Score, is_feasible, score_of, search_fields
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
 from replaydb._transport.interface import Connection
@@ -34,8 +34,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 class Recorder:
     """One handle's way of sending results. `tell` is given the first note on what the history leaves out."""
 
-    def __init__(self, connection: Connection, encoder: Encoder, name: str) -> None:
-        self.connection, self.encoder, self.name = connection, encoder, name
+    def __init__(self, connection: Connection, encoder: Encoder, name: str, version: str) -> None:
+        self.connection, self.encoder, self.name, self.version = connection, encoder, name, version
         self.program: str | None = None  # names the command that makes the results
         self.tell: Callable[[str], None] = warn
         self._has_told = False
@@ -72,15 +72,34 @@ class Recorder:
 
     def check_room(self, action: Spelled, values: Values) -> None:
         """Refuse, before it is paid for, an evaluation whose action or fields could not be stored."""
-        self._row(values | _action_values(action))
+        settings = self.encoder.current().settings
+        room = min(settings.budget or MAX_ROW_BYTES, MAX_ROW_BYTES) - self.encoder.packer.layout.most_bytes
+        if values or settings.embedding or len(action[0]) + len(action[1]) + 4 * len(self.version) > room:
+            self._row(values | self._action_values(action))
+
+    def _action_values(self, action: Spelled) -> Values:
+        values: Values = {("action_str",): action[0].decode()}
+        if action[1]:
+            values[FORM] = action[1]
+        if self.version:
+            values[VERSION] = self.version
+        return values
+
+    def _current(self) -> Encoder:
+        """A restore may have put a search in its place that does not know of this version."""
+        if self.version not in (self.encoder.current().settings.versions or ("",)):
+            self.connection.call(p.Open(self.name, "search", {"versions": [self.version]}))
+        return self.encoder.current()
 
     def _row(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
-        return self._stretching(lambda: self.encoder.current().row(values), values.items())
+        return self._stretching(lambda: self._current().row(values), values.items())
 
     def _stretching(self, pack: Callable[[], T], values: Iterable[tuple[Path, Any]]) -> T:
         """A list that was learned with one length comes to vary when another arrives."""
-        with suppress(InvalidInput):
+        try:
             return pack()
+        except InvalidInput:
+            pass
         self.encoder.refresh()
         settings, offered, empty = self.encoder.settings, dict[Spec, None](), set()
         for path, value in () if settings.declared else values:
@@ -101,35 +120,54 @@ class Recorder:
         self, action: Spelled, score: Score | Result, fields: Fields, on_policy: bool | None, state: Fields
     ) -> m.Record:
         """`on_policy=None` leaves a held sample's flag as it is."""
-        result = score if isinstance(score, Result) else Result(score)
-        values = self.fields(fields) | self.fields(result.fields) | _action_values(action)
-        if isinstance(value := self.score(result.score), dict):
+        values, entries, infeasible = self.fields(fields) | self._action_values(action), encoded_state(state), []
+        if isinstance(score, Result):
+            values |= self.fields(score.fields)
+            entries |= encoded_state(score.state)
+            score, infeasible = score.score, [] if is_feasible(score.feasible) else [True]
+        if isinstance(value := self.score(score), dict):
             values |= {(name,): number for name, number in value.items()}
             value = next(iter(value.values()))
         values["score",] = value
         if on_policy is not None:
             values["on_policy",] = bool(on_policy)
-        entries = encoded_state(state) | encoded_state(result.state)
         layout, record, blobs = self._row(values)
         rows = Packed(layout.key, self.connection.take_ids(1).to_bytes(8, "little"), record, blobs)
-        return m.Record(self.name, new_token(), rows, state=entries, program=self.program)
+        return m.Record(self.name, new_token(), rows, state=entries, program=self.program, infeasible=infeasible)
 
     def many(self, actions: Sequence[Any], scores: Any, fields: Fields, on_policy: bool, parents: Any) -> m.Record:
         values, given = self.fields(fields), [spelled(action) for action in many_of("actions", actions)]
+        digests = parents_of_each(parents, [text for text, _ in given])
+        return m.Record(self.name, new_token(), self._rows(given, values, scores, on_policy), parents=digests)
+
+    def of_results(self, given: list[Spelled], results: list[Any], on_policy: bool) -> tuple[m.Record, list[Any]]:
+        """For a score or a Result of each action. Also returns the scores."""
+        columns: Values = {}
+        scores, entries, infeasible = list(results), encoded_state(None), [False] * len(results)
+        for place, result in enumerate(results):
+            if isinstance(result, Result):
+                scores[place], infeasible[place] = result.score, not is_feasible(result.feasible)
+                entries |= encoded_state(result.state)
+                for path, value in self.fields(result.fields).items():
+                    (columns.get(path) or columns.setdefault(path, [None] * len(results)))[place] = value
+        scores = list(map(self.score if self.objectives else score_of, scores))
+        request = m.Record(self.name, "?", self._rows(given, columns, scores, on_policy), state=entries)
+        request.infeasible = infeasible if any(infeasible) else []
+        return request, scores
+
+    def _rows(self, given: list[Spelled], values: Values, scores: Any, on_policy: bool) -> Packed:
         values["action_str",] = [text.decode() for text, _ in given]
         if any(form for _, form in given):
             values[FORM] = [form or None for _, form in given]
+        if self.version:
+            values[VERSION] = [self.version] * len(given)
         values |= self._score_columns(scores)
         values["on_policy",] = np.full(len(values["score",]), bool(on_policy))
-        lists = [] if parents is None else list(many_of("parents", parents))
-        if parents is not None and len(lists) != len(given):
-            raise InvalidInput(f"parents must have a list for each action; got {len(lists)} for {len(given)}.")
-        digests = [parent_digests(some, text) for some, (text, _) in zip(lists, given, strict=False)]
         columns, count = packing.columns_of(values)
         each = ((path, value) for path, column in columns.items() for value in column)
-        rows = self._stretching(lambda: self.encoder.current().columns(columns, count), each)
+        rows = self._stretching(lambda: self._current().columns(columns, count), each)
         rows.ids = self.connection.take_ids(len(rows)) + np.arange(len(rows))
-        return m.Record(self.name, new_token(), rows.pack(), parents=digests)
+        return rows.pack()
 
     def _score_columns(self, scores: Any) -> Values:
         if not (names := self.objectives):
@@ -141,6 +179,28 @@ class Recorder:
             each: list[Any] = [self.score(score) for score in many_of("scores", scores)]
             columns = {name: [score[name] for score in each] for name in names}
         return {(name,): np.array(column) for name, column in (columns | {"score": columns[names[0]]}).items()}
+
+    def of_columns(self, scores: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Objectives that were given as columns."""
+        columns = [list(many_of(f"The objective {name!r}", column)) for name, column in scores.items()]
+        if len(set(map(len, columns))) > 1:
+            raise InvalidInput(f"The objectives must have equally many values; got {dict(scores)!r:.12000}")
+        return [dict(zip(scores, values, strict=True)) for values in zip(*columns, strict=True)]
+
+    def patch(self, fields: Fields) -> Packed:
+        if not (values := self.fields(fields)):
+            raise InvalidInput("fields has no value, so there is nothing to add.")
+        layout, record, blobs = self._row(values)
+        return Rows.unpack(Packed(layout.key, bytes(8), record, blobs)).conformed(layout.only(values)).pack()
+
+    def insist(self, request: m.Record) -> p.Texts | None:
+        """Send results that have been paid for, even after Ctrl-C."""
+        try:
+            return self.connection.call(request)
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(Error):
+                self.connection.call(request)
+            raise
 
     def note(self, answer: p.Texts | None) -> None:
         if answer and not self._has_told:
@@ -164,9 +224,12 @@ def _objective(name: str, value: Any) -> float:
         raise InvalidType(f"The objective {name!r} must be a number; got {arguments.brief(value)}.") from None
 
 
-def _action_values(action: Spelled) -> Values:
-    text, form = action
-    return {("action_str",): text.decode(), FORM: form} if form else {("action_str",): text.decode()}
+def parents_of_each(parents: Iterable[Iterable[Any] | None] | None, children: list[bytes]) -> list[bytes]:
+    if parents is None:
+        return []
+    if len(lists := list(many_of("parents", parents))) != len(children):
+        raise InvalidInput(f"parents must have a list for each action; got {len(lists)} for {len(children)}.")
+    return list(map(parent_digests, lists, children))
 
 
 def parent_digests(parents: Iterable[Any] | None, child: bytes) -> bytes:
@@ -180,6 +243,8 @@ def parent_digests(parents: Iterable[Any] | None, child: bytes) -> bytes:
 
 
 def many_of(name: str, values: Any) -> Iterable[Any]:
+    if type(values) is list:
+        return values
     if hasattr(values, "columns"):
         raise InvalidType(f"{name} is a table. Give its rows, as with .to_dict('records'), or one of its columns.")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:

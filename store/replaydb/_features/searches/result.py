@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -32,11 +32,13 @@ class Result:
         score: A number or, to record in a search with objectives, a dict of them.
         fields: A dict of values to store with it.
         state: A dict of entries of `db.state` to commit in the same transaction.
+        feasible: False if the action breaks a constraint. It is then known, and never best.
     """
 
     score: Any
     fields: Fields = None
     state: Fields = None
+    feasible: bool = field(default=True, kw_only=True)
 
     @property
     def status(self) -> Literal["done", "failed"]:
@@ -47,6 +49,8 @@ class Result:
 
 def score_of(value: Any) -> float:
     """A number, or the only number in an array, tensor or list, as a model's prediction for one input is."""
+    if type(value) is float:
+        return value
     if isinstance(value, tuple | Mapping):
         raise InvalidType(
             f"For a score with fields, give replaydb.Result(score, fields); got {arguments.brief(value)}."
@@ -58,6 +62,15 @@ def score_of(value: Any) -> float:
     if isinstance(shape, tuple) and set(shape) == {1}:
         value = (value if hasattr(value, "item") else np.asarray(value)).item()
     return arguments.any_number("The score", value)
+
+
+def is_feasible(value: Any) -> bool:
+    """A comparison of arrays or tensors gives one of those, with one bool in it."""
+    if value is not True and hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    if type(value) is not bool:
+        raise InvalidType(f"feasible must be True or False, as in `ms <= 20`; got {arguments.brief(value)}.")
+    return value
 
 
 def search_fields(fields: Fields, encoder: Encoder) -> Values:

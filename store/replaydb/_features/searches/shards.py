@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from replaydb._core import fronts
+from replaydb._core import actions, fronts
 from replaydb._core.actions import split_digests
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import Array, from_bytes
 from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.layout import Rows
 from replaydb._features.searches import messages as m
@@ -32,13 +32,14 @@ def joined_results(parts: Sequence[m.Results], order: Array | None = None) -> m.
         return parts[0]
     rows = joined([part.rows for part in parts])
     order = np.arange(len(rows)) if order is None else order
-    stands, repeats, spreads, any_spelling = (
-        joined_values([getattr(part, name) for part in parts], dtype)[order].tobytes()
-        for name, dtype in (("stands", "bool"), ("repeats", "int64"), ("spreads", "float64"), ("any_spelling", "bool"))
-    )
+    dtypes = {"stands": "bool", "repeats": "int64", "spreads": "float64", "feasible": "bool", "any_spelling": "bool"}
+    values = {
+        name: joined_values([getattr(part, name) for part in parts], dtype)[order].tobytes()
+        for name, dtype in dtypes.items()
+    }
     types = json.dumps(functools.reduce(parameters.combined, (json.loads(part.types) for part in parts)))
     at_once = min(part.at_once for part in parts)
-    return m.Results(rows.take(order).pack(), stands, repeats, spreads, any_spelling, types, at_once)
+    return m.Results(rows.take(order).pack(), types=types, at_once=at_once, **values)
 
 
 def _by_shard(router: Router, digests: Sequence[bytes]) -> dict[int, list[int]]:
@@ -75,6 +76,7 @@ def pareto(router: Router, request: m.Pareto) -> m.Results:
 @routes(m.Ancestry)
 def ancestry(router: Router, request: m.Ancestry) -> m.Ancestors:
     found: dict[bytes, bytes] = {}
+    keys: dict[bytes, bytes] = {}
     asked, pending = set[bytes](), request.digests
     while pending:
         asked.update(pending)
@@ -84,8 +86,9 @@ def ancestry(router: Router, request: m.Ancestry) -> m.Ancestors:
         answers = router.group.some(parts)
         new = {d: parents for answer in answers for d, parents in zip(answer.digests, answer.parents, strict=True)}
         found |= new
+        keys |= {d: key for answer in answers for d, key in zip(answer.digests, answer.keys, strict=True)}
         pending = [d for d in set(split_digests(b"".join(new.values()))) if d not in asked and d not in found]
-    return m.Ancestors(list(found), list(found.values()))
+    return m.Ancestors(list(found), [keys[digest] for digest in found], list(found.values()))
 
 
 @routes(m.Withdraw)
@@ -121,7 +124,60 @@ def best_results(router: Router, request: m.BestResults) -> p.Drawn:
 routes(m.Dequeue)(Router.summed)
 
 
-@routes(m.Lookup, m.Contains)
+@routes(m.GetVersionStats)
+def stats(router: Router, request: m.GetVersionStats) -> p.Stats:
+    return router.catalog._total(router.group.all(request))
+
+
+@routes(m.PinResults)
+def pin(router: Router, request: m.PinResults) -> int:
+    """Each shard has its share of the limits, and if one would refuse, none is asked."""
+    offsets = _by_shard(router, request.digests)
+    parts = {shard: replace(request, digests=[request.digests[n] for n in some]) for shard, some in offsets.items()}
+    if request.pinned:
+        router.group.some({shard: replace(part, rehearsal=True) for shard, part in parts.items()})
+    return sum(router.group.some(parts))
+
+
+@routes(m.LookupMany)
+def lookup_many(router: Router, request: m.LookupMany) -> m.Answers:
+    offsets = _by_shard(router, request.digests)
+    parts = {shard: replace(request, digests=[request.digests[n] for n in some]) for shard, some in offsets.items()}
+    return _joined_answers(router.group.some(parts), offsets)
+
+
+@routes(m.ClaimMany)
+def claim_many(router: Router, request: m.ClaimMany) -> m.Answers | p.Held:
+    """No shard waits, since another may have granted claims."""
+    offsets = _by_shard(router, list(map(actions.digest, request.actions)))
+    asked = {s: replace(request, actions=[request.actions[n] for n in some], wait=0) for s, some in offsets.items()}
+    parts = router.group.some(asked)
+    held = next((part for part in parts if isinstance(part, p.Held)), None)
+    if held and not any(isinstance(part, m.Answers) and m.GRANTED in part.states for part in parts):
+        time.sleep(min(request.wait, POLL_SECONDS))
+        return held
+    unknown = (m.Answers(bytes(len(some)), [0.0] * len(some)) for some in offsets.values())
+    return _joined_answers([a if isinstance(a, m.Answers) else b for a, b in zip(parts, unknown, strict=True)], offsets)
+
+
+def _joined_answers(parts: Sequence[m.Answers], offsets: dict[int, list[int]]) -> m.Answers:
+    places = np.array([n for some in offsets.values() for n in some], np.int64)
+    order, states = places.argsort(), joined_values([part.states for part in parts], "uint8")
+    scores = [score for part in parts for score in part.scores]
+    answers = m.Answers(states[order].tobytes(), [scores[n] for n in order])
+    if any(part.objectives for part in parts):
+        objectives = [values for part in parts for values in part.objectives or [[]] * len(part.scores)]
+        answers.objectives = [objectives[n] for n in order]
+    if packed := [part.rows for part in parts if part.rows]:
+        has_row = np.concatenate([from_bytes(part.states, "uint8") * bool(part.rows) != m.UNKNOWN for part in parts])
+        rows, known = joined(packed), np.sort(places[states != m.UNKNOWN])
+        every = Rows.blank(rows.layout, np.zeros(len(known), np.int64))  # a shard may not know of any field yet
+        every.put(known.searchsorted(places[has_row]), rows)
+        answers.rows = every.pack()
+    return answers
+
+
+@routes(m.Lookup, m.Contains, m.Annotate)
 def ask_by_digest(router: Router, request: Any) -> Any:
     return router.group.sessions[router.placer.of_digest(request.digest)].call(request)
 
@@ -132,14 +188,14 @@ def claim(router: Router, request: m.Claim) -> Any:
 
 
 @routes(m.Take)
-def take(router: Router, request: m.Take) -> m.Granted | p.Held | None:
-    held = None
+def take(router: Router, request: m.Take) -> m.Granted | p.Held | m.Rest | None:
+    held: p.Held | m.Rest | None = None
     for shard in router.placer.round_from(request.token):
         answer = router.group.sessions[shard].call(replace(request, wait=0))
         if isinstance(answer, m.Granted):
             return answer
-        held = held or answer
-    time.sleep(min(request.wait, POLL_SECONDS) if held else 0)
+        held = answer if isinstance(answer, m.Rest) else held or answer
+    time.sleep(min(request.wait, POLL_SECONDS) if isinstance(held, p.Held) else 0)
     return held
 
 
@@ -163,7 +219,7 @@ def _records(router: Router, request: m.Record) -> dict[int, m.Record]:
     """Without the state, which lives on the first shard."""
     shards = np.array([router.placer.of_action(a) for a in Rows.unpack(request.rows).stored(("action_str",))])
     parts = {shard: replace(request, rows=rows, state={}) for shard, rows in split(request.rows, shards).items()}
-    for name in ("parents", "draws", "any_spelling", "finished"):
+    for name in ("parents", "draws", "any_spelling", "finished", "infeasible"):
         for shard, part in parts.items() if (values := getattr(request, name)) else ():
             setattr(part, name, [values[n] for n in np.flatnonzero(shards == shard)])
     return parts

@@ -132,6 +132,19 @@ class EvictionsLogged(Insert):
     score_max: float | None
 
 
+class RowPinned(Insert):
+    table = schema.pins
+    number: int
+    collection: int
+    row_id: int
+    time: int
+
+
+class RowUnpinned(KeyDeleted):
+    table = schema.pins
+    number: int
+
+
 class StateSet(Insert):
     table = schema.state
     replaces = True

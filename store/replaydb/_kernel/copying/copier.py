@@ -73,7 +73,14 @@ class Copier:
         self.numbered(schema.evictions, self.records(schema.evictions), "time, source, number")
         self._own_records()
         self._rows()
+        pinned = f"SELECT id AS row_id, min(time) AS time FROM ({self._pinned(self.records(schema.pins))})"
+        held = f"SELECT id FROM {self.entry.table_name} WHERE {self.entry.table().scope}"
+        self.numbered(schema.pins, f"{pinned} WHERE id IN ({held}) GROUP BY id", "row_id")
         return self.entry
+
+    def _pinned(self, pins: str) -> str:
+        """The new `id` and the `time` of each of the sources' pins."""
+        return f"SELECT row_id + id_offset AS id, time FROM ({pins})"
 
     def _own_records(self) -> None: ...
 

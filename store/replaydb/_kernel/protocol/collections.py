@@ -28,6 +28,8 @@ class Stats(Message):
         ledger_bytes: The size of the record of every result, or of every episode, which is outside the budget.
         best: The best score among the results that stand, evicted or not.
         running, queued: The evaluations under way, and the actions in the queue.
+        failures, given_up: The attempts that raised or were lost, and the queued actions that have used up theirs.
+        pinned: The rows that are never evicted.
         episodes: The episodes ever begun, less those deleted.
         fits, fit_bytes: How often the embedding's codes were fitted to the data, and what that takes, which is
             outside the budget.
@@ -54,6 +56,9 @@ class Stats(Message):
     fits: int = 0
     fit_bytes: int = 0
     checkpoint_bytes: int = 0
+    failures: int = 0
+    given_up: int = 0
+    pinned: int = 0
 
 
 class Summary(Message):

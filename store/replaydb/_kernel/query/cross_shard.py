@@ -38,9 +38,10 @@ _FINISHED = {
         FROM meta.collections WINDOW same AS (PARTITION BY collection)
         QUALIFY rowid = min(rowid) OVER same ORDER BY rowid""",
     _BEST: """SELECT b.* REPLACE (row_number() OVER so_far AS evaluation,
-            if(c.goal = 'min', min(b.score) OVER so_far, max(b.score) OVER so_far) AS best)
+            if(c.goal = 'min', min(b.score) FILTER (feasible) OVER so_far, max(b.score) FILTER (feasible) OVER so_far)
+                AS best)
         FROM meta.best_so_far b JOIN meta.collections c USING (collection)
-        WINDOW so_far AS (PARTITION BY b.collection ORDER BY b.time, b.rowid)""",
+        WINDOW so_far AS (PARTITION BY b.collection, b.version ORDER BY b.time, b.rowid)""",
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Victims(Marked):
     """Rows go in three ranks: those that `column` marks, then those of them that are `kept`, and then the others.
 
-    The column is every live row until a feature that holds rows back gives another.
+    The column is every live row until a feature that holds rows back gives another. Pinned rows never go.
     """
 
     def __init__(self, collection: LiveCollection, kept: Kept | None) -> None:
@@ -32,17 +32,16 @@ class Victims(Marked):
 
     def next(self, count: int) -> Array:
         """From 1 to `count` live positions, first victim first. They stay the next until they are removed."""
-        index, kept = self._index, self._kept
+        index, kept, pins = self._index, self._kept, self.collection.pins
         if kept:
             self.offer(kept.refresh())
         if not kept or len(kept.positions) < index.count:
             if len(victims := self._policy.pick(self, count, self.collection.context.rng).positions):
                 return victims
-        elif self.column() is index.alive:
+        elif self.column() is index.alive and not pins:
             return kept.last_resort(count)  # the limit wins
-        if kept and len(free := self.listed()):
-            return kept.worst_first(free)[:count]
-        return index.live()[:count]
+        free, live = (some[~pins.among(some)] if pins else some for some in (self.listed(), index.live()))
+        return (kept.worst_first(free) if kept and len(free) else live)[:count]
 
     def offer(self, positions: Array) -> None:
         """These rows are no longer held back."""
@@ -50,7 +49,27 @@ class Victims(Marked):
             prefix.offer(positions)
 
     def first(self, order: First, count: int) -> Array:
-        return self.prefix(order, consumed=True).first(count, self._kept.positions if self._kept else frozenset())
+        kept, pinned = self._kept.positions if self._kept else frozenset(), self.collection.pins.positions
+        return self.prefix(order, consumed=True).first(count, _Either(kept, pinned) if pinned else kept)
+
+
+class _Either(Set[int]):
+    """The union of two sets, which would cost too much to make for each victim."""
+
+    def __init__(self, one: Set[int], other: Set[int]) -> None:
+        self._one, self._other = one, other
+
+    def __contains__(self, position: object) -> bool:
+        return position in self._one or position in self._other
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._one | self._other)
+
+    def __len__(self) -> int:
+        return len(self._one | self._other)
+
+    def __bool__(self) -> bool:
+        return bool(self._one or self._other)
 
 
 class Kept(Protocol):
@@ -125,9 +144,9 @@ class KeptFront(Watcher):
         return np.array(list(before - self.positions), np.int64)
 
     def last_resort(self, count: int) -> Array:
-        if self._others and (spare := self.positions - self._front):
-            return self._others.worst_first(np.array(list(spare)))[:count]
-        return self.worst_first(np.array(list(self._front)))[:count]
+        return self.worst_first(np.array(list(self.positions)))[:count]
 
     def worst_first(self, positions: Array) -> Array:
-        return by_worst_score(self._index, positions)
+        on_front = np.isin(positions, list(self._front))
+        spare = self._others.worst_first(positions[~on_front]) if self._others else NO_POSITIONS
+        return np.concatenate([spare, by_worst_score(self._index, positions[on_front])])

@@ -17,7 +17,7 @@ from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.entry import COMMON_TABLE, OWN_TABLE_PREFIX, Entry
 from replaydb._kernel.storage.row_table import GROUP_COLUMN, SYSTEM_COLUMNS_DDL, add_columns
 
-CLEARED = (schema.usage, schema.codes)  # the records that go with the rows
+CLEARED = (schema.usage, schema.codes, schema.pins)  # the records that go with the rows
 _OWN_TABLES = 32  # and three times as many for collections with a large limit
 _LARGE_BUDGET, _LARGE_CAPACITY = 50 * 10**6, 100_000
 

@@ -84,6 +84,7 @@ evictions = declare(
     number=INT, collection=INT, part=TEXT, time=INT, row_count=INT, bytes=INT, scored=INT,
     score_min=REAL, score_sum=REAL, score_max=REAL,
 )  # fmt: skip
+pins = declare("pins", Care(numbered=True, row_ids="row_id"), number=INT, collection=INT, row_id=INT, time=INT)
 codes = declare(
     "codes", Care(row_ids="id"),
     collection=INT, part=TEXT, seq=INT, id=INT, tick=INT, time=INT, priority=REAL,

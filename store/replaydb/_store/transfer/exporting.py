@@ -22,6 +22,7 @@ from replaydb._features.searches import batches
 from replaydb._features.searches import messages as search_messages
 from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.handle import Search
+from replaydb._features.searches.versions import mixed
 from replaydb._files import Chunk, Origin, write_chunks
 from replaydb._files.chunk import distinct, least_bytes, spans
 from replaydb._kernel import protocol as p
@@ -32,7 +33,7 @@ _FETCH_BYTES = 4 * 2**20
 # them, and the last two on request.
 RESULT_COLUMNS = (
     *("status", "repeats", "spread", "finished", "parents", "lookup_only", "program", "any_spelling"),
-    *("digest", "params"),
+    *("version", "feasible", "digest", "params"),
 )
 
 
@@ -61,7 +62,7 @@ def export_results(
     listed = call(search_messages.ListResults(search.name, filter_of(where, params)))
     search._encoder.refresh()
     none, layout = call(search_messages.GetResults(search.name, b"")), search._encoder.packer.layout
-    status, repeats, spread, *parameters = batches.added_specs(none)
+    status, repeats, spread, version, feasible, *parameters = batches.added_specs(none)
     of_batch = [*columns_of(search, "search"), status, repeats, spread]
     names = added_names(layout.specs)
     taken = [*names.values(), *(spec.path[0] for spec in layout.specs)]
@@ -70,6 +71,7 @@ def export_results(
     kinds = {"finished": "text", "parents": "text", "lookup_only": "bool", "program": "text", "any_spelling": "bool"}
     wanted = {"finished", "any_spelling", *(column for column, values in rare.items() if values)}
     added = {column: Spec((names[column],), dtype) for column, dtype in kinds.items() if column in wanted}
+    of_results = [version] * bool(search._encoder.settings.versions) + [feasible] * bool(rare.pop("feasible"))
     if with_params:
         added["digest"] = Spec((names["digest"],), "text")
     parameters *= with_params
@@ -79,12 +81,13 @@ def export_results(
         done = 0
         for piece in search._pieces(listed.digests):
             batch, span = batches.results([replace(piece, types=none.types)]), slice(done, done + len(piece.rows))
-            chunk, done = _chunk(batch, [*of_batch, *parameters]), span.stop
+            chunk, done = _chunk(batch, [*of_batch, *of_results, *parameters]), span.stop
             if as_given:
                 chunk.put(("action",), objects([json.dumps(a, ensure_ascii=False) for a in batch._raw["action",]]))
-            digests = [d.hex() for d in split_digests(listed.digests[span.start * DIGEST_BYTES : done * DIGEST_BYTES])]
+            keys = split_digests(listed.digests[span.start * DIGEST_BYTES : done * DIGEST_BYTES])
+            digests = [digest.hex() for digest in map(mixed, keys, batch._raw[version.path])]
             times = from_bytes(listed.times, "int64")[span].astype("datetime64[us]")
-            values: dict[str, list[Any]] = {column: list(map(rare[column].get, digests)) for column in rare}
+            values: dict[str, list[Any]] = {column: list(map(rare[column].get, batch.ids.tolist())) for column in rare}
             values["digest"], values["finished"] = digests, np.datetime_as_string(times, timezone="UTC").tolist()
             values["any_spelling"] = from_bytes(piece.any_spelling, "bool").tolist()
             for column, spec in added.items():
@@ -95,19 +98,21 @@ def export_results(
                     chunk.put(spec.path, texts, texts != "")
             yield chunk, done
 
-    columns = [*of_batch, *added.values(), *parameters, *as_given]
+    columns = [*of_batch, *added.values(), *of_results, *parameters, *as_given]
     return _write(search, path, columns, pieces(), len(listed.digests) // DIGEST_BYTES, format, progress)
 
 
-def _rare_details(search: Search, names: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """For each of these columns, the values by digest of the results that have one."""
-    digest, parents, lookup, program = (quote(names[name]) for name in ("digest", "parents", "lookup_only", "program"))
-    query = f"""SELECT {digest}, array_to_string({parents}, ' '), {lookup}, {program}
-        FROM history.{quote(search.sql_name)} WHERE len({parents}) > 0 OR {lookup} OR {program} IS NOT NULL"""
-    digests, *columns = (c.to_pylist() for c in run_query(search._connection, query, None, None, None).read_all())
+def _rare_details(search: Search, names: dict[str, str]) -> dict[str, dict[int, Any]]:
+    """For each of these columns, the values by id of the results that have one."""
+    rare = ("parents", "lookup_only", "program", "feasible")
+    parents, lookup, program, feasible = (quote(names[name]) for name in rare)
+    query = f"""SELECT _id, array_to_string({parents}, ' '), {lookup}, {program}, NOT {feasible}
+        FROM history.{quote(search.sql_name)}
+        WHERE len({parents}) > 0 OR {lookup} OR {program} IS NOT NULL OR NOT {feasible}"""
+    ids, *columns = (c.to_pylist() for c in run_query(search._connection, query, None, None, None).read_all())
     return {
-        name: {digest: value for digest, value in zip(digests, values, strict=True) if value}
-        for name, values in zip(("parents", "lookup_only", "program"), columns, strict=True)
+        name: {row_id: value for row_id, value in zip(ids, values, strict=True) if value}
+        for name, values in zip(rare, columns, strict=True)
     }
 
 

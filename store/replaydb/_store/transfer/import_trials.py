@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._core.actions import DIGEST_BYTES, canonical, digest, spelled, without_floats
+from replaydb._core.actions import DIGEST_BYTES, canonical, spelled, without_floats
 from replaydb._core.errors import Busy, InvalidInput
 from replaydb._core.rows.fields import Path, Spec
-from replaydb._core.settings import FORM
+from replaydb._core.settings import FORM, VERSION
 from replaydb._core.structures.digests import DigestMap
 from replaydb._features.searches import messages as search_messages
+from replaydb._features.searches import versions
 from replaydb._files import Source, TrialBatch, TrialRecords
 from replaydb._files.chunk import shown
 from replaydb._kernel import protocol as p
@@ -54,6 +55,8 @@ class _Details:
     finished: int = 0
     lookup_only: bool = False
     program: str | None = None
+    version: str = ""
+    feasible: bool = True
 
 
 def is_exported_search(source: Source) -> bool:
@@ -94,7 +97,10 @@ class SearchImport(Import):
         if self._exported:
             ours = {"rank", "action", *self._own.values()}
             columns = [c for c in columns if c.path != ("on_policy",) and _stem(c, self._own) not in ours]
-        self._more_fields = (Spec(FORM, "text"),) * self._has_forms
+        # An export says which version made each result, or that none did. Other files are taken to be of the latest.
+        self._version = "" if self._exported or not self._stored else versions.latest(self._stored.settings)
+        self._versions, self._has_versions = dict[str, None](), bool(self._version or "version" in self._own)
+        self._more_fields = (Spec(FORM, "text"),) * self._has_forms + (Spec(VERSION, "text"),) * self._has_versions
         self._plan = FieldPlan(source, columns, "search", self._settings(), self._held())
         self._uses = np.zeros(len(_Use), np.int64)
 
@@ -102,7 +108,7 @@ class SearchImport(Import):
         total, done = self._source.rows, 0
         self._means = DigestMap(b"", np.zeros(0), np.zeros(0, np.int64))  # with the number of scores
         self._next_use = DigestMap(b"", np.zeros(0), np.zeros(0, np.int64))
-        self._before = self._connection.call(p.GetStats(self._name)).evaluated if self._stored else 0
+        self._before = bool(self._stored and self._connection.call(p.GetStats(self._name)).ledger_bytes)
         for batch in self._trials:
             self._survey(batch)
             progress((done := done + len(batch.actions)) // 2, total)
@@ -111,6 +117,10 @@ class SearchImport(Import):
                 f"{self._source.label} has no score under {self._trials.score.name!r}, so every action would be known "
                 "as a failure. Choose another column, or give actions that are still to be tried to search.enqueue."
             )
+        if new := [version for version in self._versions if version not in self._held_versions]:
+            # The search's own latest version stays so. One that had no results takes the file's.
+            order = [*new, *self._held_versions] if self._before else [*self._held_versions, *new]
+            yield p.Open(self._name, self.kind, {"versions": order})
         for batch in self._trials:
             yield from self._records(batch, receipt)
             progress(min(total, (done := done + len(batch.actions)) // 2), total)
@@ -124,11 +134,16 @@ class SearchImport(Import):
         }
         self._notes += [note.format(f"{self._uses[use]:,}") for use, note in notes.items() if self._uses[use]]
 
+    @property
+    def _held_versions(self) -> tuple[str, ...]:
+        return (self._stored and self._stored.settings.versions) or ("",)
+
     def _survey(self, batch: TrialBatch) -> None:
         for row, details, score in zip(batch.rows.tolist(), self._details(batch), batch.scores.tolist(), strict=True):
+            self._versions[details.version] = None
             if math.isnan(score):
                 continue
-            mean, count = self._means.get(key := digest(details.text)) or (score, 0)
+            mean, count = self._means.get(key := versions.key_of(details.text, details.version)) or (score, 0)
             # Each of Optuna's trials is an evaluation. Elsewhere a row may be an epoch, or a correction.
             if score != mean and not (self._options.repeats or self._trials.optuna):
                 raise InvalidInput(
@@ -139,7 +154,7 @@ class SearchImport(Import):
             self._means.set(key, mean if score == mean else (mean * count + score) / (count + 1), count + 1)
 
     def _use_of(self, details: _Details, score: float, row: int) -> _Use:
-        key = digest(details.text)
+        key = versions.key_of(details.text, details.version)
         scored = self._means.get(key)
         if scored and math.isnan(score):
             return _Use.OUTDONE
@@ -180,6 +195,8 @@ class SearchImport(Import):
         own[flag] = fields.has(flag) & (fields.columns[flag] == 1) if self._exported else np.zeros(len(used), bool)
         if self._has_forms:
             own[FORM] = [details[n].form or None for n in used]
+        if self._has_versions:
+            own[VERSION] = [details[n].version or None for n in used]
         rows = self._plan.pack(fields, len(used), own)
         rows.ids = receipt.first + self._sent + np.arange(len(rows))
         self._sent += len(rows)
@@ -193,11 +210,12 @@ class SearchImport(Import):
                     program=program, fresh=use == _Use.FRESH, repeat=use == _Use.DRAW,
                     parents=[d.parents for d in some], draws=[d.draws for d in some] if self._own else [],
                     any_spelling=[d.any_spelling for d in some], finished=[d.finished for d in some],
+                    infeasible=[not d.feasible for d in some],
                 )  # fmt: skip
 
     def _details(self, batch: TrialBatch) -> list[_Details]:
         try:
-            found = [_Details(canonical(action)) for action in batch.actions]
+            found = [_Details(canonical(action), version=self._version) for action in batch.actions]
         except InvalidInput as error:
             raise InvalidInput(f"{self._source.label}: {error}") from None
         for details, is_blurred in zip(found, batch.blurred.tolist(), strict=True):
@@ -263,10 +281,10 @@ def _note_detail(details: _Details, column: str, value: Any) -> None:
         case "finished":
             time = datetime.fromisoformat(value)
             details.finished = max(0, (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1))
-        case "lookup_only" | "any_spelling":
+        case "lookup_only" | "any_spelling" | "feasible":
             setattr(details, column, value == 1)
-        case "program":
-            details.program = str(value)
+        case "program" | "version":
+            setattr(details, column, str(value))
 
 
 def _stem(column: Spec, own: dict[str, str]) -> str:

@@ -85,6 +85,8 @@ def _row(progress: Activity, gauge: str) -> dict[str, str]:
         "evaluated": f"{stats.evaluated:,}" * (stats.kind in EVALUATED_KINDS),
         "running": f"{stats.running:,}" * (stats.kind in EVALUATED_KINDS),
         "queued": f"{stats.queued:,}" * bool(stats.queued),
+        "failures": f"{stats.failures:,}" * bool(stats.failures),
+        "given up": f"{stats.given_up:,}" * bool(stats.given_up),
         "rows": f"{stats.rows:,}",
         "size": format_size(stats.bytes),
         "full": f"{bar} {max(limits):4.0%}".strip() if limits else "",

@@ -2,6 +2,7 @@
 
 import itertools
 import json as json_module
+import re
 import shlex
 import signal
 import threading
@@ -14,6 +15,8 @@ import typer
 
 import replaydb
 from replaydb._core import arguments, settings
+from replaydb._features.searches import versions
+from replaydb._features.searches.columns import added_names
 from replaydb._tools.cli.app import FAILED, INTERRUPTED, JsonOption, StoreArgument, app, open_existing, say, warn
 from replaydb._tools.cli.options import (
     BudgetOption,
@@ -47,6 +50,12 @@ def run(
         float, typer.Option(min=0, metavar="SECONDS", help="End an attempt after this long; 0 means never.")
     ] = 0,
     retries: Annotated[int, typer.Option(min=0, max=10**6, help="Further attempts at a candidate that fails.")] = 2,
+    patience: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="End the run once everything has failed for this long.")
+    ] = 120,
+    version: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The program's version; that which was made last by default.")
+    ] = None,
     score: Annotated[str, typer.Option(metavar="KEY", help="The score's key, if the output is an object.")] = "score",
     budget: BudgetOption = None,
     capacity: CapacityOption = None,
@@ -70,8 +79,9 @@ def run(
     from replaydb._tools.runner.runner import Plan, Runner
 
     check_command(command)
-    plan = Plan(command, jobs, arguments.seconds("--timeout", timeout) or None, retries, score)
+    plan = Plan(command, jobs, arguments.seconds("--timeout", timeout) or None, retries, score, patience)
     changes = settings.checked(given(goal=goal, budget=budget, capacity=capacity, evict=evict, history=history))
+    changes |= {} if version is None else {"version": arguments.label("--version", version)}
     candidates = {} if source is None else read_candidates(source)
     if source is None and "://" not in store and not Path(store).expanduser().exists():
         raise replaydb.FileMissing(f"{store} does not exist, so nothing is queued. Give candidates with --from.")
@@ -80,14 +90,14 @@ def run(
             raise replaydb.NotFound(f"The store has no search {into!r} to go on with. Give candidates with --from.")
         program = fingerprint(command, score)
         if not same_scores:
-            _refuse_other_programs(db, store, into, program)
+            _refuse_other_programs(db, store, into, program, version)
         search = db.search(into, **changes, shrink=shrink)
         runner = Runner(db, search, candidates, plan, program, _teller())
         runner.enqueue()
         with _stopped_by_signals(runner.stop), progress_bar("Evaluating") as show:
             runner.run(lambda: _show_progress(show, search.stats(), runner.failed_attempts))
         if not same_scores:  # another may have shared the queue
-            _refuse_other_programs(db, store, into, program)
+            _refuse_other_programs(db, store, into, program, search.version or "")
         stats, stopped = search.stats(), runner.stop.is_set()
         report = {
             "name": into, "evaluated_now": runner.evaluated, "no_score": runner.no_score,
@@ -99,6 +109,11 @@ def run(
         print_json(report) if json else _print_report(report)
         if stopped:
             warn(f"Stopped with {counted(stats.queued, 'candidate')} left. The same command resumes.")
+        elif runner.outage and stats.queued:
+            warn(
+                f"Every command has failed for {patience:g} s. That has used up no retries of the "
+                f"{counted(stats.queued, 'candidate')} left. The same command resumes, and --patience waits longer."
+            )
         elif stats.queued:
             warn(
                 f"Gave up on {counted(stats.queued, 'candidate')}; --retries {runner.retries_to_go_on()} tries again. "
@@ -107,19 +122,27 @@ def run(
     raise typer.Exit(INTERRUPTED if stopped else FAILED if stats.queued else 0)
 
 
-def _refuse_other_programs(db: replaydb.Store, store: str, name: str, program: str) -> None:
-    query = "SELECT count(*) FROM meta.ledger WHERE collection = ? AND NOT starts_with(?, program)"
-    if others := db.sql(query, [name, program], timeout=None)[0][0].as_py():
-        redo = ["replaydb", "invalidate", store, name, "--where", f"program != '{program}'", "--requeue"]
+def _refuse_other_programs(db: replaydb.Store, store: str, name: str, program: str, version: str | None) -> None:
+    """Only results of the same version can be mistaken for its own."""
+    if name not in db or not isinstance(search := db[name], replaydb.Search):
+        return
+    version = search._version if version is None else version
+    query = """SELECT count(*) FROM meta.ledger
+        WHERE collection = ? AND coalesce(version, '') = ? AND NOT starts_with(?, program)"""
+    if others := db.sql(query, [name, version, program], timeout=None)[0][0].as_py():
+        columns, where = added_names(search._encoder.packer.layout.specs), f"program != '{program}'"
+        if search._encoder.settings.versions:
+            where += f" AND {versions.condition(columns['version'], version)}"
         raise replaydb.InvalidInput(
             f"{counted(others, 'result')} of {name!r} came from a different program: the command or its script has "
-            "changed. Use another --into, pass --same-scores if the change cannot alter a score, or queue them again "
-            f"with: {_shown(redo)}"
+            "changed. Give it a new --version, pass --same-scores if the change cannot alter a score, or queue them "
+            f"again with: {_shown(['replaydb', 'invalidate', store, name, '--where', where, '--requeue'])}"
         )
 
 
 def _shown(command: list[str]) -> str:
-    return " ".join(f'"{word}"' if word.startswith("program != ") else shlex.quote(word) for word in command)
+    plain = re.compile(r"program != [\w\s'=.-]+")  # which reads better in double quotes
+    return " ".join(f'"{word}"' if plain.fullmatch(word) else shlex.quote(word) for word in command)
 
 
 def _teller() -> Callable[[str], None]:

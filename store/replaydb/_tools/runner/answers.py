@@ -27,6 +27,7 @@ class Answer:
     score: float | dict[str, float]
     fields: dict[str, Any]
     line: str
+    feasible: bool = True
 
     @property
     def has_no_score(self) -> bool:
@@ -56,9 +57,10 @@ def read_answer(line: str, score_key: str, objectives: Sequence[str] = ()) -> An
         advice = "" if objectives else "; --score names another"
         raise Unreadable(f"the last line, {shown(line)}, has no key {missing[0]!r}{advice}")
     scores = {key: _number(key, members.pop(key)) for key in objectives or [score_key]}
+    feasible = members.pop("feasible") if isinstance(members.get("feasible"), bool) else True
     names = distinct(members, {*reserved_names("search"), STDERR, OUTPUT})
     fields = {name: _field_value(value, 1) for name, value in zip(names, members.values(), strict=True)}
-    return Answer(scores if objectives else scores[score_key], fields, line)
+    return Answer(scores if objectives else scores[score_key], fields, line, feasible)
 
 
 def _number(key: str, value: Any) -> float:

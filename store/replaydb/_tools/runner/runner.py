@@ -2,15 +2,20 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from replaydb._core.actions import canonical
-from replaydb._core.errors import ClaimLost, InvalidInput, Timeout
+from replaydb._core.errors import ClaimLost, GaveUp, InvalidInput, Timeout
+from replaydb._features.searches import messages as m
+from replaydb._features.searches.evaluation import with_token
 from replaydb._features.searches.handle import Search
 from replaydb._features.searches.job import Job
+from replaydb._features.searches.result import Result
+from replaydb._features.searches.worker import Backoff
 from replaydb._store.handle import Store
 from replaydb._tools.runner.answers import OUTPUT, Answer, Unreadable, read_answer
 from replaydb._tools.runner.candidates import Candidates
@@ -22,7 +27,8 @@ _TICK_SECONDS = 0.25
 
 _SETBACKS = """
     SELECT DISTINCT count(*) FILTER (status = 'failed'), count(*) FILTER (status = 'lost')
-    FROM (SELECT digest, status FROM meta.attempts SEMI JOIN meta.queue USING (collection, digest) WHERE collection = ?
+    FROM (SELECT digest, status FROM meta.attempts SEMI JOIN meta.queue USING (collection, digest)
+        WHERE collection = ? AND coalesce(version, '') = ? AND NOT excused
         QUALIFY finished
             > coalesce(max(finished) FILTER (status = 'withdrawn') OVER (PARTITION BY digest), '-infinity'))
     GROUP BY digest
@@ -36,6 +42,7 @@ class Plan:
     timeout: float | None
     retries: int
     score_key: str
+    patience: float
 
 
 class Runner:
@@ -50,6 +57,10 @@ class Runner:
         self._counting = threading.Lock()
         self._told_of_misfit = False
         self.slots = Vacancies(plan.jobs)
+        self.outage: GaveUp | None = None  # why the last slot left, if it was for that
+        # Until the program has given a score, failures are more likely its own fault than an outage.
+        self._has_worked = search.stats().evaluated > 0
+        self._backoffs = [Backoff(search.name, plan.patience) for _ in range(plan.jobs)]
         search._recorder.program = program
         search._recorder.tell = lambda note: tell(f"Note: {note.replace('history=' + repr('full'), '--history full')}")
 
@@ -60,7 +71,7 @@ class Runner:
         """Return when the queue is finished or `stop` is set, with no command running and no claim held."""
         limit = 0
         with closing(Launcher(self._plan.command, self._plan.timeout, self.stop)) as launcher:
-            while not self.stop.is_set() and (needed := self._attempts_needed()) > limit:
+            while not (self.stop.is_set() or self.outage) and (needed := self._attempts_needed()) > limit:
                 limit = needed
                 self._db.search(self._search.name, max_attempts=limit)
                 self._drain(launcher, tick)
@@ -76,7 +87,7 @@ class Runner:
         return max([self._plan.retries + 1, *map(sum, self._setbacks())])
 
     def _setbacks(self) -> list[tuple[int, int]]:
-        counts = self._db.sql(_SETBACKS, [self._search.name], timeout=None)
+        counts = self._db.sql(_SETBACKS, [self._search.name, self._search._version], timeout=None)
         return list(zip(*(column.to_pylist() for column in counts.columns), strict=True))
 
     def _drain(self, launcher: Launcher, tick: Callable[[], None]) -> None:
@@ -94,23 +105,26 @@ class Runner:
 
     def _work(self, launcher: Launcher, slot: int) -> None:
         self.slots.set_present(slot, True)
-        while not self.stop.is_set():
+        backoff = self._backoffs[slot]
+        while not (outage := backoff.refusal()) and not self.stop.wait(backoff.pause()):
             try:
-                job = self._next_job(slot)
+                taken = self._next_job(slot)
             except Timeout:
                 continue  # the rest are running elsewhere, and may come back
-            if job is None:
+            if taken is None:
                 break
+            job, granted = taken
             try:
                 self.slots.set_busy(slot, True)
                 with suppress(ClaimLost):
-                    self._attempt(job, launcher, slot)
+                    self._attempt(job, granted, launcher, slot)
             finally:
                 self.slots.set_busy(slot, False)
                 job.release()  # whatever stopped it was not the candidate's fault
         self.slots.set_present(slot, False)
+        self.outage = outage
 
-    def _next_job(self, slot: int) -> Job | None:
+    def _next_job(self, slot: int) -> tuple[Job, m.Granted] | None:
         slots, search = self.slots, self._search
         if slots.is_pausing(slot):
             self.stop.wait(_TICK_SECONDS / 2)
@@ -119,16 +133,31 @@ class Runner:
         untried = not slots.may_retry(slot) or (slots.is_in_doubt(slot) and search.stats().running > slots.busy)
         if not untried and slots.is_unproven(slot):  # it proves itself on a fresh candidate if there is one
             with suppress(Timeout):
-                if job := self._take(0, untried=True):
-                    return job
+                if taken := self._take(slot, 0, untried=True):
+                    return taken
             untried = not slots.may_retry(slot)
-        return self._take(_TICK_SECONDS / (4 if untried else 1), untried)
+        return self._take(slot, _TICK_SECONDS / (4 if untried else 1), untried)
 
-    def _take(self, seconds: float, untried: bool) -> Job | None:
-        return self._search._with_token(lambda token: self._search._take(token, seconds, untried))
+    def _pacing(self, slot: int) -> m.Pacing | None:
+        return self._backoffs[slot].pacing() if self._has_worked else None
 
-    def _attempt(self, job: Job, launcher: Launcher, slot: int) -> None:
-        action = canonical(job.action)
+    def _take(self, slot: int, seconds: float, untried: bool) -> tuple[Job, m.Granted] | None:
+        recorder = self._search._recorder
+
+        def attempt(token: str) -> tuple[Job, m.Granted] | None:
+            request = m.Take(recorder.name, token, seconds, untried, recorder.version, self._pacing(slot))
+            if isinstance(answer := recorder.connection.call(request), m.Granted):
+                return Job(recorder, token, (answer.action, answer.form)), answer
+            if isinstance(answer, m.Rest):
+                self.stop.wait(min(answer.seconds, _TICK_SECONDS))
+            if answer:
+                raise Timeout
+            return None
+
+        return with_token(recorder, attempt)
+
+    def _attempt(self, job: Job, granted: m.Granted, launcher: Launcher, slot: int) -> None:
+        action, began = canonical(job.action), time.monotonic()
         as_given = json.dumps(job.action, separators=(",", ":"), ensure_ascii=False).encode()
         outcome = launcher.run(self._candidates.get(action, as_given), slot)
         problem = outcome.problem
@@ -139,11 +168,15 @@ class Runner:
                 problem = str(error)
             else:
                 self.slots.succeeded(slot, action)
+                self._backoffs[slot].worked(began)
+                self._has_worked = True
                 return self._record(job, answer, outcome.stderr)
         if self.stop.is_set():
             return
         self.slots.failed(slot, action)  # before the candidate can be taken again
-        job.fail(f"{problem}\n{outcome.stderr}".rstrip(), retry=True)
+        if self._has_worked:
+            self._backoffs[slot].failed(granted, RuntimeError(problem))
+        job._retry(f"{problem}\n{outcome.stderr}".rstrip(), self._pacing(slot))
         with self._counting:
             self.failed_attempts += 1
         last_words = "".join(f": {line[:200]}" for line in outcome.stderr.strip().splitlines()[-1:])
@@ -160,9 +193,10 @@ class Runner:
     def _record_score(self, job: Job, answer: Answer, stderr: str, failure: str | None) -> None:
         """The score has been paid for, so fields that do not fit must not lose it."""
         *richer, plainest = answer.storable_forms(stderr)
+        result = Result(answer.score, feasible=answer.feasible)
         for fields in richer:
             try:
-                job._finish(answer.score, fields, False, True, None, failure)
+                job._finish(result, fields, False, True, None, failure)
                 return
             except InvalidInput as error:
                 if not self._told_of_misfit:
@@ -170,4 +204,4 @@ class Runner:
                     self._tell(
                         f"Note: {error} Such results keep their score and, if it fits, their line in {OUTPUT!r}."
                     )
-        job._finish(answer.score, plainest, False, True, None, failure)
+        job._finish(result, plainest, False, True, None, failure)

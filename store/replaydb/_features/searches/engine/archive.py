@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from replaydb._core import fronts, score_keys
 from replaydb._core.actions import split_digests
-from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.niches import leaders, niche_keys, niche_paths
 from replaydb._core.rows.fields import Path
-from replaydb._core.rows.layout import Rows
-from replaydb._core.settings import FORM
+from replaydb._core.rows.layout import Layout, Rows
+from replaydb._core.settings import FORM, VERSION
+from replaydb._features.searches import versions
 from replaydb._features.searches.engine.history import History
 from replaydb._features.searches.engine.history_view import LONGEST_VALUE, MOST_NUMBERS
 from replaydb._features.searches.engine.ledger import Attempt, Ledger, Outcome
@@ -20,6 +21,7 @@ from replaydb._features.searches.engine.recording import ACTION, ON_POLICY, SCOR
 from replaydb._features.searches.engine.results import (
     COUNTS,
     HAS_FIELDS,
+    INFEASIBLE,
     ONE_DRAW,
     REPLAYS,
     Draws,
@@ -31,17 +33,20 @@ from replaydb._kernel.rows.context import Context
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.entry import Entry
 
+T = TypeVar("T")
+
 _REMEMBERED_BYTES = 4 * 2**20
 
 
 class Front:
     """A new result is compared with the front alone. Only the correction of a member looks at all the results."""
 
-    def __init__(self, results: ResultIndex, goals: list[str]) -> None:
+    def __init__(self, results: ResultIndex, goals: list[str], version: int, among: Array | None = None) -> None:
+        """It is of one version's results. One that is `among` some ordinals cannot be updated."""
         self.ordinals = NO_POSITIONS  # best first by the first objective, then by the second, and so on
-        self._results, self._goals = results, goals
+        self._results, self._goals, self._version = results, goals, version
         self._points: Array = np.zeros((0, len(goals)))
-        self._offer(np.flatnonzero(results["flags"] & COUNTS))
+        self._offer(self._counted(np.arange(results.ordinals.end) if among is None else among))
 
     def ids(self) -> Array:
         ids: Array = self._results["id"][self.ordinals]
@@ -49,12 +54,16 @@ class Front:
 
     def update(self, ordinals: Array, *, all_new: bool = False) -> Array:
         """These results have changed. Returns the ordinals of any others that have come onto the front by it."""
-        counted = ordinals[self._results["flags"][ordinals] & COUNTS != 0]
+        counted = self._counted(ordinals)
         if all_new or not len(uncovered := self._remove(ordinals)):
             self._offer(counted)
             return NO_POSITIONS
         self._offer(np.union1d(counted, uncovered))
         return np.intersect1d(np.setdiff1d(uncovered, ordinals), self.ordinals)
+
+    def _counted(self, ordinals: Array) -> Array:
+        counted: Array = ordinals[self._results.having(COUNTS, self._version, ordinals)]
+        return counted
 
     def _costs(self, ordinals: Array | slice) -> Array:
         return fronts.costs(self._results["objectives"][ordinals], self._goals)
@@ -65,7 +74,7 @@ class Front:
             return NO_POSITIONS
         corner = self._points[gone].min(axis=0)
         self.ordinals, self._points = self.ordinals[~gone], self._points[~gone]
-        behind = (self._costs(slice(None)) >= corner).all(axis=1) & (self._results["flags"] & COUNTS != 0)
+        behind = (self._costs(slice(None)) >= corner).all(axis=1) & self._results.having(COUNTS, self._version)
         behind[self.ordinals] = False
         return np.flatnonzero(behind)
 
@@ -91,6 +100,7 @@ class Details(NamedTuple):
     draws: Draws | None = None  # if its score is a mean already
     any_spelling: bool = False
     finished: int | None = None
+    feasible: bool = True
 
 
 @dataclass(slots=True)
@@ -99,14 +109,18 @@ class Arrivals:
 
     rows: Rows
     digests: list[bytes]
+    versions: list[str]
     details: list[Details]
-    attempt: Attempt
+    attempts: list[Attempt]
     replay: bool
     repeat: bool  # each is one more draw of its action's result
 
     def only(self, some: Array) -> "Arrivals":
-        digests, details = [self.digests[n] for n in some], [self.details[n] for n in some]
-        return Arrivals(self.rows.take(some), digests, details, self.attempt, self.replay, self.repeat)
+        def of(values: list[T]) -> list[T]:
+            return [values[n] for n in some]
+
+        lists = of(self.digests), of(self.versions), of(self.details), of(self.attempts)
+        return Arrivals(self.rows.take(some), *lists, self.replay, self.repeat)
 
 
 class Archive:
@@ -116,14 +130,16 @@ class Archive:
         self.ledger = Ledger(context, entry)
         self.history = History(context.committer, entry)
         self.objectives = Objectives(entry.settings)
-        self.front: Front | None = None
+        self.front: Front | None = None  # of the latest version
         self.left_out = ""  # what the history has had to leave out since this was last reset
         self._context, self._entry, self._settings = context, entry, entry.settings
         self._remembered: tuple[dict[int, int], Rows] = {}, Rows.blank(entry.layout, NO_POSITIONS)  # by attempt
+        self._annotations = 0
 
     def load(self, cursor: Cursor) -> None:
         self.ledger.load(cursor)
         self.results = results = self.ledger.results
+        self.latest = self.ledger.tally(versions.latest(self._settings)).number
         paths = self.objectives.paths + niche_paths(self._settings.niche or (), self._entry.specs)
         if paths and results.ordinals.end:
             order = results["number"].argsort()
@@ -134,7 +150,7 @@ class Archive:
                 self._note_values(ordinals, rows)
         if self.objectives.paths:
             results["objectives"][:, 0] = results["score"]
-            self.front = Front(results, self.objectives.goals)
+            self.front = Front(results, self.objectives.goals, self.latest)
 
     def _note_values(self, ordinals: Array | list[int], rows: Rows) -> None:
         if self.objectives.paths:
@@ -150,39 +166,42 @@ class Archive:
         `standing` lists the offsets of those that had a result already. Returns the ordinals of other results that
         have come onto the front, since one that hid them has changed.
         """
-        rows, attempt, count = arrivals.rows, arrivals.attempt, len(ordinals)
+        rows, count = arrivals.rows, len(ordinals)
         drawn = rows.stored(SCORE).tolist()
         own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.front else [None] * count
         draws = self._average(arrivals, ordinals, standing) if arrivals.repeat else {}
-        scores, numbers = rows.stored(SCORE).tolist(), [self._context.committer.next_number() for _ in ordinals]
+        scores = rows.stored(SCORE).tolist() if draws else drawn
+        numbers = [self._context.committer.next_number() for _ in ordinals]
         whole = self._kept_whole(arrivals, scores)
         sizes = self._keep_fields(rows, np.array(numbers), whole) if self.history.paths else [0] * count
         on_policy = rows.stored(ON_POLICY).tolist()
-        texts, ids = rows.stored(ACTION), rows.ids.tolist()
+        texts, ids = rows.stored(ACTION).tolist(), rows.ids.tolist()
         forms = rows.stored(FORM) if FORM in rows.layout.number else [b""] * count
         filled, first_draw = [], ONE_DRAW if arrivals.repeat else None
         for n, ordinal in enumerate(ordinals):
-            parents, given_draws, any_spelling, finished = arrivals.details[n]
+            parents, given_draws, any_spelling, finished, feasible = arrivals.details[n]
             if ordinal is not None and (n in draws or not parents):
                 parents = self.results.parents(ordinal) or parents
             outcome = Outcome(
                 arrivals.digests[n], ordinal, texts[n], forms[n], ids[n], drawn[n], scores[n],
                 draws.get(n, given_draws or first_draw), own[n], parents, arrivals.replay, sizes[n], whole[n],
-                on_policy[n], any_spelling, finished,
+                on_policy[n], any_spelling, finished, arrivals.versions[n], feasible,
             )  # fmt: skip
-            filled.append(self.ledger.finish(numbers[n], outcome, attempt))
+            filled.append(self.ledger.finish(numbers[n], outcome, arrivals.attempts[n]))
         self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
         self._note_values(filled, rows)
-        self.ledger.account()
+        self.ledger.finished([text for text, ordinal in zip(texts, ordinals, strict=True) if ordinal is None])
         return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
 
     def _average(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
-        """A draw adds to a result that has a score, and replaces a failure."""
+        """A draw adds to a result that has a score, and replaces a failure. One infeasible draw makes it infeasible."""
         rows = arrivals.rows
         draws, scores = {}, rows.stored(SCORE)
         for n in standing:
             if (ordinal := ordinals[n]) is None or math.isnan(mean := self.results.get(ordinal).score):
                 continue
+            if self.results.get(ordinal).flags & INFEASIBLE:
+                arrivals.details[n] = arrivals.details[n]._replace(feasible=False)
             before, draw, more = self.results.draws(ordinal), scores.item(n), arrivals.details[n].draws or ONE_DRAW
             draws[n] = draws_with(mean, before, draw, more)
             scores[n] = mean_with(mean, before.repeats, draw, more.repeats)
@@ -196,7 +215,22 @@ class Archive:
     def _kept_whole(self, arrivals: Arrivals, scores: list[float]) -> list[bool]:
         """A result that does not enter the pool has no other copy of its action and fields."""
         may_be = self._settings.history == "standard"
-        return [may_be and (not arrivals.replay or math.isnan(score)) for score in scores]
+        each = zip(scores, arrivals.details, strict=True)
+        return [may_be and (not arrivals.replay or not given.feasible or math.isnan(score)) for score, given in each]
+
+    def annotate(self, ordinal: int, old: Rows, old_bytes: int, patch: Rows, *, is_held: bool) -> None:
+        """`old` is the result as the history has it. Unless the pool holds it, the patch has no other copy."""
+        new = old.copy()
+        new.patch(slice(None), patch)
+        trimmed = patch.layout.number.keys() if is_held else set()
+        size, left_out = self.history.rewrite(new, self.results.get(ordinal).number, trimmed)
+        self.ledger.annotate(ordinal, old_bytes, size)
+        self._remembered, self._annotations = ({}, new.between(0, 0)), self._annotations + 1
+        if left_out:
+            self._note_large_fields(left_out)
+        if self._settings.niche:
+            self.results["niche"][[ordinal]] = niche_keys(new, self._settings.niche)
+            self.ledger.leaders.changed([ordinal])
 
     def _keep_fields(self, rows: Rows, numbers: Array, whole: list[bool]) -> list[int]:
         sizes, left_out = self.history.write(rows, numbers, np.array(whole) if any(whole) else None)
@@ -221,12 +255,15 @@ class Archive:
 
     # Reading
 
-    async def read(self, ordinals: Array) -> Rows:
-        """The results as far as the history has them."""
-        results = self.results
+    async def read(self, ordinals: Array, layout: Layout | None = None) -> Rows:
+        """The results as far as the history has them. A layout of fewer fields must have the score and the rank."""
+        results, layout = self.results, layout or self._entry.layout
         scores, with_fields = results["score"][ordinals], results["flags"][ordinals] & HAS_FIELDS != 0
-        rows = await self.history.read(results["number"][ordinals], results["id"][ordinals], with_fields)
+        rows = await self.history.read(results["number"][ordinals], results["id"][ordinals], with_fields, layout)
         rows.assign(SCORE, scores)
+        if VERSION in layout.number:
+            names = objects([self.ledger.version_of(ordinal).encode() for ordinal in ordinals.tolist()])
+            rows.assign(VERSION, names, names == b"")
         rank(rows, self._settings)
         return rows
 
@@ -237,14 +274,15 @@ class Archive:
         offsets = np.array([places.get(number, -1) for number in numbers])
         rows.put(found := np.flatnonzero(offsets >= 0), known.take(offsets[found]))
         if len(missing := np.flatnonzero(offsets < 0)):
+            annotations = self._annotations
             rows.put(missing, await self.read(ordinals[missing]))
-            if rows.records.nbytes + rows.variable_bytes().sum() <= _REMEMBERED_BYTES:
+            if annotations == self._annotations and rows.nbytes + len(rows) * rows.layout.width <= _REMEMBERED_BYTES:
                 self._remembered = {number: place for place, number in enumerate(numbers)}, rows
         return rows
 
     def belongs_in_pool(self, ordinals: Array) -> Array:
-        belongs: Array = self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS
-        return belongs
+        """Whether the pool would keep them for their scores, as it does only for the latest version."""
+        return self.results.having(COUNTS | REPLAYS, self.latest, ordinals)
 
     def elites(self, niches: Array) -> Array:
         """The ordinals of the `keep_best` best results of each of these niches."""
@@ -255,12 +293,18 @@ class Archive:
         best: Array = ordinals[leaders(keys[ordinals], merits, self._settings.keep_best)]
         return best
 
-    def ancestry(self, digests: list[bytes]) -> dict[bytes, bytes]:
-        """The parents of these actions and of all their ancestors, for each that has had a result."""
-        found: dict[bytes, bytes] = {}
-        pending = list(digests)
+    def ancestry(self, digests: list[bytes], version: str) -> dict[bytes, tuple[bytes, bytes]]:
+        """The key and the parents of these actions and of all their ancestors, for each that has had a result.
+
+        One that has none under this version is found under the latest that has one.
+        """
+        found: dict[bytes, tuple[bytes, bytes]] = {}
+        pending, order = list(digests), [version, *reversed(self._settings.versions)]
         while pending:
-            if (digest := pending.pop()) not in found and (ordinal := self.results.named(digest)) is not None:
-                parents = found[digest] = self.results.parents(ordinal)
-                pending += split_digests(parents)
+            digest = pending.pop()
+            for key in () if digest in found else (versions.mixed(digest, each) for each in order):
+                if (ordinal := self.results.named(key)) is not None:
+                    found[digest] = key, self.results.parents(ordinal)
+                    pending += split_digests(found[digest][1])
+                    break
         return found

@@ -28,7 +28,7 @@ class Doubt(msgspec.Struct, array_like=True):
     requeue: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Running:
     token: str
     collection: int
@@ -36,6 +36,7 @@ class Running:
     action: str | None
     started: int
     holder: Holder
+    version: str
     doubts: tuple[Doubt, ...] = ()
 
     def attempt(self, error: str | None = None, program: str | None = None) -> Attempt:
@@ -50,9 +51,9 @@ class Claims(HeldByToken[Running]):
         super().__init__(registry, cursor)
         self.counts: Counter[int] = Counter()
         self._by_action: dict[tuple[int, bytes], Running] = {}
-        for token, collection, digest, action, started, *holder, stored in cursor.all(sa.select(tables.claims)):
+        for token, collection, key, action, started, *holder, version, stored in cursor.all(sa.select(tables.claims)):
             doubts = msgspec.msgpack.decode(stored, type=tuple[Doubt, ...]) if stored else ()
-            self._hold(Running(token, collection, digest, action, started, Holder(*holder), doubts))
+            self._hold(Running(token, collection, key, action, started, Holder(*holder), version or "", doubts))
 
     def on(self, collection: int, digest: bytes) -> Running | None:
         return self._by_action.get((collection, digest))
@@ -61,7 +62,7 @@ class Claims(HeldByToken[Running]):
         self._hold(claim)
         doubts = msgspec.msgpack.encode(claim.doubts) if claim.doubts else None
         held = claim.token, claim.collection, claim.digest, claim.action, claim.started
-        self._committer.record(ClaimGranted(*held, *claim.holder, doubts))
+        self._committer.record(ClaimGranted(*held, *claim.holder, claim.version or None, doubts))
 
     def doubt(self, claim: Running, doubt: Doubt) -> None:
         self.take_back(claim.token)

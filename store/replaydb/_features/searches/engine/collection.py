@@ -7,35 +7,40 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from replaydb._core import actions
+from replaydb._core import actions, score_keys
 from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.embedding import check_vectors
-from replaydb._core.errors import Busy, InvalidInput
+from replaydb._core.errors import Busy, InvalidInput, NotFound
 from replaydb._core.niches import NO_NICHE
-from replaydb._core.rows.layout import Rows
-from replaydb._core.settings import FORM
+from replaydb._core.rows.fields import Path
+from replaydb._core.rows.layout import Layout, Rows
+from replaydb._core.settings import FORM, OWN_FIELDS, VERSION, shown_fields
 from replaydb._features.embeddings.engine.field import Embedded
+from replaydb._features.searches import versions
 from replaydb._features.searches.engine import joins, recording, tables
-from replaydb._features.searches.engine.archive import Archive, Arrivals, Details
+from replaydb._features.searches.engine.archive import Archive, Arrivals
 from replaydb._features.searches.engine.claims import Claims
 from replaydb._features.searches.engine.jobs import Jobs
-from replaydb._features.searches.engine.ledger import Attempt
 from replaydb._features.searches.engine.recording import ACTION, ON_POLICY, RANK, SCORE, fill_left_out, rank
-from replaydb._features.searches.engine.results import COUNTS, HAS_FIELDS, HAS_FORM, STANDS
+from replaydb._features.searches.engine.results import COUNTS, HAS_FIELDS, HAS_FORM, INFEASIBLE, REPLAYS, STANDS
 from replaydb._features.searches.messages import RankedAtLeast
+from replaydb._features.searches.versions import key_of
 from replaydb._kernel.commit.clients import Holder
+from replaydb._kernel.edits import Editor
 from replaydb._kernel.index import MERIT
 from replaydb._kernel.limits import Part
 from replaydb._kernel.lock import in_one_hold, unlocked
 from replaydb._kernel.protocol import MAX_BATCH_BYTES, Append, Drawn, Select, Stats
 from replaydb._kernel.query.mentions import Mentions
 from replaydb._kernel.rows.context import Context
-from replaydb._kernel.rows.rowset import RowSet
+from replaydb._kernel.rows.rowset import Derived, RowSet
 from replaydb._kernel.select.candidates import Candidates
 from replaydb._kernel.select.niches import NICHE
 from replaydb._kernel.select.victims import Kept, KeptFront
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.entry import Entry
+
+Wanted = tuple[bytes, str, str]  # an action's text and form, and a version
 
 
 class _OnPolicy(Part):
@@ -69,8 +74,21 @@ class LiveSearch(Embedded):
         self._window = on_policy.rows
         self._has_forms = FORM in self.layout.number
 
+    def _derived(self) -> list[Derived]:
+        """Scores of different versions cannot be compared, so the pool ranks only those of the latest."""
+        by_score, *others = super()._derived()
+        if not self.settings.versions:
+            return [by_score, *others]
+        latest = versions.latest(self.settings)
+
+        def merits(rows: Rows) -> Array:
+            is_latest = [version == latest for version in versions.versions_of(rows)]
+            return np.where(is_latest, by_score.compute(rows), score_keys.UNRANKED)
+
+        return [Derived(MERIT, [SCORE, VERSION], merits), *others]
+
     def _load_own(self, cursor: Cursor) -> None:
-        for part in (self.archive, self.jobs.queue):
+        for part in (self.archive, self.jobs):
             part.load(cursor)
         self.results = self.archive.results
         if self.settings.niche:  # the pool may have fields that the history left out before they named a niche
@@ -86,11 +104,13 @@ class LiveSearch(Embedded):
         super().close()
         self.ledger.close()
 
-    def stats(self) -> Stats:
-        ledger = self.ledger
+    def stats(self, version: str | None = None) -> Stats:
+        version = versions.latest(self.settings) if version is None else version
+        ledger, jobs, tally = self.ledger, self.jobs, self.ledger.tally(version)
         return msgspec.structs.replace(
-            super().stats(), evaluated=ledger.evaluated, ledger_bytes=ledger.nbytes, best=ledger.best,
-            running=self.jobs.running, queued=len(self.jobs.queue),
+            super().stats(), evaluated=tally.evaluated, ledger_bytes=ledger.nbytes, best=ledger.best(version),
+            running=jobs.running, queued=len(jobs.queue(version)), failures=tally.failures,
+            given_up=jobs.given_up(version),
         )  # fmt: skip
 
     def accept(self, write: Append, rows: Rows, calls: Sequence[int], holder: Holder) -> NoReturn:
@@ -101,29 +121,41 @@ class LiveSearch(Embedded):
 
     # Recording
 
-    def record(
-        self, rows: Rows, details: list[Details], attempt: Attempt, *, replay: bool, repeat: bool, fresh: bool
-    ) -> str:
+    def record(self, arrivals: Arrivals, *, fresh: bool) -> str:
         """Returns a note on what the history had to leave out, if anything. With `fresh`, none may replace a score."""
-        rows = self.conformed(rows).copy()
+        rows, digests = arrivals.rows, arrivals.digests
         if rows.any_absent(ACTION) or rows.any_absent(SCORE):
             raise InvalidInput("A result needs an action and a score.")
         if self.archive.front:
             self.archive.objectives.check(rows)
         if self.embeddings:
             check_vectors(self.embeddings.vector.path[0], rows)
-        digests = [actions.digest(action) for action in rows.stored(ACTION)]
         if fresh and any(map(self._has_score, digests)):
             raise Busy(f"Another process has just recorded one of these actions in {self.entry.name!r}. Try again.")
-        self.archive.left_out, arrivals = "", Arrivals(rows, digests, details, attempt, replay, repeat)
+        if self.pins:
+            self._check_pinned_growth(arrivals)
+        self.archive.left_out = ""
         if self.results.has_old:
             self._settle_spellings(arrivals)
         if len(set(digests)) == len(digests) > 0:
             self._record_distinct(arrivals)
         else:
-            for some in (recording.rounds_of_draws if repeat else recording.runs_without_repeats)(digests):
+            for some in (recording.rounds_of_draws if arrivals.repeat else recording.runs_without_repeats)(digests):
                 self._record_distinct(arrivals.only(some))
+        return self._left_out()
+
+    def _left_out(self) -> str:
         return self.archive.left_out if self.settings.budget or self.settings.capacity else ""
+
+    def _check_pinned_growth(self, arrivals: Arrivals) -> None:
+        latest = {
+            ordinal: n for n, ordinal in enumerate(self.results.find_all(arrivals.digests)) if ordinal is not None
+        }
+        positions = self.index.find_ids(self.results["id"][list(latest)])
+        if self.settings.budget and len(pinned := np.flatnonzero(self.pins.among(positions))):
+            new, old = arrivals.rows.take(np.array([*latest.values()])[pinned]), self.rows.read(positions[pinned])
+            fill_left_out(new := new.conformed(old.layout), np.arange(len(new)), old, old.layout.number)
+            self.pins.check_room(0, new.nbytes - old.nbytes)
 
     def _has_score(self, digest: bytes) -> bool:
         return (ordinal := self.results.find(digest)) is not None and not math.isnan(self.results.get(ordinal).score)
@@ -134,25 +166,25 @@ class LiveSearch(Embedded):
         for n, (digest, details) in enumerate(zip(arrivals.digests, arrivals.details, strict=True)):
             parents = b"".join(map(results.answering, actions.split_digests(details.parents)))
             if (other := results.answering(digest)) != digest and arrivals.repeat:
-                arrivals.digests[n], texts[n] = other, self._text_of(other, texts[n])
+                arrivals.digests[n], texts[n] = other, self._text_of(other, texts[n], arrivals.versions[n])
             elif other != digest and replaced.setdefault(other, n) == n:
                 parents = parents or results.parents(results.standing(other) or 0)
             arrivals.details[n] = details._replace(parents=parents)
         if replaced:
             old = in_one_hold(self.read_results(np.array([results.standing(digest) for digest in replaced])))
             fill_left_out(arrivals.rows, np.array([*replaced.values()]), old, self.layout.number.keys() - {RANK, FORM})
-            self.withdraw(list(replaced), arrivals.attempt.token, False, {})
+            self.withdraw(list(replaced), arrivals.attempts[0].token, False, {})
 
-    def _text_of(self, digest: bytes, action: bytes) -> bytes:
+    def _text_of(self, digest: bytes, action: bytes, version: str) -> bytes:
         """The action as the result that answers for it spells it."""
         for text in (action, actions.without_floats(action)):
-            if actions.digest(text) == digest:
+            if key_of(text, version) == digest:
                 return text
         kept: bytes = in_one_hold(self.read_results(np.array([self.results.standing(digest)]))).stored(ACTION)[0]
         return kept or action
 
     def _record_distinct(self, arrivals: Arrivals) -> None:
-        rows, ordinals = arrivals.rows, [self.results.ordinals.get(digest) for digest in arrivals.digests]
+        rows, ordinals = arrivals.rows, self.results.ordinals.get_all(arrivals.digests)
         if ordinals.count(None) == len(ordinals) and not (self.embeddings or self.archive.front):
             self._record_new(arrivals, ordinals)
             return
@@ -168,8 +200,7 @@ class LiveSearch(Embedded):
         if stored is not rows:
             stored.patch(slice(None), rows.conformed(self.layout.only({SCORE, *self.archive.objectives.paths})))
         rank(stored, self.settings)
-        for digest in arrivals.digests:
-            self.jobs.queue.discard(digest)
+        self.jobs.dequeue(arrivals.digests)
         self._enter(stored, positions, arrivals)
         self._bring_back(uncovered, niches)
 
@@ -178,10 +209,9 @@ class LiveSearch(Embedded):
         rows = arrivals.rows
         self.archive.add(arrivals, ordinals, [])
         rank(rows, self.settings)
-        for digest in arrivals.digests:
-            self.jobs.queue.discard(digest)
+        self.jobs.dequeue(arrivals.digests)
         is_plain = not any(rows.stored(ON_POLICY).tolist()) and not any(map(math.isnan, rows.stored(SCORE).tolist()))
-        if is_plain and arrivals.replay:
+        if is_plain and arrivals.replay and all(details.feasible for details in arrivals.details):
             self.append(rows, [1] * len(ordinals))
         else:
             self._enter(rows, np.full(len(ordinals), -1), arrivals)
@@ -227,7 +257,8 @@ class LiveSearch(Embedded):
             self.embeddings.compressed.forget(rows.ids)
         if len(on_policy):
             self._window.append(rows.take(on_policy))
-        held, failed = positions >= 0, failed | (arrivals.attempt.source == "lookup")  # neither belongs in the pool
+        held, infeasible = positions >= 0, np.array([not details.feasible for details in arrivals.details])
+        failed |= infeasible | (arrivals.attempts[0].source == "lookup")  # none of these belongs in the pool
         if len(withdrawn := positions[held & failed]):
             self.rows.remove(withdrawn)
         if len(changed := np.flatnonzero(held & ~failed)):
@@ -238,8 +269,8 @@ class LiveSearch(Embedded):
         else:
             self.limits.enforce()
 
-    def revisit(self, action: bytes, form: str) -> None:
-        if (ordinal := self.results.find(actions.digest(action))) is None:
+    def revisit(self, action: bytes, form: str, version: str) -> None:
+        if (ordinal := self.results.find(key_of(action, version))) is None:
             return
         result = self.results.get(ordinal)
         rows = Rows.blank(self.rows.layout, np.array([result.id]))
@@ -247,6 +278,8 @@ class LiveSearch(Embedded):
             rows.assign(path, value)
         if form and self._has_forms:
             rows.assign(FORM, form.encode())
+        if version:
+            rows.assign(VERSION, version.encode())
         if self.archive.front:
             self.archive.objectives.assign(rows, self.results["objectives"][[ordinal]])
         rank(rows, self.settings)
@@ -259,20 +292,96 @@ class LiveSearch(Embedded):
 
     # Correcting
 
-    def admit(self, action: bytes) -> None:
+    def admit(self, action: bytes, version: str) -> None:
         """If the action's result was recorded only to be looked up, make an ordinary one of it."""
-        ordinal = self.results.standing(digest := self.results.answering(actions.digest(action)))
-        if ordinal is None or (result := self.results.get(ordinal)).flags & COUNTS or math.isnan(result.score):
+        ordinal = self.results.standing(digest := self.results.answering(key_of(action, version)))
+        if ordinal is None or (result := self.results.get(ordinal)).flags & (COUNTS | INFEASIBLE):
+            return
+        if math.isnan(result.score):
             return
         rows = in_one_hold(self.archive.read(ordinals := np.array([ordinal])))
-        rows.assign(ACTION, self._text_of(digest, action))
+        rows.assign(ACTION, self._text_of(digest, action, version))
         self.ledger.admit(ordinal)
         if self.archive.front:
             self.archive.front.update(ordinals, all_new=True)
         self._readmit(rows)
 
-    def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, tuple[bytes, str]]) -> int:
-        """Withdraw the results that these actions have. `given` has the text and form of any that the caller knows."""
+    def annotate(self, digest: bytes, patch: Rows) -> str:
+        """Give a result the patch's fields. It returns as `record` does."""
+        self.check_known(patch)
+        patch, own = patch.conformed(self.layout.only(patch.layout.number)), {*self.archive.objectives.paths}
+        if len(patch) != 1 or not all(path in self._fields and path not in own for path in patch.layout.number):
+            raise InvalidInput("Only a result's own fields can be annotated.")
+        (ordinal,) = ordinals = self._standing([digest])
+        patch.ids, niches = (
+            self.results["id"][ordinals],
+            self.results["niche"][ordinals] if self.niches else NO_POSITIONS,
+        )
+        is_held, history = self.index.find_ids(patch.ids)[0] >= 0, self.archive.history
+        if not is_held and (lost := patch.layout.number.keys() - history.paths):
+            raise InvalidInput(
+                f"Only the pool keeps the codes of {'.'.join(min(lost))!r}, and this result is not in it."
+            )
+        old = in_one_hold(self.archive.read(ordinals))
+        old_bytes, self.archive.left_out = in_one_hold(history.size_of(self.results.get(ordinal).number)), ""
+        if is_held:
+            Editor(self).update(patch)
+            is_held = self.index.find_ids(patch.ids)[0] >= 0  # as it grew, it may have been evicted
+        self.archive.annotate(ordinal, old, old_bytes, patch, is_held=is_held)
+        if self.niches and (niches != self.results["niche"][ordinals]).any():
+            self._bring_back(NO_POSITIONS, np.append(niches, self.results["niche"][ordinals]))
+        return self._left_out()
+
+    @property
+    def _fields(self) -> list[Path]:
+        return [spec.path for spec in shown_fields("search", self.layout.specs[len(OWN_FIELDS["search"]) :])]
+
+    def _standing(self, digests: list[bytes]) -> Array:
+        if missing := (ordinals := self.results.find_all(digests)).count(None):
+            which = "this action" if len(digests) == 1 else f"{missing:,} of these {len(digests):,} actions"
+            under = " under this handle's version" * bool(self.settings.versions)
+            raise NotFound(f"{self.entry.name!r} has no result for {which}{under}. Evaluate or record it first.")
+        return np.array(ordinals, np.int64)
+
+    def pin(self, digests: list[bytes], *, rehearsal: bool) -> int:
+        """An evicted result returns to the pool if the history has all of it. One that is not for it is skipped."""
+        ordinals = np.unique(self._standing(digests))
+        positions = self.index.find_ids(self.results["id"][ordinals])
+        fresh = positions[(positions >= 0) & ~self.pins.among(positions)]
+        is_evicted = (positions < 0) & (self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS)
+        self.pins.check_room(count := len(fresh) + int(is_evicted.sum()), nbytes := self.rows.size_of(fresh))
+        evicted = in_one_hold(self.archive.read(ordinals[is_evicted]))
+        history, fields = self.archive.history, set(self._fields)
+        doubtful = [
+            ACTION,
+            *(spec.path for spec in self.layout.specs if spec.path in fields and history.may_lack(spec)),
+        ]
+        if lost := [path for path in doubtful if evicted.any_absent(path)]:
+            raise InvalidInput(
+                f"Nothing was pinned: one of these results did not fit the limits of {self.entry.name!r} and has been "
+                f"evicted, and the history does not have its {'.'.join(lost[0])!r}. Pin a result sooner, raise the "
+                "limits, or use history='full'."
+            )
+        evicted.assign(ON_POLICY, evicted.stored(ON_POLICY))
+        self.pins.check_room(count, nbytes + evicted.conformed(self.rows.layout).nbytes)
+        if rehearsal:
+            return count
+        if len(evicted):
+            if self.embeddings:
+                self.embeddings.compressed.forget(evicted.ids)
+            self.rows.append(self.encoded(evicted))
+        positions = self.index.find_ids(self.results["id"][ordinals])
+        self.pins.add(positions[positions >= 0])
+        self.limits.enforce()
+        self.context.announce()
+        return count
+
+    def unpin(self, digests: list[bytes]) -> int:
+        ordinals = [ordinal for ordinal in self.results.find_all(digests) if ordinal is not None]
+        return self.pins.unpin(self.results["id"][ordinals])
+
+    def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, Wanted]) -> int:
+        """Withdraw the results that these actions have. `given` has any that the caller knows."""
         standing = {digest: ordinal for digest in digests if (ordinal := self.results.standing(digest)) is not None}
         if not standing:
             return 0
@@ -287,16 +396,15 @@ class LiveSearch(Embedded):
         if self.embeddings:
             self.embeddings.compressed.forget(ids)
         self._bring_back(self.archive.front.update(ordinals) if self.archive.front else NO_POSITIONS, niches)
-        self.jobs.enqueue([action for action, _ in again], [form for _, form in again], None)
+        for action, form, version in again:
+            self.jobs.enqueue([action], [form], None, version)
         return len(ordinals)
 
-    def _to_requeue(
-        self, digests: list[bytes], ordinals: Array, given: dict[bytes, tuple[bytes, str]]
-    ) -> list[tuple[bytes, str]]:
+    def _to_requeue(self, digests: list[bytes], ordinals: Array, given: dict[bytes, Wanted]) -> list[Wanted]:
         if given:
             wanted = set(digests)
             return [spelled for own, spelled in given.items() if self.results.answering(own) in wanted]
-        found: list[tuple[bytes, str]] = []
+        found: list[Wanted] = []
         for start in range(0, len(ordinals), step := self.results_at_once()):
             rows = in_one_hold(self.read_results(ordinals[start : start + step]))
             if rows.absent(ACTION).any():
@@ -305,7 +413,7 @@ class LiveSearch(Embedded):
                     "it cannot queue them. Give the actions themselves, or withdraw them without requeue."
                 )
             forms = [form.decode() for form in rows.stored(FORM)] if self._has_forms else [""] * len(rows)
-            found += zip(rows.stored(ACTION), forms, strict=True)
+            found += zip(rows.stored(ACTION), forms, versions.versions_of(rows), strict=True)
         return found
 
     def _bring_back(self, uncovered: Array, niches: Array) -> None:
@@ -330,6 +438,20 @@ class LiveSearch(Embedded):
     async def read_results(self, ordinals: Array) -> Rows:
         """Distinct results: whole from the pool if they are held, and otherwise from the history."""
         return await self._from_both(ordinals, self.archive.read)
+
+    async def read_fields(self, ordinals: Array, layout: Layout) -> Rows:
+        """The same for only some fields. The pool's rows are read whole, so it is asked for what the history lacks."""
+        rows = await self.archive.read(ordinals, layout)
+        paths = [path for path in layout.number if path not in (RANK, FORM, VERSION)]
+        lacking = np.flatnonzero(np.any([rows.absent(path) for path in paths], axis=0))
+        self.rows.still_current()
+        for start in range(0, len(lacking), step := self.rows.chunk_rows()):
+            positions = self.index.find_ids(rows.ids[some := lacking[start : start + step]])
+            if len(held := some[positions >= 0]):
+                whole = await self.rows.fetch(positions[positions >= 0], admit=False)
+                self.rows.still_current()
+                rows.put(held, self.decoded(whole).conformed(layout))
+        return rows
 
     async def deliver_results(self, ordinals: Array, use: bool) -> Drawn:
         """The same for the best ones."""
@@ -369,8 +491,11 @@ class LiveSearch(Embedded):
         rows.put(compressed, remains)
 
     def pools_all(self) -> bool:
-        """Whether the pool holds every result that counts."""
-        return len(self) == self.ledger.counted
+        """Whether the pool holds every result that counts, and they are all of one version."""
+        tallies = [tally for tally in map(self.ledger.tally, self.ledger.versions) if tally.counted]
+        return len(self) == sum(tally.counted for tally in tallies) and all(
+            tally.number == self.archive.latest for tally in tallies
+        )
 
     def has_fields(self, ordinal: int) -> bool:
         """Whether there may be any to read."""
@@ -379,8 +504,10 @@ class LiveSearch(Embedded):
         result = self.results.get(ordinal)
         return bool(result.flags & HAS_FIELDS or self.index.find_ids(np.array([result.id]))[0] >= 0)
 
-    def results_at_once(self) -> int:
-        """How many results make a piece of a large read."""
+    def results_at_once(self, layout: Layout | None = None) -> int:
+        """How many results make a piece of a large read, of all the fields or of some."""
+        if layout and set(layout.variable) <= {layout.number.get(VERSION)}:
+            return max(1, 2**24 // (64 + layout.width))
         each = max(self.ledger.nbytes // max(self.results.ordinals.end, 1), self.rows.nbytes // max(len(self), 1))
         return max(1, 2**24 // (each + self.layout.width))
 
@@ -388,10 +515,15 @@ class LiveSearch(Embedded):
         ordinal = self.results.find(digest)
         return ordinal is not None and bool(self.index.find_ids(self.results["id"][[ordinal]])[0] >= 0)
 
-    def recent(self, count: int) -> Drawn:
-        size = len(self._window)
-        rows = self._window.read(self._window.index.nth(np.arange(max(0, size - count), size)))
-        return Drawn(self.decoded(rows).pack())
+    def recent(self, count: int, version: str) -> tuple[Drawn, Array]:
+        """The version's last records in the window, and their places in it."""
+        size, is_mixed = len(self._window), bool(version) or VERSION in self.layout.number
+        places = np.arange(0 if is_mixed else max(0, size - count), size)
+        rows = self._window.read(self._window.index.nth(places))
+        if is_mixed:
+            places = places[[own == version for own in versions.versions_of(rows)]]
+            rows = rows.take(places := places[max(0, len(places) - count) :])
+        return Drawn(self.decoded(rows).pack()), places
 
     def source(self, mentions: Callable[[str], Mentions], *expressions: str) -> str:
         return joins.source(self.entry, mentions, *expressions)

@@ -1,6 +1,7 @@
 """Copying a search. An action that several stores have becomes one, with one id."""
 
 import dataclasses
+import math
 
 from msgspec.structs import replace
 
@@ -30,7 +31,7 @@ class SearchCopier(EmbeddedCopier):
         same_id = one.counters.get(schema.STORE_ID) == other.counters.get(schema.STORE_ID)
         if not same_id and (schema.IS_MERGED in one.counters or schema.IS_MERGED in other.counters):
             return False  # a store may be merged again into what was made from it
-        mine, theirs = (f"SELECT token, withdrawal FROM {source.table(tables.attempts)}" for source in (one, other))
+        mine, theirs = (f"SELECT token, withdrawal, annotated FROM {s.table(tables.attempts)}" for s in (one, other))
         is_marked = same_id and (schema.IS_BACKUP in one.counters or schema.IS_BACKUP in other.counters)
         if not is_marked and not cursor.all(
             f"SELECT token FROM ({mine}) INTERSECT SELECT token FROM ({theirs}) LIMIT 1"
@@ -38,6 +39,7 @@ class SearchCopier(EmbeddedCopier):
             return False
         news = "FROM ({}) a ANTI JOIN ({}) b ON a.token = b.token"
         news += " AND (a.withdrawal IS NULL OR a.withdrawal = b.withdrawal)"
+        news += " AND (a.annotated IS NULL OR a.annotated <= b.annotated)"
         return not all(cursor.all(news.format(*pair) + " LIMIT 1") for pair in ((mine, theirs), (theirs, mine)))
 
     def copy(self) -> Entry:
@@ -46,10 +48,29 @@ class SearchCopier(EmbeddedCopier):
             unranked = dataclasses.replace(entry, settings=replace(entry.settings, reference=None))
             catalog.save(cursor, unranked, entry.settings, entry.specs)
         reconciling.align_objectives(cursor, entry)
+        if (versions := self._versions()) != entry.settings.versions:
+            entry = catalog.save(cursor, entry, replace(entry.settings, versions=versions), entry.specs)
         # One that has just been upgraded may be a little over its budget, and a merge keeps every row.
         if entry.settings.budget and (held := recounted(cursor, [entry])[entry.name].bytes) > entry.settings.budget:
             return catalog.save(cursor, entry, replace(entry.settings, budget=held), entry.specs)
         return entry
+
+    def _versions(self) -> tuple[str, ...]:
+        """In the order of a store that has them all, or else in that of their first attempts."""
+        lists = [part.entry.settings.versions or ("",) for part in self.parts]
+        every = dict.fromkeys(version for versions in lists for version in versions)
+        if len(longest := max(lists, key=len)) == len(every):
+            return () if longest == ("",) else longest
+        began = dict(
+            self.cursor.all(
+                f"""SELECT version, min(finished) FROM {name_of(tables.attempts)} WHERE collection = {self.entry.id}
+                GROUP BY version"""
+            )
+        )
+        return tuple(sorted(every, key=lambda version: began.get(version, math.inf) if version else 0))
+
+    def _pinned(self, pins: str) -> str:
+        return f"SELECT new_id AS id, time FROM ({pins}) p JOIN {_ACTIONS} a ON (a.source, a.id) = (p.source, p.row_id)"
 
     def _own_records(self) -> None:
         """Attempts go in order of time, so the latest result for an action holds."""
@@ -58,7 +79,7 @@ class SearchCopier(EmbeddedCopier):
         timed = "* RENAME (source AS origin), max(finished) OVER (ORDER BY number) AS moment"
         lost = self.union(
             lambda part: (
-                f"""digest, action, worker, token, started, started AS finished, started AS moment,
+                f"""digest, action, worker, token, version, started, started AS finished, started AS moment,
                 'lost' AS status, 'claim' AS origin, false AS final, 'It was running when the store closed.' AS error
                 FROM {part.source.table(tables.claims)} ANTI JOIN {part.source.table(tables.attempts)} USING (token)
                 WHERE collection = {part.entry.id}"""
@@ -78,7 +99,8 @@ class SearchCopier(EmbeddedCopier):
         reconciling.reconcile(cursor, self.entry, self.parts, self.target.conflicts)
         cursor.execute(
             f"""CREATE OR REPLACE TEMP TABLE {_ACTIONS} AS
-            SELECT o.source, o.id, o.digest, o.new_id, max(o.new_number) AS recency, any_value(r.score) AS score
+            SELECT o.source, o.id, o.digest, o.new_id, max(o.new_number) AS recency,
+                any_value(if(r.feasible IS false, NULL, r.score)) AS score
             FROM {reconciling.ORIGINS} o JOIN {name_of(tables.attempts)} a ON a.number = o.new_number AND a.final
             JOIN {history_view.RESULTS} r ON r.collection = {self.entry.id} AND r.digest = o.digest GROUP BY ALL"""
         )

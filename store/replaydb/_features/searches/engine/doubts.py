@@ -8,6 +8,7 @@ import math
 
 import pyarrow as pa
 
+from replaydb._core.actions import digest
 from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import quote
 from replaydb._features.searches import parameters
@@ -34,7 +35,9 @@ def query(
         "row_id": pa.scalar(rows.ids.item()),
         "number": pa.scalar(2**62),
         "action": pa.scalar(action.decode()),
-        "digest": pa.scalar(claim.digest),
+        "own_digest": pa.scalar(digest(action)),
+        "version": pa.scalar(claim.version or None, pa.string()),
+        "feasible": pa.scalar(not any(request.infeasible)),
         "score": pa.scalar(None if failed else score, pa.float64()),
         "status": pa.scalar("failed" if failed else "done"),
         "repeats": pa.scalar(1),

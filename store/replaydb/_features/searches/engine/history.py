@@ -1,6 +1,6 @@
 """The fields and actions of a search's results, which lie in the file and are read when they are asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -8,13 +8,14 @@ import numpy as np
 from replaydb._core.arrays import Array, objects
 from replaydb._core.niches import niche_paths
 from replaydb._core.rows.fields import Path, Spec
-from replaydb._core.rows.layout import Rows
+from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import FORM, objective_fields
 from replaydb._features.searches.engine import history_view, tables
 from replaydb._features.searches.engine.history_view import LONGEST_VALUE, MOST_NUMBERS
+from replaydb._features.searches.engine.ledger import OWN_BYTES_SQL
 from replaydb._features.searches.engine.recording import ACTION, ON_POLICY
-from replaydb._features.searches.engine.tables import AttemptEnded
-from replaydb._kernel.commit.changes import Place, RowsAppended
+from replaydb._features.searches.engine.tables import AttemptEnded, ResultAnnotated
+from replaydb._kernel.commit.changes import Place, RowsAppended, RowsRemoved, RowsReplaced, RowsWritten
 from replaydb._kernel.commit.committer import Committer
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import Cursor, name_of
@@ -88,6 +89,44 @@ class History:
                     left_out.append(path)
         return self._append(self._usual, kept, numbers), left_out
 
+    def rewrite(self, row: Rows, number: int, trimmed: Iterable[Path]) -> tuple[int, list[Path]]:
+        """Replace one result's fields. Of the `trimmed` ones it keeps what the level does. It returns as `write` does.
+
+        The row always moves to the part of whole results, so that it need not be known where it was.
+        """
+        kept, left_out = self._whole.of(row), []
+        for spec in kept.layout.only(set(trimmed)).specs:
+            if not self._may_keep(spec) or (
+                self._limits_length(spec) and len(kept.stored(spec.path)[0]) > LONGEST_VALUE
+            ):
+                kept.assign(spec.path, b"" if spec.variable else 0, True)
+                left_out.append(spec.path)
+        seqs = np.array([number]).tobytes()
+        self._committer.record(RowsRemoved(self._usual.place, seqs))
+        # It is written even if nothing is left, since a removal would undo a later row in the same transaction.
+        gaps = [spec for spec in kept.layout.specs if not (spec.variable or spec.late) and kept.any_absent(spec.path)]
+        size = kept.nbytes - sum(spec.nbytes for spec in gaps)
+        self._committer.record(RowsReplaced(self._whole.place, self._whole.columns, seqs, kept.pack(), 0, 0, 1.0), size)
+        return size, left_out if self._level == "standard" else []
+
+    def _limits_length(self, spec: Spec) -> bool:
+        return self._level == "standard" and spec.variable and spec.path not in self._needed
+
+    def may_lack(self, spec: Spec) -> bool:
+        """Whether a value of this field may have been left out at the present level."""
+        return spec.path not in self.paths or not self._may_keep(spec) or self._limits_length(spec)
+
+    async def size_of(self, number: int) -> int:
+        """What the ledger counts for the result's fields."""
+        for change in reversed(list(self._committer.unwritten())):
+            if type(change) is ResultAnnotated and change.number == number:
+                return change.field_bytes
+            if type(change) is AttemptEnded and change.number == number:
+                return (change.kept_bytes or 0) - len(change.form or "") - len(change.parents or b"")
+        query = f"SELECT coalesce(kept_bytes - ({OWN_BYTES_SQL}), 0) FROM {name_of(tables.attempts)} WHERE number = ?"
+        size: int = await self._committer.fetch(lambda cursor: cursor.one(query, [number]))
+        return size
+
     def _append(self, part: _Part, rows: Rows, numbers: Array) -> Array:
         """A result with no fields gets no row."""
         if len(rows) == 1 and 0 in rows.records[0, rows.layout.flags_at :].tolist():  # numpy is slow for one row
@@ -105,27 +144,32 @@ class History:
             self._committer.record(change, int(sizes.sum()))
         return sizes
 
-    async def read(self, numbers: Array, ids: Array, with_fields: Array) -> Rows:
-        """The actions and forms of these distinct attempts, and the fields of those that `with_fields` marks."""
-        rows = Rows.blank(self._entry.layout, ids)
+    async def read(self, numbers: Array, ids: Array, with_fields: Array, layout: Layout) -> Rows:
+        """What the layout has of these distinct attempts. Only those that `with_fields` marks have fields."""
+        rows = Rows.blank(layout, ids)
         places = {number: place for place, number in enumerate(numbers.tolist())}
         in_tables = np.ones(len(numbers), bool)
         found: _Found = {}
+        newer: list[tuple[Array, Rows]] = []
         for change in self._committer.unwritten():
             if type(change) is AttemptEnded and change.number in places:
                 found[change.number] = change.action, change.form, change.on_policy
                 in_tables[places[change.number]] = False
-            elif type(change) is RowsAppended and change.place.table == history_view.TABLE:
+            elif isinstance(change, RowsWritten) and change.place.table == history_view.TABLE:
                 wanted = [(n, places[seq]) for n, seq in enumerate(memoryview(change.seqs).cast("q")) if seq in places]
                 if wanted:
                     offsets, targets = np.array(wanted).T
-                    rows.put(targets, Rows.unpack(change.rows).take(offsets).conformed(rows.layout))
+                    newer.append((targets, Rows.unpack(change.rows).take(offsets).conformed(layout)))
         if in_tables.any():
             fetch = partial(self._fetch, rows, places, np.sort(numbers[in_tables]), numbers[in_tables & with_fields])
             found |= await self._committer.fetch(fetch)
+        for targets, some in newer:
+            rows.put(targets, some)
+        if ACTION not in layout.number:
+            return rows
         each = [found[number] for number in places]
         for path, values in ((ACTION, [action for action, _, _ in each]), (FORM, [form for _, form, _ in each])):
-            if path in rows.layout.number:
+            if path in layout.number:
                 texts = objects([(value or "").encode() for value in values])
                 rows.assign(path, texts, texts == b"")
         flags = [flag for _, _, flag in each]
@@ -133,10 +177,12 @@ class History:
         return rows
 
     def _fetch(self, rows: Rows, places: dict[int, int], numbers: Array, with_fields: Array, cursor: Cursor) -> _Found:
-        if len(with_fields):
+        if len(with_fields) and (paths := [path for path in self.paths if path in rows.layout.number]):
             with cursor.among("seq", np.sort(with_fields)) as (condition, _):
-                for seqs, some in self.scan(cursor, self.paths, condition):
+                for seqs, some in self.scan(cursor, paths, condition):
                     rows.put(np.array([places[seq] for seq in seqs.tolist()], np.int64), some.conformed(rows.layout))
+        if ACTION not in rows.layout.number:
+            return {}
         with cursor.among("number", numbers) as (condition, _):
             found = cursor.all(
                 f"SELECT number, action, form, on_policy FROM {name_of(tables.attempts)} WHERE {condition}"

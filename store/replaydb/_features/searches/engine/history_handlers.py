@@ -8,14 +8,18 @@ import numpy as np
 from replaydb._core import actions
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.errors import InvalidInput, NotFound, QueryFailed
+from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import quote
 from replaydb._features.searches import messages as m
+from replaydb._features.searches import versions
 from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.engine import history_view
+from replaydb._features.searches.engine.archive import Front
 from replaydb._features.searches.engine.claims import Claims, Doubt
 from replaydb._features.searches.engine.collection import LiveSearch
 from replaydb._features.searches.engine.handlers import check_actions, search_of
-from replaydb._features.searches.engine.results import ANY_SPELLING, COUNTS, REPLAYS, STANDS
+from replaydb._features.searches.engine.recording import RANK, SCORE
+from replaydb._features.searches.engine.results import ANY_SPELLING, COUNTS, INFEASIBLE, REPLAYS, STANDS
 from replaydb._kernel import protocol as p
 from replaydb._kernel.commit.changes import now
 from replaydb._kernel.dispatch import Call, handles
@@ -25,22 +29,26 @@ from replaydb._kernel.selectors import Best
 
 
 async def _selected(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
-    """The digests, attempt numbers and times of the results that stand and pass the filter."""
+    """The keys, attempt numbers and times of the results that stand and pass the filter."""
 
     def too_early() -> tuple[list[bytes], Array, Array] | None:
-        return None if search_of(call, name).ledger.evaluated else ([], NO_POSITIONS, NO_POSITIONS)
+        return ([], NO_POSITIONS, NO_POSITIONS) if search_of(call, name).ledger.is_empty else None
 
     return await unless_too_early(lambda: _query_selected(call, name, filter), too_early)
 
 
 async def _query_selected(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
     entry = search_of(call, name).entry
-    query = f"""SELECT unhex({quote(added_names(entry.specs)["digest"])}), _seq, epoch_us(_time)
+    digest, version = (quote(added_names(entry.specs)[name]) for name in ("digest", "version"))
+    query = f"""SELECT unhex({digest}), _seq, epoch_us(_time), {version}
         FROM {history_view.view_of(entry)} WHERE (\n{filter.where if filter else "true"}\n) ORDER BY _seq"""
     found = await call.query(query, filter and filter.params)
-    if [str(kind) for kind in found.schema.types] != ["binary", "int64", "int64"] or found.column(0).null_count:
+    if list(map(str, found.schema.types)) != ["binary", "int64", "int64", "string"] or found.column(0).null_count:
         raise QueryFailed("where= must be one condition, such as 'params.depth > ?'.")
-    return found.column(0).to_pylist(), found.column(1).to_numpy(), found.column(2).to_numpy()
+    keys = found.column(0).to_pylist()
+    if found.column(3).null_count < len(keys):
+        keys = list(map(versions.mixed, keys, found.column(3).to_pylist()))
+    return keys, found.column(1).to_numpy(), found.column(2).to_numpy()
 
 
 @handles(m.ListResults)
@@ -52,7 +60,8 @@ async def list_results(call: Call, request: m.ListResults) -> m.Listed:
 @handles(m.BestResults)
 async def best_results(call: Call, request: m.BestResults) -> p.Drawn:
     search, flags = search_of(call, request.name), COUNTS | REPLAYS * request.to_replay
-    if request.filter and request.by is None and search.pools_all():
+    is_latest = request.version == versions.latest(search.settings)
+    if request.filter and request.by is None and is_latest and search.pools_all():
         # A condition on the pool is kept up to date, whereas one on the history is tested on every result.
         shape = None if request.min_rank is None else m.RankedAtLeast(request.min_rank)
         in_pool = p.Select(request.name, request.count, Best(), request.filter, shape, use=request.use)
@@ -67,23 +76,25 @@ async def best_results(call: Call, request: m.BestResults) -> p.Drawn:
 
 async def _best(call: Call, search: LiveSearch, request: m.BestResults, flags: int) -> Array:
     entry, filter = search.entry, request.filter or p.Filter("true")
+    version = search.ledger.tally(request.version).number
     if request.by_niche:
         search.require_niches()
     if request.by_niche or (request.filter is None and request.by is None):
-        return search.ledger.leaders.best(request.count, flags, by_niche=request.by_niche)
+        return search.ledger.leaders.best(request.count, flags, version, by_niche=request.by_niche)
     added = {name: quote(column) for name, column in added_names(entry.specs).items()}
-    counted = f"FROM {history_view.view_of(entry)} WHERE score IS NOT NULL AND NOT {added['lookup_only']}"
+    counted = f"""FROM {history_view.view_of(entry)} WHERE score IS NOT NULL AND NOT {added["lookup_only"]}
+        AND {added["feasible"]} AND {versions.condition(added["version"], request.version)}"""
     source = f"({counted}) {quote(entry.sql_name)}"
 
     async def in_sql() -> tuple[Array, Array]:
         return await selection.values_of(call, source, Best(request.by or "score"), filter, 2**62, entry.settings.goal)
 
     numbers, values = await unless_too_early(
-        in_sql, lambda: None if search.ledger.evaluated else (NO_POSITIONS, np.zeros(0))
+        in_sql, lambda: (NO_POSITIONS, np.zeros(0)) if search.ledger.is_empty else None
     )
     search.rows.still_current()
     found, ordinals = search.ledger.ordinals_of(numbers, search.results["number"].argsort(kind="stable"))
-    wanted = search.results["flags"][ordinals] & flags == flags
+    wanted = search.results.having(flags, version, ordinals)
     found, ordinals = found[wanted], ordinals[wanted]
     # SQL has given ties to the earlier attempt, and they go to the action that came first.
     is_tied = (values[found][1:] == values[found][:-1]) & (np.abs(values[found][1:]) < 2**53)
@@ -91,15 +102,19 @@ async def _best(call: Call, search: LiveSearch, request: m.BestResults, flags: i
     return best
 
 
-async def _results(search: LiveSearch, ordinals: Array) -> m.Results:
-    stands, any_spelling = (search.results["flags"][ordinals] & flag != 0 for flag in (STANDS, ANY_SPELLING))
-    repeats, spreads = search.results.draws_of(ordinals)
-    types, at_once = msgspec.json.encode(search.ledger.types).decode(), search.results_at_once()
-    distinct, places = np.unique(ordinals, return_inverse=True)
-    rows = (await search.read_results(distinct)).take(places)
-    return m.Results(
-        rows.pack(), stands.tobytes(), repeats.tobytes(), spreads.tobytes(), any_spelling.tobytes(), types, at_once
+async def _results(search: LiveSearch, ordinals: Array, paths: list[tuple[str, ...]] | None = None) -> m.Results:
+    flags, layout = (
+        search.results["flags"][ordinals],
+        None if paths is None else search.layout.only({SCORE, RANK, *paths}),
     )
+    marks = flags & STANDS != 0, flags & INFEASIBLE == 0, flags & ANY_SPELLING != 0
+    stands, feasible, any_spelling, repeats, spreads = (
+        v.tobytes() for v in (*marks, *search.results.draws_of(ordinals))
+    )
+    types, at_once = msgspec.json.encode(search.ledger.types).decode(), search.results_at_once(layout)
+    distinct, places = np.unique(ordinals, return_inverse=True)
+    rows = await (search.read_fields(distinct, layout) if layout else search.read_results(distinct))
+    return m.Results(rows.take(places).pack(), stands, repeats, spreads, feasible, any_spelling, types, at_once)
 
 
 @handles(m.GetResults)
@@ -108,7 +123,7 @@ async def get_results(call: Call, request: m.GetResults) -> m.Results:
     ordinals = [search.results.named(digest) for digest in actions.split_digests(request.digests)]
     if None in ordinals:
         raise NotFound(f"{request.name!r} does not have these results. Was it dropped or restored meanwhile?")
-    return await _results(search, np.array(ordinals, np.int64))
+    return await _results(search, np.array(ordinals, np.int64), request.paths)
 
 
 @handles(m.Pareto)
@@ -119,20 +134,47 @@ async def pareto(call: Call, request: m.Pareto) -> m.Results:
             f"pareto needs objectives, and {request.name!r} has one score. Make a search with them, as in "
             "db.search(name, goal={'loss': 'min', 'ms': 'min'})."
         )
-    return await _results(search, search.archive.front.ordinals)
+    front, version = search.archive.front, search.ledger.tally(request.version).number
+    among = None
+    if request.filter:
+        _, numbers, _ = await _selected(call, request.name, request.filter)
+        search.rows.still_current()
+        among = search.ledger.ordinals_of(numbers, search.results["number"].argsort(kind="stable"))[1]
+    if request.filter or version != search.archive.latest:
+        front = Front(search.results, search.archive.objectives.goals, version, among)
+    return await _results(search, front.ordinals)
 
 
 @handles(m.Ancestry)
 def ancestry(call: Call, request: m.Ancestry) -> m.Ancestors:
-    found = search_of(call, request.name).archive.ancestry(request.digests)
-    return m.Ancestors(list(found), list(found.values()))
+    found = search_of(call, request.name).archive.ancestry(request.digests, request.version)
+    return m.Ancestors(list(found), [key for key, _ in found.values()], [parents for _, parents in found.values()])
+
+
+@handles(m.Annotate)
+async def annotate(call: Call, request: m.Annotate) -> p.Texts | None:
+    patch, notes = Rows.unpack(request.patch, trusted=False), list[str]()
+    await call.keep_pace()
+    await call.store.conditions.await_retests(request.name)
+    call.once(lambda: notes.append(search_of(call, request.name).annotate(request.digest, patch)))
+    call.reply_when_durable()
+    return p.Texts(notes) if any(notes) else None
+
+
+@handles(m.PinResults)
+def pin(call: Call, request: m.PinResults) -> int:
+    search, keys = search_of(call, request.name), request.digests
+    count = call.once(lambda: search.pin(keys, rehearsal=request.rehearsal) if request.pinned else search.unpin(keys))
+    call.reply_when_durable()
+    return count
 
 
 @handles(m.Withdraw)
 async def withdraw(call: Call, request: m.Withdraw) -> int:
     check_actions(request.actions, request.forms)
     forms = request.forms or [""] * len(request.actions)
-    given = {actions.digest(action): (action, form) for action, form in zip(request.actions, forms, strict=True)}
+    spelled, version = zip(request.actions, forms, strict=True), request.version
+    given = {versions.key_of(action, version): (action, form, version) for action, form in spelled}
     seen = last = search_of(call, request.name).ledger.last_number
     selected = await _selected(call, request.name, request.filter) if request.filter else None
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from replaydb._core.embedding import CODE
 from replaydb._core.rows.fields import Path, nest
-from replaydb._core.settings import FORM, OWN_FIELDS
+from replaydb._core.settings import FORM, OWN_FIELDS, VERSION
 from replaydb._core.sql_text import distinct_name, literal, quote
 from replaydb._features.searches import parameters
 from replaydb._features.searches.columns import added_names
@@ -36,18 +36,20 @@ _ADDED = {
     "params": "NULL",
     "repeats": "coalesce(t.repeats, 1)",
     "spread": "t.spread",
-    "digest": "lower(hex(t.digest))",
+    "digest": "lower(hex(t.own_digest))",
     "parents": "regexp_extract_all(lower(hex(coalesce(t.parents, ''::BLOB))), '.{32}')",
     "children": "coalesce(c.children, 0)",
     "lookup_only": "t.source = 'lookup'",
     "worker": "t.worker",
     "program": "t.program",
+    "version": "t.version",
+    "feasible": "coalesce(t.feasible, true)",
 }
 
 
 def field_columns(entry: Entry) -> list[Column]:
     """Those that hold the user's own fields."""
-    return [column for column in entry.stored_columns[_OWN:] if column.spec.path not in (FORM, CODE)]
+    return [column for column in entry.stored_columns[_OWN:] if column.spec.path not in (FORM, VERSION, CODE)]
 
 
 def view_of(entry: Entry) -> str:
@@ -83,7 +85,7 @@ def create(cursor: Cursor, entry: Entry) -> None:
         FROM {RESULTS} t
         LEFT JOIN {TABLE} h ON h.collection = {entry.id} AND h.seq = t.number
         LEFT JOIN {entry.table_name} p ON p.collection = {entry.id} AND p.part IS NULL AND p.id = t.row_id
-        LEFT JOIN {schema.CATALOG_SCHEMA}.children c ON c.collection = {entry.id} AND c.digest = t.digest
+        LEFT JOIN {schema.CATALOG_SCHEMA}.children c ON c.collection = {entry.id} AND c.digest = t.own_digest
         WHERE t.collection = {entry.id}"""
     )
 

@@ -12,11 +12,12 @@ MentionsOf = Callable[[str], Mentions]
 
 
 def history_columns(entry: Entry, mentions: MentionsOf, *expressions: str) -> dict[str, str]:
-    """Those that the expressions name, each with what it is called in this search."""
+    """Those that the expressions name and the pool's view lacks, each with what it is called in this search."""
     if not any(name in text.lower() for text in expressions for name in ADDED):
         return {}
     words = mentions("SELECT " + ", ".join(f"(\n{text}\n)" for text in expressions)).words
-    return {column: name for column, name in added_names(entry.specs).items() if fold(name) in words}
+    names = {column: name for column, name in added_names(entry.specs).items() if fold(name) in words}
+    return {column: name for column, name in names.items() if column != "version" or not entry.settings.versions}
 
 
 def source(entry: Entry, mentions: MentionsOf, *expressions: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from replaydb._core.errors import QueryFailed
 from replaydb._core.rows.fields import Spec
+from replaydb._core.settings import VERSION
+from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.engine import history_view, joins, tables, upgrade
 from replaydb._features.searches.engine.claims import Claims
 from replaydb._features.searches.engine.collection import LiveSearch
@@ -40,7 +42,9 @@ class SearchKind(Kind):
         return False
 
     def shown(self, entry: Entry, fields: dict[str, Any]) -> dict[str, Any]:
-        fields.pop("action", None)  # the field that holds the actions' forms
+        hidden = fields.pop("action", {})  # the actions' forms and the results' versions
+        if entry.settings.versions:
+            fields[added_names(entry.specs)["version"]] = hidden.get(VERSION[1], "NULL::VARCHAR")
         return {"action": f"{fields['action_str']}::JSON", **fields}
 
     def create_views(self, cursor: Cursor, entry: Entry) -> None:

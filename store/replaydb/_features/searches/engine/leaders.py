@@ -28,7 +28,7 @@ class Leaders:
 
     def __init__(self, results: ResultIndex, goal: str, sql_order: SqlOrder) -> None:
         self._results, self._goal, self._sql_order = results, goal, sql_order
-        self._answers: dict[tuple[int, int, bool], _Answer] = {}
+        self._answers: dict[tuple[int, int, int, bool], _Answer] = {}
 
     def changed(self, ordinals: list[int]) -> None:
         for question, answer in list(self._answers.items()):
@@ -36,9 +36,9 @@ class Leaders:
             if len(answer.changed) > _FEW:
                 del self._answers[question]
 
-    def best(self, count: int, flags: int, *, by_niche: bool = False) -> Array:
-        """The ordinals of the best that have these flags, or of each niche's best, with the best niche first."""
-        question, end = (count, flags, by_niche), self._results.ordinals.end
+    def best(self, count: int, flags: int, version: int, *, by_niche: bool = False) -> Array:
+        """The ordinals of a version's best that have these flags, or of each niche's, with the best niche first."""
+        question, end = (count, flags, version, by_niche), self._results.ordinals.end
         last = self._answers.pop(question, None)
         if last is None or (last.changed and not last.changed.isdisjoint(last.ordinals.tolist())):
             last = _Answer(self._choose(np.arange(end), *question), end)
@@ -50,9 +50,9 @@ class Leaders:
             del self._answers[next(iter(self._answers))]
         return last.ordinals
 
-    def _choose(self, ordinals: Array, count: int, flags: int, by_niche: bool) -> Array:
+    def _choose(self, ordinals: Array, count: int, flags: int, version: int, by_niche: bool) -> Array:
         results = self._results
-        ordinals = ordinals[results["flags"][ordinals] & flags == flags]
+        ordinals = ordinals[results.having(flags, version, ordinals)]
         count = min(count, len(ordinals))
         merits = score_keys.merits(results["score"][ordinals], np.zeros(len(ordinals), bool), self._goal)
         if by_niche:

@@ -35,6 +35,7 @@ class _Attempt(NamedTuple):
     objectives: str | None
     mean: float | None
     spread: float | None
+    feasible: bool
     starts: bool = True  # a result, and does not add to one
     own: Draws = ONE_DRAW  # an import may record the mean of several draws as one attempt
 
@@ -48,6 +49,7 @@ class _Standing(NamedTuple):
     action: str | None
     score: float | None
     objectives: str | None
+    feasible: bool
     has_repeats: bool
     is_draw: bool
     is_outdated: bool  # another store has this attempt too, and has since replaced it
@@ -59,6 +61,7 @@ def reconcile(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart], conflic
     if len(parts) > 1:
         _spread_withdrawals(cursor, entry)
         _settle_conflicts(cursor, entry, parts, conflicts)
+        _prefer_annotated(cursor, entry)
         _pool_draws(cursor, entry)
     if len(parts) > 1 and any(part.source.stamp for part in parts):
         upgrade.link_parents(cursor, entry.id)
@@ -106,7 +109,7 @@ def _settle_conflicts(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart],
         rivals = [result for result in results if not result.is_outdated] or results
         losers += [result for result in results if result.number > rivals[-1].number]
         are_draws = all(r.is_draw and r.score is not None for r in rivals) and any(r.has_repeats for r in rivals)
-        if are_draws or len({(result.score, result.objectives) for result in rivals}) == 1:
+        if are_draws or len({(result.score, result.objectives, result.feasible) for result in rivals}) == 1:
             continue
         if conflicts == "latest" and not any(result.has_repeats for result in results):
             continue  # it is last already, and there are no draws to keep apart from it
@@ -136,12 +139,14 @@ def _differing(cursor: Cursor, entry: Entry) -> Iterator[list[_Standing]]:
     rows = cursor.all(
         f"""WITH every AS MATERIALIZED (
             SELECT a.digest, o.source, a.number, left(action, 200) AS action, if(repeats > 1, mean, score) AS score,
-                objectives, repeats IS NOT NULL AS has_repeats, has_repeats OR a.source = 'claim' AS is_draw, token,
+                objectives, coalesce(feasible, true) AS feasible, repeats IS NOT NULL AS has_repeats,
+                has_repeats OR a.source = 'claim' AS is_draw, token,
                 final AND a.number = max(a.number) FILTER (final) OVER (PARTITION BY a.digest, o.source) AS stands
             FROM {_ATTEMPTS} a JOIN {ORIGINS} o ON o.new_number = a.number WHERE a.collection = {entry.id}),
         replaced AS (SELECT digest, token FROM every GROUP BY digest, source, token HAVING NOT bool_or(stands))
         SELECT * EXCLUDE (token, stands), (digest, token) IN (FROM replaced) FROM every WHERE stands
-        QUALIFY count(DISTINCT (score, objectives)) OVER (PARTITION BY digest) > 1 ORDER BY digest, number"""
+        QUALIFY count(DISTINCT (score, objectives, feasible)) OVER (PARTITION BY digest) > 1
+        ORDER BY digest, number"""
     )
     return (list(results) for _, results in groupby(map(_Standing._make, rows), lambda result: result.digest))
 
@@ -149,7 +154,8 @@ def _differing(cursor: Cursor, entry: Entry) -> Iterator[list[_Standing]]:
 def _conflict(entry: Entry, parts: Sequence[SourcePart], refused: list[list[_Standing]]) -> InvalidInput:
     paths = {part.source.number: part.source.path for part in parts}
     scores = " but ".join(
-        f"{'failed' if r.score is None else f'has {r.objectives or r.score}'} in {paths[r.source]}"
+        f"{'failed' if r.score is None else f'has {r.objectives or r.score}'}"
+        f"{' (infeasible)' * (not r.feasible)} in {paths[r.source]}"
         for r in refused[0][:3]
     )
     return InvalidInput(
@@ -159,9 +165,26 @@ def _conflict(entry: Entry, parts: Sequence[SourcePart], refused: list[list[_Sta
     )
 
 
+def _prefer_annotated(cursor: Cursor, entry: Entry) -> None:
+    """Of several copies of a result, or of equal results, the one that was annotated last stands."""
+    cursor.execute(
+        f"""UPDATE {_ATTEMPTS} a SET final = false FROM (
+            SELECT digest, arg_max(w.number, (w.annotated, w.number)) AS number
+            FROM {_ATTEMPTS} w JOIN {history_view.RESULTS} r USING (collection, digest)
+            WHERE collection = {entry.id} AND w.final AND w.annotated > coalesce(r.annotated, 0)
+                AND (if(w.repeats > 1, w.mean, w.score), w.objectives, w.feasible, w.repeats)
+                    IS NOT DISTINCT FROM (r.score, r.objectives, r.feasible, r.repeats)
+                AND (w.token = r.token OR w.repeats IS NULL) AND w.number IN (
+                    SELECT max(new_number) FROM {ORIGINS} GROUP BY digest, source)
+            GROUP BY digest) kept
+        WHERE a.collection = {entry.id} AND a.final AND a.digest = kept.digest AND a.number > kept.number"""
+    )
+
+
 def _pool_draws(cursor: Cursor, entry: Entry) -> None:
     """An action with draws in several stores gets the mean of them all, unless its latest result is a correction."""
     changed: dict[str, list[Any]] = defaultdict(list)
+    infeasible: list[int] = []
     means: dict[int, dict[str, float]] = {}  # of the objectives, by the number of the result's last attempt
     for attempts in _contested(cursor, entry):
         draws = _standing_draws(attempts)
@@ -172,6 +195,8 @@ def _pool_draws(cursor: Cursor, entry: Entry) -> None:
             values = (attempt.number, *running.get(attempt.number, (0, None, None)))
             for name, value in zip(("key", "new_repeats", "new_mean", "new_spread"), values, strict=True):
                 changed[name].append(value)
+        if not all(draw.feasible for draw in draws):
+            infeasible.append(draws[-1].number)
         if entry.settings.objectives:
             means[draws[-1].number] = _mean_objectives(draws)
     if changed:
@@ -180,6 +205,9 @@ def _pool_draws(cursor: Cursor, entry: Entry) -> None:
                 f"""UPDATE {_ATTEMPTS} SET repeats = new_repeats, mean = new_mean, spread = new_spread,
                 status = if(new_repeats > 0 AND new_mean IS NULL, 'failed', status) FROM {GIVEN} WHERE number = key"""
             )
+    if infeasible:
+        with cursor.among("number", infeasible) as (condition, params):
+            cursor.execute(f"UPDATE {_ATTEMPTS} SET feasible = false WHERE {condition}", params)
     for name, column in _objective_columns(entry).items() if means else ():
         with cursor.given(key=list(means), value=[mean[name] for mean in means.values()]):
             cursor.execute(f"UPDATE {history_view.TABLE} SET {column} = value FROM {GIVEN} WHERE seq = key")
@@ -190,7 +218,8 @@ def _contested(cursor: Cursor, entry: Entry) -> Iterator[list[_Attempt]]:
     rows = cursor.all(
         f"""SELECT a.digest, a.number, o.source,
             (token, finished, row_number() OVER (PARTITION BY a.digest, o.source, token, finished ORDER BY a.number)),
-            repeats, repeats IS NOT NULL OR a.source = 'claim', score, objectives, mean, spread
+            repeats, repeats IS NOT NULL OR a.source = 'claim', score, objectives, mean, spread,
+            coalesce(feasible, true)
         FROM {_ATTEMPTS} a JOIN {ORIGINS} o ON o.new_number = a.number WHERE a.collection = {entry.id} AND final
         WINDOW same AS (PARTITION BY a.digest)
         QUALIFY min(o.source) OVER same < max(o.source) OVER same AND count(repeats) OVER same > 0

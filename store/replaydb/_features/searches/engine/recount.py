@@ -1,8 +1,10 @@
 """A search's totals from the file, and whether its pool, ledger and history agree."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from replaydb._features.embeddings.engine.recount import EmbeddedRecount
+from replaydb._features.searches import versions
 from replaydb._features.searches.engine import history_view, ledger, tables
 from replaydb._kernel.protocol import Stats
 from replaydb._kernel.storage import schema
@@ -15,19 +17,26 @@ class SearchRecount(EmbeddedRecount):
 
     def _count_own(self) -> None:
         super()._count_own()
-        self._queued = self.by_collection("count(*)", name_of(tables.queue))
         self._running = self.by_collection("count(*)", name_of(tables.claims))
         self._ledger_bytes = self.by_collection(f"sum({ledger.SIZE_SQL})", name_of(tables.attempts))
-        standing = f"""SELECT collection, count(*), max(score) FILTER (source != 'lookup'),
-            min(score) FILTER (source != 'lookup') FROM {history_view.RESULTS} GROUP BY ALL"""
-        self._results = {collection: totals for collection, *totals in self.cursor.all(standing)}
+        counted = "FILTER (source != 'lookup' AND feasible IS NOT false)"
+        self._results = self._by_version(f"count(*), max(score) {counted}, min(score) {counted}", history_view.RESULTS)
+        self._failures = self._by_version(f"count(*) FILTER ({ledger.IS_SETBACK_SQL})", name_of(tables.attempts))
+        queue = f"""(SELECT id AS collection, version, given_up
+            FROM meta.queue q JOIN {name_of(schema.collections)} c ON c.name = q.collection)"""
+        self._queued = self._by_version("count(*), count(*) FILTER (given_up)", queue)
+
+    def _by_version(self, totals: str, source: str) -> dict[tuple[int, str], list[Any]]:
+        found = self.cursor.all(f"SELECT collection, coalesce(version, ''), {totals} FROM {source} GROUP BY ALL")
+        return {(collection, version): values for collection, version, *values in found}
 
     def stats(self, entry: Entry) -> Stats:
-        stats = super().stats(entry)
-        stats.evaluated, highest, lowest = self._results.get(entry.id, (0, None, None))
+        stats, latest = super().stats(entry), (entry.id, versions.latest(entry.settings))
+        stats.evaluated, highest, lowest = self._results.get(latest, (0, None, None))
         stats.best = highest if entry.settings.goal == "max" else lowest
-        stats.running, stats.queued = self._running[entry.id], self._queued[entry.id]
-        stats.ledger_bytes = self._ledger_bytes[entry.id]
+        stats.queued, stats.given_up = self._queued.get(latest, (0, 0))
+        (stats.failures,) = self._failures.get(latest, (0,))
+        stats.running, stats.ledger_bytes = self._running[entry.id], self._ledger_bytes[entry.id]
         return stats
 
     def may_exceed_limits(self, entry: Entry) -> bool:

@@ -11,12 +11,13 @@ from replaydb._core.structures.digests import DigestNumbers
 
 # A result's flags.
 STANDS = 1  # it has not been withdrawn
-COUNTS = 2  # it stands, has a score, and is not only to be looked up
+COUNTS = 2  # it stands, has a score, is feasible, and is not only to be looked up
 REPLAYS = 4  # it belongs in the pool
 HAS_FIELDS = 8  # in the history
 HAS_FORM = 16
 ANY_SPELLING = 32  # whether its whole numbers were floats is not known, so it answers for either
 IS_OLD = 64  # from before 1 and 1.0 differed, so a child on another shard may name it without its floats
+INFEASIBLE = 128
 
 _RESULT = np.dtype([("score", "f8"), ("id", "i8"), ("number", "i8"), ("flags", "u1")])
 _DRAWS = np.dtype([("further", "u4"), ("spread", "f8")])
@@ -85,6 +86,21 @@ class ResultIndex:
     def set(self, ordinal: int, score: float, row_id: int, number: int, flags: int) -> None:
         self._columns["result"][ordinal] = score, row_id, number, flags
 
+    def set_version(self, ordinal: int, version: int) -> None:
+        """`version` is its number in the ledger. They start as 0, which is that of no version."""
+        self.keep_versions()[ordinal] = version
+
+    def keep_versions(self) -> Array:
+        return self._optional("version", np.dtype("u4"))
+
+    def version(self, ordinal: int) -> int:
+        return self._columns["version"].item(ordinal) if "version" in self._columns else 0
+
+    def having(self, flags: int, version: int, ordinals: Array | slice = slice(None)) -> Array:
+        """Which of the results have all these flags and are of this version."""
+        found: Array = self["flags"][ordinals] & flags == flags
+        return found & (self["version"][ordinals] == version if "version" in self._columns else version == 0)
+
     def standing(self, digest: bytes) -> int | None:
         """The action's ordinal, if it has a result now."""
         ordinal = self.ordinals.get(digest)
@@ -98,7 +114,13 @@ class ResultIndex:
 
     def find(self, digest: bytes) -> int | None:
         """The ordinal of the result that answers for the action."""
-        return self.standing(self.answering(digest))
+        return self.standing(self.answering(digest) if self.has_old else digest)
+
+    def find_all(self, digests: list[bytes]) -> list[int | None]:
+        if self.has_old:
+            return list(map(self.find, digests))
+        found, flags = self.ordinals.get_all(digests), self["flags"]
+        return [None if ordinal is None or not flags.item(ordinal) & STANDS else ordinal for ordinal in found]
 
     def named(self, digest: bytes) -> int | None:
         """The ordinal of a parent, even if it was withdrawn."""
@@ -117,7 +139,7 @@ class ResultIndex:
         ordinal = self.ordinals.get(digest)
         return ordinal is not None and self.get(ordinal).number == number
 
-    def _optional(self, name: str, dtype: np.dtype[np.void]) -> Array:
+    def _optional(self, name: str, dtype: np.dtype[np.generic]) -> Array:
         if name not in self._columns:
             self._columns[name] = np.zeros(self._capacity, dtype)
         return self._columns[name]

@@ -10,16 +10,17 @@ attempts = declare(
     number=INT, collection=INT, digest=BLOB, action=TEXT, status=TEXT, source=TEXT, final=BOOL,
     score=REAL, row_id=INT, worker=TEXT, token=TEXT, started=INT, finished=INT, error=TEXT, form=TEXT,
     parents=BLOB, repeats=INT, mean=REAL, spread=REAL, objectives=TEXT, program=TEXT, replay=BOOL,
-    kept_bytes=INT, withdrawal=TEXT, on_policy=BOOL, old_spelling=TEXT,
+    kept_bytes=INT, withdrawal=TEXT, version=TEXT, feasible=BOOL, excused=BOOL, annotated=INT, on_policy=BOOL,
+    old_spelling=TEXT,
 )  # fmt: skip
 claims = declare(
     "claims", HOLDS, token=TEXT, collection=INT, digest=BLOB, action=TEXT, started=INT, client=TEXT, worker=TEXT,
-    process=TEXT, doubts=BLOB,
+    process=TEXT, version=TEXT, doubts=BLOB,
 )  # fmt: skip
 queue = declare(
     "queue", Care(numbered=True, row_size="strlen(action)"),
     number=INT, collection=INT, digest=BLOB, action=TEXT, time=INT, form=TEXT, priority=REAL,
-    old_spelling=TEXT,
+    version=TEXT, old_spelling=TEXT,
 )  # fmt: skip
 action_types = declare("action_types", collection=INT, types=TEXT)
 
@@ -50,6 +51,10 @@ class AttemptEnded(Insert):
     replay: bool | None = None  # whether the result belongs in the pool
     kept_bytes: int | None = None  # what its form, parents and fields take
     withdrawal: str | None = None
+    version: str | None = None
+    feasible: bool | None = None  # False if this draw or an earlier one of the result breaks a constraint
+    excused: bool | None = None  # it failed in an outage
+    annotated: int | None = None  # when its fields were last added to
     on_policy: bool | None = None
     old_spelling: str | None = None  # "kept" or "lost", for an action from before 1 and 1.0 differed
 
@@ -61,6 +66,18 @@ class AttemptsWithdrawn(Change):
     digests: list[bytes]
     last: int
     token: str
+
+
+class AttemptsExcused(Change):
+    """These failures have turned out to be the start of an outage."""
+
+    numbers: list[int]
+
+
+class ResultAnnotated(Change):
+    number: int
+    field_bytes: int  # what its fields now take in the history
+    time: int
 
 
 class LookupAdmitted(Change):
@@ -88,6 +105,7 @@ class ClaimGranted(Insert):
     client: str
     worker: str
     process: str
+    version: str | None = None
     doubts: bytes | None = None  # the calls of invalidate since it began, as MessagePack
 
 
@@ -105,6 +123,7 @@ class ActionQueued(Insert):
     time: int
     form: str | None = None
     priority: float | None = None
+    version: str | None = None
     old_spelling: str | None = None
 
 

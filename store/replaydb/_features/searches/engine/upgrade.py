@@ -252,7 +252,7 @@ def adopt_claim_notes(cursor: Cursor, notes: Path) -> None:
     claims, attempts = name_of(tables.claims), name_of(tables.attempts)
     for claim in filter(None, reversed(noted.values())):
         cursor.execute(
-            f"""INSERT INTO {claims} SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL
+            f"""INSERT INTO {claims} SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, NULL
             WHERE $2 IN (SELECT id FROM {name_of(schema.collections)} WHERE kind = 'search')
                 AND $1 NOT IN (SELECT token FROM {attempts})
                 AND NOT EXISTS (FROM {claims} WHERE collection = $2 AND digest = $3)""",
