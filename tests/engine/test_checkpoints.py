@@ -137,7 +137,7 @@ def test_a_merge_takes_nothing_that_is_only_kept(db, path, tmp_path):
     db.checkpoint("a")
     db["walks"].add_episode(np.arange(3.0), [3, 4], [1.0, 1.0], terminated=True)
     db.backup(tmp_path / "copy.duckdb")
-    replaydb.merge([tmp_path / "copy.duckdb"], tmp_path / "merged.duckdb")
+    replaydb.merge(tmp_path / "merged.duckdb", [tmp_path / "copy.duckdb"])
     with replaydb.open(tmp_path / "merged.duckdb") as merged:
         assert merged["walks"].to_dict()["action"].tolist() == [2, 3, 4]
         assert names(merged) == merged.check() == []
