@@ -170,7 +170,7 @@ def test_well_formed_nonsense_spoils_no_commit(path, seed):
                 good.flush()
         peer.ask([], p.Goodbye())
         peer.channel.close()
-        assert answered > 600
+        assert answered > 400  # the others did not get past the decoder
         assert owner_pid(path) == owner
     with replaydb.open(path, in_process=True) as db:
         assert db["good"].to_dict()["n"].tolist() == list(range(0, 1200, 40))

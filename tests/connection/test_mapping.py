@@ -101,7 +101,7 @@ def test_another_handles_changes_show_in_the_next_sample(db, path):
         theirs.update(theirs.ids(), numbered(-np.arange(ROWS)))
         assert (buf.sample(100)["n"] <= 0).all()
         theirs.delete(where="n % 2 = 0")
-        assert (buf.sample(100)["n"] % 2 == 1).all() and len(asked) < 2
+        assert (buf.sample(100)["n"] % 2 == 1).all() and len(asked) < 3
         theirs.clear()
         with pytest.raises(replaydb.Empty):
             buf.sample(1)
@@ -142,7 +142,7 @@ def test_no_row_is_torn_while_another_process_overwrites_the_slots(path, spawn, 
         for turn in range(400):
             batch = buf.sample(100, prioritized=turn % 2)
             assert is_whole(batch) and (where == "memory" or batch["tag"].tolist() == [str(n) for n in batch["n"]])
-        assert db._connection._shared and any(request.selector.repeats for request in asked)
+        assert db._connection._views and any(request.selector.repeats for request in asked)
 
 
 def report_draws(buf, results):

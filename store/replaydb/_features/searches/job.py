@@ -3,9 +3,11 @@
 import math
 import sys
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -18,6 +20,7 @@ from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.recorder import Recorder, Spelled, parent_digests
 from replaydb._features.searches.result import Result, Score, is_feasible
+from replaydb._transport.interface import Connection
 
 
 class Job:
@@ -36,8 +39,14 @@ class Job:
     ) -> None:
         self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
         self._token, self._action, self._is_draw, self._parents = token, action, is_draw, parents
-        self._client = self._connection.client
-        self._ended = False
+        self._give_back = partial(_give_back, self._connection, self._connection.client, self._name, token)
+        # Python drops a Ctrl-C that comes during __del__, so a finished job must have nothing to run.
+        self._if_dropped = weakref.finalize(self, self._give_back)
+        self._if_dropped.atexit = False
+
+    @property
+    def _ended(self) -> bool:
+        return not self._if_dropped.alive
 
     @property
     def action(self) -> Any:
@@ -146,13 +155,13 @@ class Job:
         request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
         request.repeat, request.parents = self._is_draw, [self._parents] if self._parents else []
         answer = self._recorder.insist(request)
-        self._ended = True
+        self._if_dropped.detach()
         self._recorder.note(answer)
         return self._recorder.score(score.score if isinstance(score, Result) else score)
 
     def _end(self, status: Literal["failed", "released"], error: str | None, pacing: m.Pacing | None = None) -> None:
         self._connection.submit(m.EndClaim(self._name, self._token, status, error, pacing))
-        self._ended = True
+        self._if_dropped.detach()
         self._connection.flush()
 
     def __enter__(self) -> Self:
@@ -166,19 +175,22 @@ class Job:
                 self.fail(error, retry=True) if _is_failure(error) else self.release()
 
     def _drop(self) -> None:
-        """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
-        if not self._ended and self._client == self._connection.client:
-            with suppress(Error):
-                self._connection.submit(m.EndClaim(self._name, self._token, "released", None))
-            self._ended = True
-
-    __del__ = _drop
+        if not self._ended:
+            self._give_back()
+            self._if_dropped.detach()
 
     def __reduce__(self) -> Any:
         raise InvalidType("A job belongs to the process that claimed it. Send job.action, and finish the job here.")
 
     def __repr__(self) -> str:
         return f"<Job {self._action[0][:60].decode(errors='ignore')} of {self._name!r}>"
+
+
+def _give_back(connection: Connection, client: str, name: str, token: str) -> None:
+    """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
+    if client == connection.client:
+        with suppress(Error):
+            connection.submit(m.EndClaim(name, token, "released", None))
 
 
 def _text_of(error: str | BaseException | None) -> str | None:
