@@ -139,7 +139,7 @@ def test_a_merge_takes_nothing_that_is_only_kept(db, path, tmp_path):
     db.backup(tmp_path / "copy.duckdb")
     replaydb.merge(tmp_path / "merged.duckdb", [tmp_path / "copy.duckdb"])
     with replaydb.open(tmp_path / "merged.duckdb") as merged:
-        assert merged["walks"].to_dict()["action"].tolist() == [2, 3, 4]
+        assert merged.sql("SELECT action FROM walks ORDER BY _seq")["action"].to_pylist() == [2, 3, 4]
         assert names(merged) == merged.check() == []
 
 
