@@ -118,12 +118,12 @@ def test_saves_that_are_checkpoints_load_in_any_order(db, tmp_path):
     assert rows_of(model.replay_buffer) == saved["d"][0]
 
 
-def test_a_checkpoint_is_copied_for_another_model_and_its_run_goes_on(db, path, tmp_path):
-    model = collector(path, {"snapshot": False}).learn(10)
+def test_a_checkpoint_is_copied_for_another_model_and_its_run_goes_on(db, store_path, tmp_path):
+    model = collector(store_path, {"snapshot": False}).learn(10)
     model.save_replay_buffer(tmp_path / "buffer")
     rows = rows_of(model.replay_buffer)
     model.learn(3)
-    others = [collector(tmp_path / "other.duckdb"), collector(path, {"resume": True}), stock_collector()]
+    others = [collector(tmp_path / "other.duckdb"), collector(store_path, {"resume": True}), stock_collector()]
     for other in others:
         other.load_replay_buffer(tmp_path / "buffer")
     for buffer in (*(other.replay_buffer for other in others), load_from_pkl(tmp_path / "buffer")):
