@@ -10,6 +10,8 @@ import pytest
 
 # Before numpy loads. With the cores busy, OpenBLAS's threads spin for one another, and take twenty times as long.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The tests start hundreds of processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import replaydb
 from forked_owners import forking_subprocess
