@@ -13,7 +13,18 @@ from replaydb._features.studies.messages import CreateStudy
 from replaydb._tools.cli.app import app
 
 LIST = Path(__file__).with_suffix(".txt")
-FIRST_RELEASE = LIST.with_name("surface_0001.txt")  # never rewritten
+RELEASES = sorted(LIST.parent.glob("surface_*.txt"))  # never rewritten
+# Calls whose signatures have changed on purpose. Each has its step in docs/changelog.md.
+CHANGED = {
+    "replaydb:Store.buffer",
+    "replaydb:Store.search",
+    "replaydb:Store.episodes",
+    "replaydb:Episodes.add_episode",
+    "replaydb:Episodes.sample",
+    "replaydb:Episodes.sequences",
+    "replaydb.gym:MemoryBounded",
+    "replaydb.sb3:ReplayBuffer",
+}
 # Each public module, and what it needs beyond the core's dependencies.
 MODULES = {
     "replaydb": None,
@@ -67,7 +78,7 @@ def of_module(name):
         elif isinstance(value, type):
             yield from (f"{name}:{export}{member}" for member in ["", *_members(value)])
         else:
-            yield f"{name}:{export}{_signature(value)}"
+            yield f"{name}:{export}{_signature(value) if callable(value) else f' = {value!r}'}"
 
 
 def of_commands():

@@ -24,8 +24,10 @@ def test_sql_columns_are_as_pinned(tmp_path):
     assert surface.of_sql(tmp_path) == surface.pinned("sql")
 
 
-def test_nothing_that_the_first_release_promised_is_lost():
-    assert surface.lost(surface.FIRST_RELEASE.read_text().splitlines(), surface.LIST.read_text().splitlines()) == []
+@pytest.mark.parametrize("release", surface.RELEASES, ids=lambda release: release.stem)
+def test_nothing_that_a_release_promised_is_lost_without_an_upgrade_step(release):
+    lost = surface.lost(release.read_text().splitlines(), surface.LIST.read_text().splitlines())
+    assert [line for line in lost if line.partition("(")[0] not in surface.CHANGED] == []
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,9 @@ class RowStorage(Storage):  # type: ignore[misc]
         return repr(self._rows)
 
 
+Rows = RowStorage  # a buffer that release 0.2 pickled has it under this name
+
+
 class Appender(Writer):  # type: ignore[misc]
     def __init__(self, rows: Buffer, ndim: int | None, traj_key: NestedKey | None, timeout: float | None) -> None:
         """The first `ndim` batch dimensions of what it is given count rows. With None, all do."""

@@ -23,7 +23,8 @@ class Failure(Struct):
     @staticmethod
     def of(error: BaseException) -> "Failure":
         if isinstance(error, errors.Error):
-            return Failure(type(error).__name__, str(error))
+            public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+            return Failure(public.__name__, str(error))
         return Failure("Error", f"The store met an unexpected {type(error).__name__}: {error}")
 
     def error(self) -> errors.Error:
