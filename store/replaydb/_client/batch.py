@@ -46,12 +46,15 @@ class Batch:
     """
 
     __slots__ = (
-        "_absent", "_columns", "_drawn", "_raw", "_unmarked", "compressed", "ids", "similarities", "sources", "step_ids"
+        "_absent", "_columns", "_drawn", "_has_gaps", "_raw", "_unmarked", "compressed", "ids", "similarities",
+        "sources", "step_ids",
     )  # fmt: skip
 
     def __init__(
-        self, columns: dict[Path, Array], ids: Array, absent: Callable[[Path], Array], drawn: Drawn | None = None
-    ) -> None:
+        self, columns: dict[Path, Array], ids: Array, absent: Callable[[Path], Array], drawn: Drawn | None = None,
+        has_gaps: Callable[[], bool] | None = None,
+    ) -> None:  # fmt: skip
+        """`has_gaps` may rule out gaps in all the columns at once."""
         self.ids = ids
         self.similarities: Array | None = None
         self.compressed: Array | None = None
@@ -60,7 +63,7 @@ class Batch:
         self._raw = columns  # what lies in a gap here means nothing
         self._columns = nest(columns.items())
         self._unmarked = set(self._columns)  # gaps are looked for only in the columns that are read
-        self._absent, self._drawn = absent, drawn
+        self._absent, self._drawn, self._has_gaps = absent, drawn, has_gaps
 
     @property
     def population(self) -> int:
@@ -179,11 +182,17 @@ class Batch:
             column = self._columns[name]
         except (KeyError, TypeError):
             raise self._no_field(name) from None
-        if name in self._unmarked:
+        if name in self._unmarked and not self._is_whole():
             raw = self._raw[name,] if (name,) in self._raw else nest(self._raw.items())[name]
             column = self._columns[name] = self._marked((name,), raw)
             self._unmarked.discard(name)
         return _readable(column)
+
+    def _is_whole(self) -> bool:
+        test, self._has_gaps = self._has_gaps, None
+        if test and not test():
+            self._unmarked.clear()
+        return not self._unmarked
 
     def _marked(self, path: Path, column: Any) -> Any:
         """The column, or the dict of them, with its gaps shown."""
@@ -198,8 +207,8 @@ class Batch:
         return column
 
     def _as_dict(self) -> dict[str, Any]:
-        columns: dict[str, Any] = self._marked((), nest(self._raw.items()))
-        return columns
+        columns: dict[str, Any] = nest(self._raw.items())
+        return columns if self._has_gaps and not self._has_gaps() else self._marked((), columns)
 
     def _no_field(self, name: object) -> NotFound:
         return NotFound(f"The batch has no field {name!r}. It has {', '.join(map(repr, self._columns)) or 'none'}.")

@@ -216,7 +216,7 @@ class Collection:
 
     def _batch(self, drawn: p.Drawn) -> Batch:
         rows = Rows.unpack(drawn.rows)
-        return Batch(rows.columns(), rows.ids.copy(), rows.absent, drawn)
+        return Batch(rows.columns(), rows.ids.copy(), rows.absent, drawn, rows.has_gaps)
 
     def _checked_for(self, batch: Batch, *settings: str) -> Batch:
         """A misspelt field in one of these settings would otherwise give empty answers for ever."""

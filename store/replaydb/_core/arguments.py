@@ -120,6 +120,12 @@ def generator(rng: Rng) -> np.random.Generator:
     return np.random.default_rng(None if rng is None else whole("rng", rng, most=2**256))
 
 
+class DrawnSeed(int):
+    """One that is random already, and so is spared the generator that an integer is put through."""
+
+
 def seed_from(rng: Rng) -> int | None:
     """The seed of one call's draws, which advances a Generator by one step whatever is drawn."""
+    if type(rng) is DrawnSeed:
+        return int(rng)
     return None if rng is None else int(generator(rng).bit_generator.random_raw()) >> 1

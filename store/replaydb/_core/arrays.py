@@ -57,6 +57,12 @@ def highest(values: Array) -> Any:
     return values.item(values.argmax())
 
 
+def distinct(values: Array) -> Array:
+    """In order. `np.unique` hashes integers, which takes ten to fifty times as long as sorting them."""
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def last_of_each(keys: Array) -> Array:
     """Where each distinct key occurs last, in the order of the keys."""
     _, from_end = np.unique(keys[::-1], return_index=True)

@@ -57,7 +57,7 @@ class Call:
     async def keep_pace(self) -> None:
         """Before a change that may be large: slow its client down to the speed of the disk."""
         if self.store.committer.is_behind:
-            await unlocked(self.store.committer.update_tables)
+            await unlocked(self.store.committer.keep_pace)
 
     async def exclusively(self, change: Callable[[Cursor], T]) -> T:
         """Change the tables and the live state in one transaction. If it fails, both are as they were."""

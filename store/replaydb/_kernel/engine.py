@@ -134,7 +134,7 @@ class Engine:
         if client.readonly:
             raise _read_only()
         if store.committer.is_behind:  # a writer is slowed down to the speed of the disk
-            store.committer.update_tables()
+            store.committer.keep_pace()
         with store.lock:
             for write in envelope.writes[client.applied + 1 - envelope.first :]:
                 client.applied += 1

@@ -173,5 +173,5 @@ class Index:
             positions = seqs.astype(np.int64) - held[0]
         else:
             positions = held.searchsorted(seqs.astype(held.dtype))  # with unlike dtypes numpy would copy `held`
-        positions = positions.clip(0, self.end - 1)
+        positions = np.minimum(np.maximum(positions, 0), self.end - 1)
         return np.where((held[positions] == seqs) & self.alive[positions], positions, -1)

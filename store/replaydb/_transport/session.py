@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 RECONNECT_SECONDS = 60.0
 
-_STAGED_BYTES = 2**20
+_HURRIED_BYTES = 2**19  # of staged rows, which then wait for no more company
+_STAGED_BYTES = 2**22  # beyond which their writer waits for them to be sent
 _FEW_BYTES = 2**14
 _LARGEST_ID_RANGE = 2**18
 _BACKGROUND_PATIENCE = 1.0  # short, since a call with a timeout may be waiting for its turn
@@ -191,6 +192,8 @@ class Session:
             self.push()  # first, so that if the owner cannot take more, these rows are not accepted
         outbox.staged.append(Staged(name, layout, ids, records, blobs, stream, priorities))
         outbox.staged_bytes += size
+        if outbox.staged_bytes > _HURRIED_BYTES:
+            self._sender.hurry()
         if self._sender.asleep:
             self._sender.wake()
 
@@ -322,7 +325,7 @@ class Served(Protocol):
 class Sender:
     """It holds its session weakly, so that one that nobody uses any more can be noticed.
 
-    `wake`, `adopt` and `stop` take no lock, and may be called from a signal handler or a finalizer.
+    `wake`, `hurry`, `adopt` and `stop` take no lock, and may be called from a signal handler or a finalizer.
     """
 
     def __init__(self, session: Served, outbox: Outbox, link: Link) -> None:
@@ -331,6 +334,7 @@ class Sender:
         self._session, self._outbox = weakref.ref(session), outbox
         self._link = link  # held here so that the collector does not close the sockets of a dropped session
         self._calls: SimpleQueue[Served | None] = SimpleQueue()
+        self._hurried: SimpleQueue[None] = SimpleQueue()
 
     def start(self) -> None:
         start_thread(self._run, "replaydb-sender")
@@ -338,6 +342,10 @@ class Sender:
     def wake(self) -> None:
         self.asleep = False
         self._calls.put(None)
+
+    def hurry(self) -> None:
+        if self._hurried.empty():
+            self._hurried.put(None)
 
     def adopt(self, dropped: Served) -> None:
         self._calls.put(dropped)
@@ -353,7 +361,8 @@ class Sender:
                 dropped.finish_dropped()
                 return
             if self._link.silence_limit or self._outbox.uncommitted:
-                time.sleep(SEND_DELAY)
+                with suppress(Empty):
+                    self._hurried.get(timeout=SEND_DELAY)
                 self._send()
 
     def _sleep(self) -> Served | None:

@@ -390,7 +390,7 @@ class _Interrupter:
 
 
 def seed() -> int:
-    return int(np.random.random() * 2**53)  # the algorithm's `seed` is in numpy's global state
+    return arguments.DrawnSeed(np.random.random() * 2**53)  # the algorithm's `seed` is in numpy's global state
 
 
 def _timeouts(infos: Any, count: int) -> Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -38,6 +39,12 @@ class Layout:
         fixed = [(f"f{n}", spec.read_dtype, spec.shape) for n, spec in enumerate(self.specs) if not spec.variable]
         self.dtype = np.dtype([*fixed, ("absent", "?", (len(self.specs),))])
         self.width = self.dtype.itemsize
+        # numpy copies an array field a third quicker as one opaque value.
+        self.opaque = np.dtype([(name, _opaque(self.dtype[name])) for name in self.dtype.names or ()])
+        self.reading = [
+            (spec.path, None if spec.variable else f"f{n}", self.dtype[f"f{n}"] if _is_block(spec) else None)
+            for n, spec in enumerate(self.specs)
+        ]
         self.flags_at = self.width - len(self.specs)
         self.late = {n: spec.nbytes for n, spec in enumerate(self.specs) if spec.late and not spec.variable}
         self.most_bytes = self.flags_at + ROW_OVERHEAD  # of a row with every field, not counting variable ones
@@ -56,6 +63,14 @@ class Layout:
     def only(self, paths: Container[Path]) -> Layout:
         """The layout of those of these fields that it has."""
         return Layout.of([spec for spec in self.specs if spec.path in paths])
+
+
+def _is_block(spec: Spec) -> bool:
+    return bool(not spec.variable and spec.shape and spec.elements)
+
+
+def _opaque(field: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"V{field.itemsize}") if field.shape and field.itemsize else field
 
 
 class Packed(msgspec.Struct, array_like=True):
@@ -113,7 +128,9 @@ class Rows:
 
     def pack(self) -> Packed:
         ids = self.ids.astype(np.int64, copy=False).tobytes()
-        return Packed(self.layout.key, ids, self.records.tobytes(), [blob.tolist() for blob in self.blobs])
+        held: Any = self.records.base  # rows that are just as they were unpacked need no copy
+        records = held if type(held) is bytes and len(held) == self.records.size else self.records.tobytes()
+        return Packed(self.layout.key, ids, records, [blob.tolist() for blob in self.blobs])
 
     def take(self, which: Array) -> Rows:
         """A copy of the rows at these offsets."""
@@ -148,6 +165,9 @@ class Rows:
         flags: Array = self.records[:, self.layout.flags_at + self.layout.number[path]] != 0
         return flags
 
+    def has_gaps(self) -> bool:
+        return bool(np.count_nonzero(self.records[:, self.layout.flags_at :]))
+
     def any_absent(self, path: Path) -> bool:
         return any(self.records[:, self.layout.flags_at + self.layout.number[path]].tobytes())
 
@@ -166,13 +186,13 @@ class Rows:
 
     def columns(self) -> dict[Path, Array]:
         """Every field's values, in new arrays."""
-        layout, columns = self.layout, {}
-        fixed = self.records.view(layout.dtype)[:, 0] if layout.specs else self.records
-        for number, spec in enumerate(layout.specs):
-            if number in layout.blob_number:
-                columns[spec.path] = _decoded(spec, self.blobs[layout.blob_number[number]])
+        layout, columns, blobs = self.layout, {}, iter(self.blobs)
+        fixed = self.records.view(layout.opaque)[:, 0] if layout.specs else self.records
+        for path, name, block in layout.reading:
+            if name is None:
+                columns[path] = _decoded(layout.specs[layout.number[path]], next(blobs))
             else:
-                columns[spec.path] = fixed[f"f{number}"].copy()
+                columns[path] = fixed[name].copy() if block is None else fixed[name].copy().view(block)
         return columns
 
     @property

@@ -48,7 +48,14 @@ class Windows:
                 counted = np.where(np.arange(steps) < lengths[:, None], rewards, 0)
                 columns[_REWARD] = (counted @ gamma ** np.arange(steps)).astype(rewards.dtype)
             columns[_DISCOUNT], sources[_DISCOUNT] = (gamma**lengths).astype(rewards.dtype), sources[_REWARD]
-        return Batch(columns, self._ids(), lambda path: self._absent(*sources[path]), self._drawn)
+        return Batch(columns, self._ids(), lambda path: self._absent(*sources[path]), self._drawn, self._has_gaps)
+
+    def _has_gaps(self) -> bool:
+        """In a transition. A row that is only a frame always has some, so of those only the observation counts."""
+        layout, depth = self._rows.layout, self._stacking.depth
+        flags = self._rows.records[:, layout.flags_at :].reshape(*self._shape, len(layout.specs))
+        observed = [number for path, number in layout.number.items() if path[0] == "obs"]
+        return bool(np.count_nonzero(flags[:, depth:]) or np.count_nonzero(flags[:, :depth].take(observed, 2)))
 
     def achieved_goals(self) -> dict[Path, Array]:
         """The goal that came with each window, by its path within `achieved_goal`."""

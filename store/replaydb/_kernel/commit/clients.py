@@ -1,6 +1,7 @@
 """Who is using the store, whether they are alive, and how far their writes have come."""
 
 import time
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,18 +54,18 @@ class Client:
     @property
     def committed(self) -> int:
         """The number of its last durable write. It may be asked without the lock."""
-        receipts, durable = self._receipts, self.committer.durable
-        for commit, write in reversed(receipts):
-            if commit <= durable:
-                return write
-        return 0
+        receipts = self._receipts
+        return receipts[self._last_durable(receipts)][1]
+
+    def _last_durable(self, receipts: list[tuple[int, int]]) -> int:
+        return bisect(receipts, (self.committer.durable + 1,)) - 1
 
     def drain(self, pending: Pending) -> None:
         """The number of the last write commits with the data, so a resent write is recognised."""
         pending.add(ReceiptSet(self.holder.client, self.applied, now()))
-        durable = self.committer.durable
-        waiting = [receipt for receipt in self._receipts if receipt[0] > durable]
-        self._receipts = [(0, self.committed), *waiting, (pending.number, self.applied)]
+        if last := self._last_durable(receipts := self._receipts):  # a new list, since `committed` may be reading this
+            self._receipts = [(0, receipts[last][1]), *receipts[last + 1 :]]
+        self._receipts.append((pending.number, self.applied))
 
 
 class Clients:

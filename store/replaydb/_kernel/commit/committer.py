@@ -26,6 +26,7 @@ from replaydb._kernel.storage.folding import Folding
 T = TypeVar("T")
 
 _LARGEST_LOGGED_BYTES = 2**24  # a larger commit goes straight to the tables, and readers wait for it
+_PACE_SECONDS = 2.0  # that a writer waits for the committer's thread, before it does the work itself
 
 
 class RoomMade(StorageFailed):
@@ -250,6 +251,13 @@ class Committer:
         """Whether writers should wait for the tables."""
         return self._backlog + self._pending.nbytes > self._backlog_limit or self._restore is not None
 
+    def keep_pace(self) -> None:
+        """Wait until a transaction has taken the backlog on. The next one then fills while that is being written."""
+        self._pace.wake()
+        self.writer.wait_until(lambda: not self.is_behind or self.fault or self._restore, _PACE_SECONDS)
+        if self.is_behind:
+            self.update_tables()
+
     @contextmanager
     def quiet(self) -> Iterator[None]:
         """Hold the lock and the writer, with the tables equal to the live state."""
@@ -397,6 +405,7 @@ class Committer:
         with self.lock:
             commits = self._seal_all()
             fetches = list(self._fetches) if any(commit.freed_bytes for commit in commits) else []
+        self.writer.announce()
         for fetch in fetches:
             fetch.wait()
         if commits:
@@ -497,7 +506,7 @@ class Committer:
                 with self.lock:
                     self.pending  # noqa: B018  (even an empty commit shows whether the fault has passed)
                 self._write_to_tables()
-        elif delay is not None and (delay <= 0 or self._backlog > self._backlog_limit // 4):
+        elif delay is not None and (delay <= 0 or self._backlog > self._backlog_limit // 4 or self.is_behind):
             with self.writer.held():
                 self._write_to_tables()
         elif self._database.broken or self._folding.due():

@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 from msgspec.structs import astuple
 
-from replaydb._core.arrays import from_bytes, last_of_each
+from replaydb._core.arrays import distinct, from_bytes, last_of_each
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._kernel.commit import changes as c
 from replaydb._kernel.commit.changes import RowsUpdated
@@ -133,7 +133,7 @@ def write_records(keeper: Keeper, table: sa.Table, outdated: Any, columns: dict[
 
 def _keep_rows(keeper: Keeper, source: Source, how: How, place: c.Place, seqs: bytes) -> None:
     if seqs and keeper.covers(place.collection):
-        with keeper.cursor.among("seq", np.unique(from_bytes(seqs, "int64"))) as (condition, _):
+        with keeper.cursor.among("seq", distinct(from_bytes(seqs, "int64"))) as (condition, _):
             keeper.keep(source, how, f"{scope_of(place.collection, place.part)} AND {condition}")
 
 
@@ -141,7 +141,7 @@ def _write_rows(keeper: Keeper, place: c.Place, written: list[c.RowsWritten], re
     """Only searches replace rows, and checkpoints do not cover those."""
     cursor = keeper.cursor
     replaced = [change.seqs for change in written if isinstance(change, c.RowsReplaced)]
-    outdated = np.unique(from_bytes(b"".join(removed + replaced), "int64"))
+    outdated = distinct(from_bytes(b"".join(removed + replaced), "int64"))
     if appended := next((change for change in written if isinstance(change, c.RowsAppended)), None):
         outdated = outdated[outdated < from_bytes(appended.seqs, "int64")[0]]  # the table never had the later ones
         keeper.began(place.table, place.collection, place.part, int(from_bytes(appended.seqs, "int64")[0]))

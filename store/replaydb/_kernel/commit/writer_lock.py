@@ -31,6 +31,11 @@ class WriterLock:
                     self._held = False
                     self._changed.notify_all()
 
+    def wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        """Without taking the lock. The condition is tested whenever that is given up, and at each `announce`."""
+        with self._changed:
+            self._changed.wait_for(condition, seconds)
+
     def announce(self) -> None:
         """Have those who wait test their conditions again."""
         with self._changed:

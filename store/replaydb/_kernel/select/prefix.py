@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 
 import numpy as np
 
-from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.arrays import NO_POSITIONS, Array, distinct
 from replaydb._kernel.index import MERIT, Index
 from replaydb._kernel.rows.rowset import RowSet, Watcher
 from replaydb._kernel.rows.sql_order import SqlOrder
@@ -106,7 +106,7 @@ class Prefix(Watcher):
         index, bound = self._index, self._bound
         assert bound
         late = np.array([abs(position) for _, position in self._late], np.int64)
-        positions = np.unique(np.concatenate([self._positions[self._start :], late, offered]))
+        positions = distinct(np.concatenate([self._positions[self._start :], late, offered]))
         positions = positions[self._eligible().take(positions)]
         keys, ties = keys_of(index, self._order, positions), -positions if self._order.reversed else positions
         order = np.lexsort((ties, keys))

@@ -146,7 +146,7 @@ def row_size(sharers: Sequence[Entry]) -> str:
 def _is_wasteful(cursor: Cursor, table: str, size: str, stored: int) -> bool:
     """It goes by the table's real blocks, since the rows that survive say nothing of the size of those deleted."""
     ((live, live_bytes),) = cursor.all(f"SELECT count(*), coalesce(sum(32 + {size}), 0) FROM {table}")
-    if live in (0, stored):
+    if live in (0, stored) or (size.isdigit() and stored < 1.25 * live):  # listing the blocks is slow
         return False
     blocks = f"SELECT unnest(additional_block_ids || [block_id]) AS block FROM pragma_storage_info({literal(table)})"
     real_bytes = _BLOCK_BYTES * cursor.one(f"SELECT count(DISTINCT block) FROM ({blocks}) WHERE block >= 0")

@@ -23,8 +23,6 @@ _CONFIG = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "checkpoint_threshold": "1000TB",  # the committer checkpoints, so that a commit's failure is only its own
-    # These cost several times the CPU on floats and random bytes, and the budget counts plain sizes anyway.
-    "disabled_compression_methods": "alp,alprd,rle,fsst,dict_fsst,dictionary,zstd",
     "max_vacuum_tasks": 0,  # only the engine's own checkpoints may merge row groups: see row_groups.py
     "write_buffer_row_group_count": 1,
     "allocator_flush_threshold": "16MB",
@@ -32,6 +30,8 @@ _CONFIG = {
     "fsync_mode": "FULL",
     "async_threads": 2,
 }
+# These cost more CPU than writing the floats does, and save little. DuckDB ignores the option unless it is SET.
+_PLAIN_FLOATS = "SET GLOBAL disabled_compression_methods = 'alp,alprd'"
 # Space is reclaimed a row group at a time, and only in this storage version.
 _WRITABLE = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 16384"
 _OPTIONS = {"write": _WRITABLE, "preview": f"{_WRITABLE}, RECOVERY_MODE no_wal_writes", "read": "READ_ONLY"}
@@ -111,7 +111,7 @@ def instance(**config: str | int) -> duckdb.DuckDBPyConnection:
     """With no file yet. Closing it does not checkpoint, so a file is written only when the engine means to."""
     duck = duckdb.connect(":memory:", config={**_CONFIG, **config})  # type: ignore[dict-item]
     # Times are stored in UTC, and only a global setting reaches the cursors that are made later.
-    return duck.execute("PRAGMA disable_checkpoint_on_shutdown; SET GLOBAL TimeZone = 'UTC'")
+    return duck.execute(f"PRAGMA disable_checkpoint_on_shutdown; SET GLOBAL TimeZone = 'UTC'; {_PLAIN_FLOATS}")
 
 
 def connect(path: Path, mode: Mode = "write", **config: str | int) -> duckdb.DuckDBPyConnection:

@@ -171,6 +171,8 @@ class _View:
         """By rejection. It gives too few only if the owner changes the cache meanwhile, or by a very small chance."""
         if held == end:
             return (rng.random(count) * end).astype(np.int64)
-        slots = (rng.random((count + count // 4 + 64) * end // held) * end).astype(np.int64)
+        slots = (
+            rng.random(int(count * end / held + 8 * (count * (end / held - 1) * end / held) ** 0.5) + 8) * end
+        ).astype(np.int64)
         live: Array = slots[self._rows.states.take(slots).view(bool)][:count]
         return live

@@ -16,7 +16,7 @@ from replaydb._features.episodes.engine.editor import EpisodeEditor
 from replaydb._features.episodes.engine.episode_log import ALONE, RECORD_BYTES, EpisodeLog, Writer, episode_records
 from replaydb._features.episodes.engine.goals import Goals
 from replaydb._features.episodes.engine.links import EPISODE_ID, IS_STEP, STEP_NUMBER, Links
-from replaydb._features.episodes.engine.progress import EPISODE, INTERRUPTED, OPEN, STEP, Progress, Runs
+from replaydb._features.episodes.engine.progress import EPISODE, INTERRUPTED, OPEN, STEP, Progress, Runs, Stretch
 from replaydb._features.episodes.engine.streams import Sequels
 from replaydb._features.episodes.messages import GoalStrategy, Window
 from replaydb._kernel.collection import LiveCollection
@@ -39,7 +39,7 @@ class LiveEpisodes(LiveCollection, Watcher):
         self.log, self._stack = log, self.settings.frame_stack
         self._links = Links(self.index, self._stack)
         self._has_gaps = False  # rows have been deleted since the index was last compacted
-        self._arriving: tuple[Runs, Array]  # of the rows that are being appended, with their episodes' slots
+        self._arriving: tuple[Runs, Array] | int  # the rows being appended with their slots, or a stretch's slot
 
     def _derived(self) -> list[Derived]:
         return [
@@ -91,7 +91,12 @@ class LiveEpisodes(LiveCollection, Watcher):
         return EpisodeEditor(self)
 
     def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
-        self._append(rows, OPEN)
+        if len(rows) and (stretch := Stretch.of(rows)) and (slot := self.log.carried_on_by(stretch)) is not None:
+            self._arriving = slot
+            super().append(rows)
+            self.log.advance_one(slot, stretch)
+        else:
+            self._append(rows, OPEN)
 
     def _append(self, rows: Rows, unfinished: int) -> None:
         """Steps that do not carry on a recorded episode are dropped: it was deleted, or a restore took it back."""
@@ -128,8 +133,12 @@ class LiveEpisodes(LiveCollection, Watcher):
         """Nothing: a hole in mid-episode would break the links, and FIFO gets there by itself."""
 
     def added(self, span: slice) -> None:
-        runs, slots = self._arriving
-        self.log.tails[slots] = self._links.add(span, runs, self.log.tails.take(slots))
+        tails = self.log.tails
+        if isinstance(self._arriving, int):
+            tails[self._arriving] = self._links.add_stretch(span, tails.item(self._arriving))
+        else:
+            runs, slots = self._arriving
+            tails[slots] = self._links.add(span, runs, tails.take(slots))
 
     def evict(self, positions: Array) -> None:
         orphans = self._links.unlink(positions)

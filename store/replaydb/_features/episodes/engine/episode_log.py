@@ -9,8 +9,8 @@ import pyarrow as pa
 import sqlalchemy as sa
 from msgspec import Struct
 
-from replaydb._core.arrays import NO_POSITIONS, Array, last_of_each
-from replaydb._features.episodes.engine.progress import INTERRUPTED, OPEN, STATUSES, Progress
+from replaydb._core.arrays import NO_POSITIONS, Array, distinct, last_of_each
+from replaydb._features.episodes.engine.progress import INTERRUPTED, OPEN, STATUSES, Progress, Stretch
 from replaydb._kernel.commit.changes import Change, Insert, KeyDeleted, now
 from replaydb._kernel.commit.clients import Holder
 from replaydb._kernel.commit.tables import follows, write_records
@@ -203,6 +203,13 @@ class EpisodeLog(Holdings):
         slots[(self._ids.take(slots) != episodes) | (self._table["status"][slots] != OPEN)] = -1
         return slots
 
+    def carried_on_by(self, stretch: Stretch) -> int | None:
+        """Its episode's slot, if that is open and has got to where the stretch starts."""
+        if (slot := int(self._ids[: self._end].searchsorted(stretch.episode))) == self._end:
+            return None
+        episode, _, _, status, length, *_ = self._table.item(slot)
+        return slot if (episode, status, length) == (stretch.episode, OPEN, stretch.first_step) else None
+
     def open_in(self, collection: int) -> Array:
         return self._open_with("collection", collection)
 
@@ -264,6 +271,14 @@ class EpisodeLog(Holdings):
         self._table[slots] = table
         self._record(table, self._writers)
 
+    def advance_one(self, slot: int, stretch: Stretch) -> None:
+        episode, writer, env, _, length, total, started, _ = self._table.item(slot)
+        for reward in stretch.rewards:
+            total += reward
+        self._table[slot] = episode, writer, env, stretch.status, length + len(stretch.rewards), total, started, now()
+        self.endings += stretch.status != OPEN
+        self._record(self._table[slot : slot + 1], {writer: self._writers[writer]})
+
     def interrupt(self, episodes: Array) -> None:
         slots = self.find(episodes)
         self._interrupt(slots[slots >= 0])
@@ -305,7 +320,7 @@ class EpisodeLog(Holdings):
 def _used(writers: dict[int, Writer], table: Array) -> dict[int, Writer]:
     if len(writers) == 1:
         return writers.copy()
-    return {code: writers[code] for code in np.unique(table["writer"]).tolist()}
+    return {code: writers[code] for code in distinct(table["writer"]).tolist()}
 
 
 def _stored(cursor: Cursor, episodes: Array) -> Records:

@@ -46,6 +46,16 @@ class Links:
         self._find_steps(span)
         return self._index.seq[span].take(runs.last_rows)
 
+    def add_stretch(self, span: slice, tail: int) -> int:
+        """The same for the rows of one episode."""
+        index, back, forward = self._index, self._index[BACK], self._index[FORWARD]
+        back[span.start + 1 : span.stop] = forward[span.start : span.stop - 1] = 1
+        if index.seq.item(before := index.first_from(tail)) == tail and index.alive.item(before):
+            back[span.start] = forward[before] = span.start - before
+        self._find_steps(span)
+        last: int = index.seq.item(span.stop - 1)
+        return last
+
     def _link(self, start: int, runs: Runs, before_firsts: Array | int) -> None:
         positions = runs.order + start
         previous = np.empty_like(positions)
@@ -56,10 +66,10 @@ class Links:
 
     def _find_steps(self, span: slice) -> None:
         back = self._index[BACK]
-        oldest = np.arange(span.start, span.stop)
+        oldest: Array | slice = span if self._stack == 1 else np.arange(span.start, span.stop)
         for _ in range(self._stack - 1):
-            oldest -= back.take(oldest)
-        self._index[IS_STEP][span] = is_step = back.take(oldest) > 0
+            oldest = oldest - back[oldest]
+        self._index[IS_STEP][span] = is_step = back[oldest] > 0
         self.steps += int(np.count_nonzero(is_step))
 
     def unlink(self, oldest: Array) -> Array:

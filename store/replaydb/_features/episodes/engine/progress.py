@@ -1,5 +1,7 @@
 """A batch of rows sorted into its episodes, and what it adds to the record of each."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from replaydb._core.arrays import Array
@@ -9,6 +11,29 @@ EPISODE, STEP, TERMINATED, TRUNCATED, REWARD = ("episode",), ("step",), ("termin
 
 STATUSES = ("open", "terminated", "truncated", "interrupted")  # the commit log has their numbers
 OPEN, TERMINAL, CUT_SHORT, INTERRUPTED = range(4)
+
+_FEW_ROWS = 64
+
+
+class Stretch(NamedTuple):
+    """A few steps of one episode, as a learner's own writer sends with each sample. Python is quicker for these."""
+
+    episode: int
+    first_step: int
+    rewards: list[float]
+    status: int
+
+    @staticmethod
+    def of(rows: Rows) -> "Stretch | None":
+        if len(rows) > _FEW_ROWS or rows.layout.number.get(REWARD) is None or rows.any_absent(TERMINATED):
+            return None
+        episodes, steps, rewards = (rows.stored(path).tolist() for path in (EPISODE, STEP, REWARD))
+        if len(set(episodes)) > 1 or steps[-1] - steps[0] + 1 != len(steps) or type(rewards[0]) is not float:
+            return None
+        status = (
+            TERMINAL if rows.stored(TERMINATED).item(-1) else CUT_SHORT if rows.stored(TRUNCATED).item(-1) else OPEN
+        )
+        return Stretch(episodes[0], steps[0], rewards, status)
 
 
 class Runs:
