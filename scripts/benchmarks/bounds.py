@@ -162,6 +162,20 @@ def updates_case(make_values: Callable[[int], object]) -> Case:
     return Case(plain_buffer, work, 300 * MB, count * (4096 + 32))
 
 
+def vector_case(envs: int) -> Case:
+    """Each environment has an episode open, whose record is written again with every transaction."""
+
+    def work(db: replaydb.Store, total: int) -> None:
+        writer, rng = db["steps"].vector_writer(envs), np.random.default_rng(0)
+        ended = np.ones(envs, bool)
+        for _ in range(max(2, total // (envs * 250))):
+            obs = rng.random((envs, 48), np.float32)
+            writer.reset(obs, mask=ended)
+            writer.step(obs[:, 0], obs[:, 1], obs, ended := rng.random(envs) < 0.005)
+
+    return Case(lambda db: db.episodes("steps", budget=50 * MB), work, 500 * MB, 50 * MB)
+
+
 def plain_buffer(db: replaydb.Store) -> None:
     db.buffer("steps")
 
@@ -170,6 +184,7 @@ CASES = {
     **{f"FIFO churn, rows of {name}": rows_case(size, 50 * MB) for name, size in ROW_SIZES.items()},
     **{f"LRU churn, rows of {name}": rows_case(size, 50 * MB, "lru") for name, size in ROW_SIZES.items()},
     **{f"Ten times the limit, rows of {name}": rows_case(size, None) for name, size in ROW_SIZES.items()},
+    **{f"Churn with {envs:,} open episodes": vector_case(envs) for envs in (4096, 40_960)},
     "Results with 100 floats, one at a time": Case(lambda db: db.search("steps", budget=10 * MB), curves, MB, 10 * MB),
     "Two searches, with rows of 100 kB and tiny ones": Case(
         lambda db: db.search("steps", budget=19 * MB), two_searches, 500 * MB, 20 * MB

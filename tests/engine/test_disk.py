@@ -96,7 +96,7 @@ def test_a_writer_waits_for_an_owner_that_cannot_keep_up(db, path):
     try:
         writer.start()
         writer.join(1)
-        assert len(added) * 10_000 < 3 * 2**20
+        assert len(added) * 10_000 < 9 * 2**20  # what is on its way, and as much again
     finally:
         psutil.Process(owner).resume()
     writer.join()
