@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import replaydb
 from ordeals.notes import Note, Notes
 
-NAME, KEEP = "rewound", 3
+NAME, KEEP = "checkpointed", 3
 
 
 def prepare(db: replaydb.Store) -> None:

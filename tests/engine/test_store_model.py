@@ -7,7 +7,7 @@ import replaydb
 from replaydb._kernel.rows import eviction_log, packed_log
 from replaydb._kernel.storage import catalog
 
-NAMES = ["plain", "queue", "walks", "memory"]
+NAMES = ["plain", "queue", "walks", "memory", "archive"]
 
 
 def table(db, query):
@@ -98,6 +98,14 @@ class Run:
             return
         lease.done() if self.number(3) == 0 else self.leases.append(lease)
 
+    def archive(self):
+        queue, archive = self.db.buffer("queue", group_by="prompt", group_size=2), self.db.buffer("archive", capacity=9)
+        queue.add_group({"prompt": [0] * (size := 1 + self.number(3)), "reward": self.rng.random(size)})
+        if self.number(2):
+            queue.delete(having="max(reward) < 0.7", into=archive, fields={"reason": "low"}, state={"k": self.count})
+        else:
+            queue.take(1, timeout=0).done(into=archive, fields={"step": self.number(9)})
+
     def walk(self):
         walks = self.db.episodes("walks", capacity=15)
         if self.writer is None:
@@ -136,7 +144,7 @@ class Run:
 
     def remove(self):
         self.let_go()
-        if (name := NAMES[self.number(4)]) in self.db:
+        if (name := NAMES[self.number(len(NAMES))]) in self.db:
             self.db.drop(name) if self.number(2) else self.db[name].clear()
 
     def back_up_or_restore(self):
@@ -202,9 +210,9 @@ class Run:
 
 
 WEIGHTS = {
-    "add": 16, "edit": 20, "widen": 1, "stage": 3, "resize": 2, "queue": 8, "walk": 8, "remember": 6, "set_state": 5,
-    "search": 1, "query": 5, "remove": 3, "back_up_or_restore": 1.5, "reopen": 1, "checkpoint": 8,
-    "drop_checkpoint": 2, "rewind": 3, "branch": 0.3,
+    "add": 16, "edit": 20, "widen": 1, "stage": 3, "resize": 2, "queue": 6, "archive": 5, "walk": 8,
+    "remember": 6, "set_state": 5, "search": 1, "query": 5, "remove": 3, "back_up_or_restore": 1.5, "reopen": 1,
+    "checkpoint": 8, "drop_checkpoint": 2, "rewind": 3, "branch": 0.3,
 }  # fmt: skip
 
 

@@ -138,8 +138,9 @@ def test_pong_stacks_come_back_exactly_and_small():
 
 
 @pytest.mark.slow
-def test_the_grpo_pipeline_learns_and_finishes_each_group_once_through_kills(tmp_path):
-    printed = run("examples/grpo_pipeline.py", "--path", tmp_path / "grpo.duckdb", "--groups", 80, "--kill-every", 0.3)
+def test_trl_learns_from_each_group_once_while_both_sides_are_killed(tmp_path):
+    pytest.importorskip("trl")
+    printed = run("examples/grpo_trl.py", "--folder", tmp_path, "--steps", 28, "--kills", 3)
     rewards = [float(reward) for reward in re.findall(r"mean reward (\S+)", printed)]
-    assert rewards[-1] > rewards[0] + 0.2 and int(re.search(r"(\d+) kills", printed)[1]) > 0
-    assert "each of the 80 groups was finished exactly once" in printed
+    assert rewards[-1] > rewards[0] + 0.15 and re.match(r"[12] kills of the trainer", printed)
+    assert "trained on each of its 112 groups exactly once" in printed

@@ -6,12 +6,13 @@ import numpy as np
 
 from replaydb._core.arrays import Array, highest, lowest
 from replaydb._core.errors import InvalidInput, InvalidType
+from replaydb._core.rows import bfloat16
 
 
 def checked_priorities(given: Any, count: int) -> Array:
     """One float64 for each of `count` rows, from as many numbers or from one for all."""
     try:
-        priorities = np.asarray(given, np.float64)
+        priorities = np.asarray(bfloat16.widened(given), np.float64)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InvalidType(f"priorities must be numbers: {error}") from None
     priorities = priorities.reshape(-1) if priorities.ndim else priorities.repeat(count)

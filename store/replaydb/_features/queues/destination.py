@@ -12,6 +12,7 @@ from replaydb._core.arguments import brief
 from replaydb._core.arrays import Array
 from replaydb._core.errors import AccessDenied, InvalidInput, InvalidType
 from replaydb._core.rows import packing
+from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import Path, checked_path, merge
 from replaydb._core.rows.layout import Layout
 from replaydb._features.queues import messages as m
@@ -55,11 +56,14 @@ def destination(
         for spec in buffer._encoder.packer.layout.specs
         if spec.path in columns
     }
-    unknown = {path: values for path, values in columns.items() if path not in known or known[path].widens}
-    layout = Layout.of(merge(tuple(known.values()), packing.learn_columns(unknown)))
-    rows = packing.Packer.of(layout).pack_columns(columns, ids.size)
+    try:
+        rows = packing.Packer.of(Layout.of(tuple(known.values()))).pack_columns(columns, ids.size)
+    except Outgrown:
+        unknown = {path: values for path, values in columns.items() if path not in known or known[path].widens}
+        layout = Layout.of(merge(tuple(known.values()), packing.learn_columns(unknown)))
+        rows = packing.Packer.of(layout).pack_columns(columns, ids.size)
     rows.ids = ids.reshape(-1)
-    return m.Destination(into.name, rows.pack() if layout.specs else None, not several, list(given))
+    return m.Destination(into.name, rows.pack() if rows.layout.specs else None, not several, list(given))
 
 
 def _given(source: Collection, into: Collection, fields: Mapping[str, Any]) -> dict[Path, Any]:

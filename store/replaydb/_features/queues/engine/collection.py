@@ -84,14 +84,11 @@ class Grouped(Embedded):
         """The groups of these victims, in turn, until the limits hold."""
         excess_rows = len(self) - (self.settings.capacity or np.inf)
         excess_bytes = self.nbytes - (self.settings.budget or np.inf)
-        groups = []
-        for group in self.members.each(positions):
-            groups.append(group)
-            excess_rows -= len(group)
-            excess_bytes -= self.rows.size_of(group)
-            if excess_rows <= 0 and excess_bytes <= 0:
-                break
-        super().evict(np.concatenate(groups))
+        heads = self.members.heads_of(positions)
+        doomed, sizes = self.members.listed(heads[np.sort(np.unique(heads, return_index=True)[1])])
+        ends = sizes.cumsum()
+        is_short = (ends < excess_rows) | (self.rows.sizes(doomed).cumsum()[ends - 1] < excess_bytes)
+        super().evict(doomed[: ends[min(np.count_nonzero(is_short), len(ends) - 1)]])
 
     def editor(self) -> Editor["Grouped"]:
         return _GroupEditor(self)

@@ -7,12 +7,12 @@ row stores 0 and is a group by itself.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from replaydb._core.arrays import NO_POSITIONS, Array
+from replaydb._core.arrays import Array
 from replaydb._core.rows.layout import Rows
 from replaydb._kernel.index import GROUP, Index, IndexColumn
 from replaydb._kernel.rows.rowset import RowSet, Watcher
@@ -185,17 +185,20 @@ class Members(Singles, Watcher):
         return whole
 
     def around(self, positions: Array) -> Array:
-        heads = np.unique(self.heads_of(positions))
-        return self.of(heads) if self.is_head[heads].all() else np.concatenate([NO_POSITIONS, *self.each(heads)])
+        return self.listed(np.unique(self.heads_of(positions)))[0]
 
-    def each(self, positions: Array) -> Iterator[Array]:
-        """The whole group of each of these rows, complete or not, each once and in the order given."""
+    def listed(self, heads: Array) -> tuple[Array, Array]:
+        """Like `of`, for groups that may be unfinished, and with their sizes."""
         index = self._index
-        for head in dict.fromkeys(self.heads_of(positions).tolist()):
-            if index[_IS_HEAD].item(head):
-                yield self.of(np.array([head]))
-            else:
-                yield index.find_seqs(np.array(self._unfinished[index[KEY].item(head)][index[GROUP].item(head)]))
+        if index[_IS_HEAD][heads].all():
+            return self.of(heads), self.sizes(heads)
+        groups = [
+            self.of(np.array([head]))
+            if index[_IS_HEAD].item(head)
+            else index.find_seqs(np.array(self._unfinished[index[KEY].item(head)][index[GROUP].item(head)]))
+            for head in heads.tolist()
+        ]
+        return np.concatenate(groups), np.array([len(group) for group in groups])
 
     def unfinished_rows(self) -> int:
         return sum(len(seqs) for groups in self._unfinished.values() for seqs in groups.values())
