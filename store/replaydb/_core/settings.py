@@ -3,11 +3,11 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from replaydb._core import arguments
+from replaydb._core.arguments import brief, flag, label, number, one_of, positive, whole
 from replaydb._core.embedding import vector_spec
 from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
@@ -20,40 +20,90 @@ _ALIKE = 0.8  # difflib's ratio, from which two names differ only by a slip
 Kind = Literal["buffer", "search", "episodes", "study"]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    budget: int | None = None
-    capacity: int | None = None
-    evict: str = "lru"
-    score: str | None = None
-    goal: str = "max"
-    keep_best: int = 0
-    alpha: float = 0.6
-    declared: bool = False  # the fields were declared, so no more are learned
-    names: tuple[str, ...] | None = None  # only these names are allowed, and their types are learned
-    only: tuple[str, ...] | None = None  # other names are ignored
-    min_size: int = 0
-    samples_per_insert: float | None = None
-    tolerance: float = 1000.0
-    pool_capacity: int | None = None
-    group_by: str | None = None
-    group_size: int | None = None
-    grouped: bool = False  # it has been given a group of any size
-    embedding: str | None = None
-    bits: int = 4
-    keep_exact: bool = True
-    keep_codes: float = 0.25
-    max_codes: int | None = None
-    quantize_prod: bool = False
-    reference: float | None = None
-    window: int = 200
-    max_attempts: int = 5
-    history: str = "standard"
-    objectives: tuple[tuple[str, str], ...] | None = None  # each one's name and goal; `goal` is the first one's
-    niche: tuple[str, ...] | None = None
-    versions: tuple[str, ...] = ()  # of a search's evaluator, oldest first; "" is none, and so is an empty list
-    frame_stack: int = 1
-    stack_axis: int = 0
+class _Rule:
+    """How a setting's value is checked. One that is `fixed` gives the stored rows their meaning, so cannot change."""
 
+    def __init__(self, check: Callable[..., Any], *, fixed: bool = False, **bounds: Any) -> None:
+        self.check, self.is_fixed = partial(check, **bounds), fixed
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InvalidType(f"{name} must be a list of field names; got {brief(value)}.")
+    return tuple(sorted({label("A field's name", item) for item in value}))
+
+
+def _niche(name: str, value: Any) -> tuple[str, ...]:
+    if not (names := _names(name, [value] if isinstance(value, str) else value)):
+        raise InvalidInput("niche must name at least one field. To have no niches, give None.")
+    return names
+
+
+def _versions(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise InvalidType(f"{name} must be a list; got {brief(value)}.")
+    return tuple(dict.fromkeys(version if version == "" else label("version", version) for version in value))
+
+
+def _objectives(name: str, value: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
+        raise InvalidType(f"{name} must be pairs of a name and a goal; got {brief(value)}.")
+    if not 0 < len(value) <= MAX_OBJECTIVES:
+        raise InvalidInput(f"goal must name from 1 to {MAX_OBJECTIVES} objectives; got {len(value)}.")
+    taken = {*SYSTEM_COLUMNS, *DERIVED_COLUMNS["search"], *(spec.name for spec in OWN_FIELDS["search"])}
+    for place, (objective, goal) in enumerate(value):
+        one_of(f"The goal of {label('An objective', objective)!r}", goal, ("max", "min"))
+        if objective in taken and (place, objective) != (0, "score"):
+            raise InvalidInput(f"An objective cannot be named {objective!r}, which is taken. Choose another name.")
+        taken.add(objective)
+    return tuple((str(objective), str(goal)) for objective, goal in value)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Each setting is declared here alone. One whose default is None may be given as None."""
+
+    budget: Annotated[int | None, _Rule(parse_size)] = None
+    capacity: Annotated[int | None, _Rule(whole, least=1)] = None
+    evict: Annotated[str, _Rule(one_of, choices=("lru", "fifo", "worst", "none"))] = "lru"
+    score: Annotated[str | None, _Rule(label, fixed=True)] = None
+    goal: Annotated[str, _Rule(one_of, choices=("max", "min"), fixed=True)] = "max"
+    keep_best: Annotated[int, _Rule(whole)] = 0
+    alpha: Annotated[float, _Rule(number, least=0, most=8)] = 0.6
+    # The fields were declared, so no more are learned.
+    declared: Annotated[bool, _Rule(flag)] = False
+    # Only these names are allowed, and their types are learned.
+    names: Annotated[tuple[str, ...] | None, _Rule(_names)] = None
+    # Other names are ignored.
+    only: Annotated[tuple[str, ...] | None, _Rule(_names)] = None
+    min_size: Annotated[int, _Rule(whole)] = 0
+    samples_per_insert: Annotated[float | None, _Rule(positive)] = None
+    tolerance: Annotated[float, _Rule(number, least=0)] = 1000.0
+    pool_capacity: Annotated[int | None, _Rule(whole, least=1)] = None
+    group_by: Annotated[str | None, _Rule(label, fixed=True)] = None
+    group_size: Annotated[int | None, _Rule(whole, least=1, most=2**20, fixed=True)] = None
+    # It has been given a group of any size.
+    grouped: Annotated[bool, _Rule(flag)] = False
+    embedding: Annotated[str | None, _Rule(label, fixed=True)] = None
+    bits: Annotated[int, _Rule(whole, least=1, most=8, fixed=True)] = 4
+    keep_exact: Annotated[bool, _Rule(flag, fixed=True)] = True
+    keep_codes: Annotated[float, _Rule(number, least=0, most=1)] = 0.25
+    max_codes: Annotated[int | None, _Rule(whole)] = None
+    quantize_prod: Annotated[bool, _Rule(flag, fixed=True)] = False
+    reference: Annotated[float | None, _Rule(positive)] = None
+    window: Annotated[int, _Rule(whole, least=1)] = 200
+    max_attempts: Annotated[int, _Rule(whole, least=1)] = 5
+    history: Annotated[str, _Rule(one_of, choices=("brief", "standard", "full"))] = "standard"
+    # Each one's name and goal; `goal` is the first one's.
+    objectives: Annotated[tuple[tuple[str, str], ...] | None, _Rule(_objectives)] = None
+    niche: Annotated[tuple[str, ...] | None, _Rule(_niche)] = None
+    # Of a search's evaluator, oldest first; "" is none, and so is an empty list.
+    versions: Annotated[tuple[str, ...], _Rule(_versions)] = ()
+    frame_stack: Annotated[int, _Rule(whole, least=1, most=256, fixed=True)] = 1
+    stack_axis: Annotated[int, _Rule(whole, least=-1, most=0, fixed=True)] = 0
+
+
+_RULES: dict[str, _Rule] = {name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()}
+_OPTIONAL = {field.name for field in msgspec.structs.fields(Settings) if field.default is None}
 
 DEFAULTS: dict[Kind, Settings] = {
     "buffer": Settings(),
@@ -88,110 +138,19 @@ DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "episodes": ("next_obs", "discount"),
 }
 
-_FIXED_ONCE_SET = (
-    "score",
-    "goal",
-    "embedding",
-    "bits",
-    "keep_exact",
-    "quantize_prod",
-    "group_by",
-    "group_size",
-    "frame_stack",
-    "stack_axis",
-)
-
-
-def _names(name: str, value: Any) -> tuple[str, ...]:
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        raise InvalidType(f"{name} must be a list of field names; got {arguments.brief(value)}.")
-    return tuple(sorted({arguments.label("A field's name", item) for item in value}))
-
-
-def _niche(name: str, value: Any) -> tuple[str, ...]:
-    if not (names := _names(name, [value] if isinstance(value, str) else value)):
-        raise InvalidInput("niche must name at least one field. To have no niches, give None.")
-    return names
-
-
-def _versions(name: str, value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple):
-        raise InvalidType(f"{name} must be a list; got {arguments.brief(value)}.")
-    return tuple(dict.fromkeys(version if version == "" else arguments.label("version", version) for version in value))
-
-
-def _with_versions(stored: Settings | None, given: tuple[str, ...]) -> tuple[str, ...]:
-    """Versions are only ever added. New ones go last, unless the list has all the others too, and so gives an order."""
-    known = (stored.versions or ("",)) if stored else ()
-    if not set(known) <= set(given):
-        new = [version for version in given if version not in known]
-        given = (*[""] * ("" in new), *known, *filter(None, new))
-    return () if given == ("",) else given
-
-
-def _objectives(name: str, value: Any) -> tuple[tuple[str, str], ...]:
-    if not isinstance(value, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
-        raise InvalidType(f"{name} must be pairs of a name and a goal; got {arguments.brief(value)}.")
-    if not 0 < len(value) <= MAX_OBJECTIVES:
-        raise InvalidInput(f"goal must name from 1 to {MAX_OBJECTIVES} objectives; got {len(value)}.")
-    taken = {*SYSTEM_COLUMNS, *DERIVED_COLUMNS["search"], *(spec.name for spec in OWN_FIELDS["search"])}
-    for place, (objective, goal) in enumerate(value):
-        arguments.one_of(f"The goal of {arguments.label('An objective', objective)!r}", goal, ("max", "min"))
-        if objective in taken and (place, objective) != (0, "score"):
-            raise InvalidInput(f"An objective cannot be named {objective!r}, which is taken. Choose another name.")
-        taken.add(objective)
-    return tuple((str(objective), str(goal)) for objective, goal in value)
-
-
-def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    return lambda name, value: None if value is None else check(name, value)
-
-
-_at_least_one = partial(arguments.whole, least=1)
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "budget": _optional(parse_size),
-    "capacity": _optional(_at_least_one),
-    "evict": partial(arguments.one_of, choices=("lru", "fifo", "worst", "none")),
-    "score": _optional(arguments.label),
-    "goal": partial(arguments.one_of, choices=("max", "min")),
-    "keep_best": arguments.whole,
-    "alpha": partial(arguments.number, least=0, most=8),
-    "declared": arguments.flag,
-    "names": _optional(_names),
-    "only": _optional(_names),
-    "min_size": arguments.whole,
-    "samples_per_insert": _optional(arguments.positive),
-    "tolerance": partial(arguments.number, least=0),
-    "pool_capacity": _optional(_at_least_one),
-    "group_by": _optional(arguments.label),
-    "group_size": _optional(partial(arguments.whole, least=1, most=2**20)),
-    "grouped": arguments.flag,
-    "embedding": _optional(arguments.label),
-    "bits": partial(arguments.whole, least=1, most=8),
-    "keep_exact": arguments.flag,
-    "keep_codes": partial(arguments.number, least=0, most=1),
-    "max_codes": _optional(arguments.whole),
-    "quantize_prod": arguments.flag,
-    "reference": _optional(arguments.positive),
-    "window": _at_least_one,
-    "max_attempts": _at_least_one,
-    "history": partial(arguments.one_of, choices=("brief", "standard", "full")),
-    "objectives": _optional(_objectives),
-    "niche": _optional(_niche),
-    "versions": _versions,
-    "frame_stack": partial(arguments.whole, least=1, most=256),
-    "stack_axis": partial(arguments.whole, least=-1, most=0),
-}
-
 
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given (`...` means omitted), each checked on its own."""
-    if unknown := changes.keys() - _CHECKS.keys():
+    if unknown := changes.keys() - _RULES.keys():
         raise InvalidInput(f"There is no setting named {min(unknown)!r}.")
     if isinstance(goal := changes.get("goal"), Mapping):
         objectives = _objectives("goal", list(goal.items()))
         changes = {**changes, "goal": objectives[0][1], "objectives": objectives}
-    return {name: _CHECKS[name](name, value) for name, value in changes.items() if value is not ...}
+    return {
+        name: None if value is None and name in _OPTIONAL else _RULES[name].check(name, value)
+        for name, value in changes.items()
+        if value is not ...
+    }
 
 
 def changed(
@@ -208,7 +167,7 @@ def changed(
     if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
         raise InvalidInput(f"The setting {own} cannot be chosen for this kind of collection.")
     unscored = stored is not None and (stored.score is None or (specs is not None and not _has(specs, stored.score)))
-    for name in _FIXED_ONCE_SET if stored else ():
+    for name in (name for name, rule in _RULES.items() if stored and rule.is_fixed):
         old, new = getattr(stored, name), getattr(settings, name)
         if old != new and not (unscored and name in ("score", "goal")):
             raise InvalidInput(
@@ -222,6 +181,15 @@ def changed(
         raise InvalidInput(f"min_size={settings.min_size} cannot be reached with capacity={settings.capacity}.")
     _check_groups(kind, settings)
     return settings
+
+
+def _with_versions(stored: Settings | None, given: tuple[str, ...]) -> tuple[str, ...]:
+    """Versions are only ever added. New ones go last, unless the list has all the others too, and so gives an order."""
+    known = (stored.versions or ("",)) if stored else ()
+    if not set(known) <= set(given):
+        new = [version for version in given if version not in known]
+        given = (*[""] * ("" in new), *known, *filter(None, new))
+    return () if given == ("",) else given
 
 
 def _check_groups(kind: Kind, settings: Settings) -> None:
