@@ -148,7 +148,7 @@ class Connection:
             if is_one and not isinstance(self._sources[0], runs.Glob):
                 self._only = self._sources[0]
             if len(self._places()) <= _CHECKED_AT_ONCE:
-                self.sql("SELECT 1", timeout=None)
+                self.sql("SELECT 1", timeout=max(arguments.seconds("timeout", timeout), SQL_TIMEOUT))
             self._opened = opened.pop_all()
 
     def _places(self) -> dict[str, Place]:
@@ -280,7 +280,8 @@ class Connection:
 
 
 def _is_address(source: object) -> bool:
-    return isinstance(source, str) and source.startswith(SCHEME)
+    """Or meant for one, in which case `open` says what is wrong."""
+    return isinstance(source, str) and (source.startswith(SCHEME) or bool(opening._HOST_AND_PORT.fullmatch(source)))
 
 
 class Cursor:

@@ -32,7 +32,7 @@ def _filled(db):
 def test_every_command_has_help_and_is_documented(cli, command):
     assert COMMANDS[command].help
     assert [parameter.name for parameter in COMMANDS[command].params if not parameter.help] == []
-    assert cli(command, "--help").code == 0
+    assert (shown := cli(command, "--help")).code == 0 and "<bool>" not in shown.out
     assert f"| `replaydb {command}" in (ROOT / "docs/cli.md").read_text()
 
 
@@ -41,6 +41,21 @@ def test_every_option_is_documented(command):
     page = (ROOT / "docs" / OWN_PAGES.get(command, "cli.md")).read_text()
     options = [parameter.opts[0] for parameter in COMMANDS[command].params if parameter.opts[0].startswith("-")]
     assert [option for option in options if f"`{option}" not in page] == []
+
+
+def test_info_top_and_sql_take_several_stores(cli, db, store, tmp_path):
+    db.backup(other := tmp_path / "other.duckdb")
+    with replaydb.open(other, in_process=True) as copy:
+        copy["s"].record("new", 0.5)
+        copy.checkpoint("early")
+    listed = cli("info", store, other, "s", "--json").json()["collections"]
+    assert [(each["run"], each["best"]) for each in listed] == [("run", 1.0), ("other", 0.5)]
+    assert "2 stores" in (shown := cli("info", store, tmp_path / "*").out) and "early" in shown
+    best = cli("top", other, store, "s", "-k", 3, "--where", "score < ?", "-p", 1.5, "--json").json()
+    assert [(row["_run"], row["action"]) for row in best] == [("other", "new"), ("other", "007"), ("run", "007")]
+    assert cli("sql", store, other, "SELECT count(DISTINCT _run) AS n FROM b", "--json").json() == [{"n": 2}]
+    assert "gone.duckdb" in cli("top", store, tmp_path / "gone.duckdb").err
+    assert "the buffer 'b': 2 rows read" in cli("import", tmp_path / "new.duckdb", other, "--source", "b").out
 
 
 def test_info_gives_the_totals(cli, store):

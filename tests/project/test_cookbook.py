@@ -1,32 +1,29 @@
-"""The queries of docs/sql.md give the right answers on its store, and docs/sql-reference.md lists every column."""
+"""The queries of docs/sql.md give the right answers on its store, and the page lists every column."""
 
 import re
-from contextlib import chdir
+import shlex
+from contextlib import ExitStack, chdir
 
 import numpy as np
 import pytest
 
 import replaydb
 from replaydb._kernel.query import guard
+from replaydb._tools.cli import main
 from support import ROOT
 
-PAGE = "\n".join((ROOT / "docs" / name).read_text("utf-8") for name in ("sql.md", "sql-reference.md"))
+PAGE = (ROOT / "docs" / "sql.md").read_text("utf-8")
 SECTIONS = dict(re.findall(r"^#{2,3} ([^\n]+)\n(.*?)(?=^#{2,3} |\Z)", PAGE, re.MULTILINE | re.DOTALL))
 QUERIES = {title: found[1] for title, text in SECTIONS.items() if (found := re.search("```sql(.*?)```", text, re.S))}
 
 # The leading columns of each row, worked out from the page's store.
 ANSWERS = {
-    "The best rows": [('{"depth":4,"lr":0.01}', 0.3), ('{"depth":4,"lr":0.001}', 0.4)],
     "Each improvement": [(1, 0.9), (2, 0.7), (4, 0.3)],
     "The effect of one parameter": [(2, 3, 2.2 / 3, 0.5), (4, 3, 1.4 / 3, 0.3)],
     "A grid of two parameters": [(0.001, 0.5, 0.4), (0.01, 0.8, 0.3), (0.1, 0.9, 0.7)],
-    "Results that are no longer held": [('{"depth":4,"lr":0.1}', 0.7), ('{"depth":2,"lr":0.1}', 0.9)],
     "What went wrong": [('{"depth":2,"lr":10}', "failed", "diverged")],
-    "Work by each worker": [(7, 6)],
     "Inside an array": [(0.7, 0.65)],
     "A learning curve": [(2, 2.0), (6, 3.0), (12, 4.0)],
-    "Discounted returns": [(2, 1.5), (4, 1.875), (6, 1.96875)],
-    "What eviction has taken": [("tuning", 2, 0.7, 0.9)],
 }
 
 
@@ -46,8 +43,10 @@ def test_the_query_gives_its_answer(db, title):
     assert rows == [pytest.approx(row) for row in ANSWERS[title]]
 
 
-def documented(*titles):
-    return dict(pair for title in titles for pair in re.findall(r"^\| `(\w+)` \| (\S+) \|", SECTIONS[title], re.M))
+def documented(view):
+    """The columns in its row of the page's tables."""
+    (row,) = [line for line in SECTIONS["Views"].splitlines() if line.startswith(f"| {view} |")]
+    return set(re.findall(r"`(\w+)`", re.sub(r"\([^)]*\)", "", row.split("|")[3]))) - {"frame_stack"}
 
 
 def columns(db, schema, view):
@@ -57,35 +56,41 @@ def columns(db, schema, view):
 
 def test_every_meta_view_and_column_is_listed_and_has_a_comment(db):
     views = db.sql("SELECT view_name, comment FROM duckdb_views() WHERE schema_name = 'meta'").to_pylist()
-    assert {f"meta.{view['view_name']}" for view in views} == {title for title in SECTIONS if title.startswith("meta.")}
+    assert {view["view_name"] for view in views} == set(re.findall(r"^\| `meta\.(\w+)`", PAGE, re.MULTILINE))
     for view in views:
         found = columns(db, "meta", name := view["view_name"])
-        named = {} if name == "state" else {"collection": "VARCHAR"}
-        assert {column: kind for column, kind, _ in found} == named | documented(f"meta.{name}")
+        named = set() if name in ("state", "checkpoints") else {"collection"}
+        assert {column for column, _, _ in found} == named | documented(f"`meta.{name}`")
         assert view["comment"] and all(comment for _, _, comment in found), name
 
 
-@pytest.mark.parametrize(
-    ("view", "sections", "fields"),
-    [
-        ("coded", [], {"vector"}),
-        ("tuning", ["A search"], {"curve"}),
-        ("walk", ["An episode set"], {"obs", "next_obs", "action", "reward"}),
-    ],
-)
-def test_every_system_column_is_listed_and_has_a_comment(db, view, sections, fields):
-    expected = documented("Every collection", *sections)
-    if view != "coded":
-        del expected["_code"]
-    found = [row for row in columns(db, "main", view) if row[0] not in fields]
-    assert {column: kind for column, kind, _ in found} == expected
-    assert all(comment for _, _, comment in found)
+@pytest.mark.parametrize(("view", "row"), [("coded", None), ("tuning", "A search"), ("walk", "An episode set")])
+def test_every_system_column_is_listed_and_has_a_comment(db, view, row):
+    expected = documented("Any collection but a study") - {"_group"}
+    expected = expected - {"_code"} | documented(row) if row else expected
+    found = {column: comment for column, _, comment in columns(db, "main", view) if column not in ("vector", "curve")}
+    assert found.keys() == expected
+    assert {column for column, comment in found.items() if not comment} <= {"obs", "next_obs", "action", "reward"}
 
 
 def test_the_history_has_the_columns_that_the_page_lists(db):
-    found = {name: kind.partition("(")[0] for name, kind, _ in columns(db, "history", "tuning")}
-    assert found.items() >= (listed := documented("The history of a search")).items()
-    assert found.keys() - listed.keys() == {*documented("A search"), "curve", "_id", "_bytes", "_priority"}
+    found = {name for name, _, _ in columns(db, "history", "tuning")}
+    assert found == documented("`history.NAME`") | documented("A search") | {"curve", "_id", "_seq", "_time"}
+
+
+def test_ten_seeds_are_compared_in_a_query_and_a_plot_and_start_an_eleventh(tmp_path):
+    section, names = SECTIONS["Compare ten seeds, and start an eleventh"], {"np": np, "replaydb": replaydb}
+    compare, start = re.findall("```python(.*?)```", section, re.DOTALL)
+    with chdir(tmp_path), ExitStack() as still_running:
+        exec(compare, names)
+        for store in names["running"].values():
+            still_running.enter_context(store)
+        with pytest.raises(SystemExit, match="0"):
+            main(shlex.split(re.search("```sh\nreplaydb (.*)", section)[1]))
+        exec(start, names)
+        assert names["seeds"].stats()["seed10"][0].evaluated == 8 * 30 + 2 * 12
+    page = (tmp_path / "seeds.html").read_text()
+    assert page.count('class="thin run"') == 10 and page.count("open now") == 2
 
 
 def test_fields_have_the_types_that_the_page_gives(db):
@@ -109,7 +114,7 @@ def test_fields_have_the_types_that_the_page_gives(db):
 
 
 def test_the_page_names_the_functions_that_the_guard_allows_and_bars():
-    named = set(re.findall(r"`(\w+)`", SECTIONS["What a query may not do"]))
+    named = set(re.findall(r"`(\w+)`", SECTIONS["Queries"]))
     assert named >= guard._TABLE_FUNCTIONS | guard._BARRED_FUNCTIONS
 
 

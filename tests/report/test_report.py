@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from itertools import takewhile
@@ -15,6 +16,7 @@ from rich.console import Console
 import replaydb
 from replaydb._tools.cli import dashboard
 from replaydb._tools.report.charts import Axis
+from replaydb._tools.report.compare import median_and_spread
 from replaydb._tools.report.monitor import Monitor
 from replaydb._tools.report.page import Report
 from support import run_cli
@@ -55,7 +57,7 @@ def db(path):
 
 def page_of(db, *only):
     """The parsed body of a report, which must be well formed, passive, and free of broken coordinates."""
-    report = Report(db, HOSTILE, only)
+    report = Report(db if isinstance(db, replaydb.Connection) else replaydb.connect(db), HOSTILE, only)
     assert report.problems == []
     assert not re.search(r"<script|url\(|@import|[\x00-\x09\x0b-\x1f\u202e]", report.html)
     body = ElementTree.fromstring(re.search("<body>.*</body>", report.html, re.DOTALL)[0])
@@ -122,6 +124,81 @@ def test_the_front_is_drawn_and_listed(db):
     assert column(panel(page, "On the front"), 3) == ["4", "2", "1", "0"]
 
 
+def test_each_parameter_is_drawn_against_the_score_with_what_it_explains(db):
+    rng = np.random.default_rng(0)
+    rates, noise = 10 ** rng.uniform(-5, -1, 400), rng.uniform(size=400)
+    actions = [
+        {"lr": lr, "net": {"noise": x}, HOSTILE: ["adam", HOSTILE][n % 2], "sizes": [n % 3, 7], "code": f"f{n}"}
+        | ({"rare": 1} if n < 9 else {})
+        for n, (lr, x) in enumerate(zip(rates, noise, strict=True))
+    ]
+    db.search("tuned", goal="min", capacity=5, keep_best=1).record_many(actions, (np.log10(rates) + 3) ** 2)
+    db["tuned"].record({"lr": 5.0}, replaydb.Result(-1.0, feasible=False))
+    page = page_of(db, "tuned")
+    db.drop("tuned")
+    assert not any(title.text.startswith("code") for title in page.iter("h3"))
+    rate = words(panel(page, "lr against score"))
+    assert "log scale" in rate and f"best, at {rates[np.abs(np.log10(rates) + 3).argmin()]:.4g}" in rate
+    shares = [int(re.search(r"for (\d+)%", words(panel(page, name)))[1]) for name in ("lr", "net.noise", "sizes[0]")]
+    assert shares[0] > 85 and max(shares[1:]) < 5
+    assert "adam" in words(panel(page, "</h2>")) and "Not used by 391" in words(panel(page, "rare"))
+
+
+def test_failures_are_counted_by_their_error_without_what_follows_its_first_line(db):
+    search = db.search("failing")
+    for n in range(3):
+        search.claim(n).fail(f"out of memory: tried {n}.5 GB\nkey=made-up")
+    search.claim("x").fail(HOSTILE, retry=True)
+    search.record("fine", 1.0)
+    for action in ("y", "z"):
+        with pytest.raises(ZeroDivisionError):
+            search.evaluate(action, lambda _: 1 / 0)
+    failures = panel(page_of(db, "failing"), "Failures")
+    db.drop("failing")
+    assert column(failures, 0) == ["3", "2", "1"]
+    assert column(failures, 1)[:2] == ["out of memory: tried 2.5 GB", "ZeroDivisionError: division by zero"]
+    assert "6 of 7 attempts" in words(failures) and "made-up" not in words(failures)
+
+
+def test_only_the_latest_version_is_drawn(db):
+    db.search("versioned", version="a").record("x", 9.0)
+    db.search("versioned", version="b").record_many(["x", "y"], [1.0, 2.0])
+    page = page_of(db, "versioned")
+    db.drop("versioned")
+    assert "best so far, 2" in words(panel(page, "Best so far")) and column(panel(page, "Top"), 1) == ["2", "1"]
+    assert "version b" in words(page.find(".//h2"))
+
+
+def test_runs_are_compared_on_one_plot(tmp_path, template):
+    for seed, scores in enumerate([[5, 4, 6, 1], [9, 7, 3, 3], [8, 2]]):
+        with replaydb.open(shutil.copy(template, tmp_path / f"s{seed}.duckdb"), in_process=True) as run:
+            run.search("s", goal="min").record_many(range(len(scores)), scores, {"note": ["a"] * len(scores)})
+            run.buffer("b", score="x").extend({"x": scores})
+            run.episodes("e").add_episode([0.0, 1.0, 2.0], [0, 0], [1.0, float(seed)])
+            run.search("odd", goal="min" if seed else "max")
+    with replaydb.connect(tmp_path / "s*.duckdb") as con:
+        page = page_of(con, "s")
+        plot = panel(page, "Best so far of each run")
+        assert [line.findtext("title") for line in plot.iterfind(".//*[@class='thin run']")] == [
+            "s0: 1",
+            "s1: 3",
+            "s2: 2",
+        ]
+        assert "median, 2 at 4" in words(plot) and column(panel(page, "Runs"), 0) == ["s0", "s2", "s1"]
+        assert column(panel(page, "Top"), 1)[:3] == ["s0", "s2", "s1"]
+        page = page_of(con, "b", "e")
+        assert "median, 7.5 at 4" in words(panel(page, "Best so far")) and "median, 2 at 2" in words(
+            panel(page, "Return")
+        )
+        assert "'max' in s0 but 'min' in s1" in Report(con, "").problems[0]
+
+
+def test_the_median_is_over_the_runs_that_have_got_that_far():
+    runs = [[(1, 0.0), (3, 4.0)], [(1, 2.0), (2, 2.0), (4, 2.0), (5, 2.0)], [(2, 10.0), (4, 20.0)]]
+    assert [(row[0], row[2]) for row in median_and_spread(runs, held=True)] == [(1, 1), (2, 2), (3, 4), (4, 11)]
+    assert median_and_spread(runs, held=False)[2] == (3, 3, 4, 9.5)
+
+
 def test_evicted_episodes_keep_their_returns(db):
     page = page_of(db, "walk")
     assert column(panel(page, "Top"), 1) == ["6", "4.5", "3"]
@@ -182,7 +259,7 @@ def test_hostile_names_stay_text(db):
 def test_the_page_does_not_grow_with_the_rows_or_the_searches(db):
     db.buffer("large", score="s").extend({"s": np.random.default_rng(0).normal(size=200_000)})
     assert bar_total(panel(page_of(db, "large"), "Score distribution"), "main") > 199_990
-    assert len(Report(db, "", ["large"]).html) < 25_000
+    assert len(Report(replaydb.connect(db), "", ["large"]).html) < 25_000
     for number in range(30):
         db.search(f"graph {number}").record(0, number)
     page = page_of(db)
@@ -191,13 +268,13 @@ def test_the_page_does_not_grow_with_the_rows_or_the_searches(db):
 
 
 def test_a_cancelled_query_costs_one_panel(db, monkeypatch):
-    def sql(query, *args, real=db.sql, **options):
+    def sql(con, query, *args, real=replaydb.Connection.sql, **options):
         if "meta.evictions" in query:
             raise replaydb.QueryFailed("It gave way to a writer.")
-        return real(query, *args, **options)
+        return real(con, query, *args, **options)
 
-    monkeypatch.setattr(db, "sql", sql)
-    report = Report(db, "", ["tuning"])
+    monkeypatch.setattr(replaydb.Connection, "sql", sql)
+    report = Report(replaydb.connect(db), "", ["tuning"])
     assert len(report.problems) == 1 and "gave way" in report.html and "Top 10" in report.html
 
 

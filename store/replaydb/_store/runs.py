@@ -18,6 +18,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
@@ -53,6 +54,7 @@ Contents = list[tuple[p.Stats, p.Description]]
 Place = Path | Store
 
 _WATCH_SECONDS = 0.03
+_STOP_SECONDS = 1.0
 _HELD_RESULT_BYTES = 2**24  # more waits on the disk
 _LOG_ENDINGS = [log.name[1:] for log in store_file.logs_of(Path("x"))]
 _MOST_COPIES = 8  # of a store that is written to during each
@@ -169,6 +171,10 @@ class _Run:
         self.copies_spoilt = 0
         self.alias = ""
 
+    @cached_property
+    def seat(self) -> Seat:
+        return Seat(cast("Path", self.place))
+
 
 class _OnFiles(Protocol):
     def __call__(self, group: list[_Run], verify: Callable[[], None], *, last: bool) -> None:
@@ -206,13 +212,16 @@ class _Reading:
                 done.set()
 
         def give_up(_: float) -> None:
-            if self._stopped and time.monotonic() > self._deadline + 1:  # the recovery of a copy cannot be stopped
+            if (
+                self._stopped and time.monotonic() > self._deadline + _STOP_SECONDS
+            ):  # the recovery of a copy cannot be stopped
                 raise self._stopped
 
         try:
             return shielded(run, on_silence=give_up)
         finally:
             self._stopped = self._stopped or QueryFailed(queries.CANCELLED)
+            done.wait(_STOP_SECONDS)  # after Ctrl-C the program may end next, which DuckDB must not meet at work
 
     def _watch(self) -> None:
         bench, asking = self._bench, self._asking
@@ -325,8 +334,8 @@ class _Reading:
                     self._proceed()
                     time.sleep(_WATCH_SECONDS)
             if run.copy:
-                run.copy.file.replace(files[label])
-                self._runs.copies.pop(cast("Path", place), None)
+                files[label] = run.copy.file.parent.rename(files[label]) / run.copy.file.name  # with any log
+                self._runs.copies.pop(run.seat.path, None)
         return files
 
     # Reaching the stores
@@ -356,12 +365,14 @@ class _Reading:
         if isinstance(path := run.place, Store):
             on_owner(run, path._connection)
             return True
-        seat, mine = Seat(path), process_hooks.sessions_at(str(path))
+        seat, mine = run.seat, process_hooks.sessions_at(str(path))
         for session in mine:
             with suppress(Error):  # this process sees its own writes
                 session.push()
-        role, _ = seat.holder()
-        if role and (engine := next((session for session in mine if session.address.exclusive), None)):
+        role, pid = seat.holder()
+        if pid == str(os.getpid()) and (
+            engine := next((session for session in mine if session.address.exclusive), None)
+        ):
             try:
                 on_owner(run, engine)
                 return True
@@ -380,11 +391,11 @@ class _Reading:
                 guest.leave()
         run.live |= bool(role)
         if run.live or run.needs_copy or store_file.has_logs(path) or path in self._runs.copies:
-            self._copy(run, seat)
+            self._copy(run)
         return False
 
-    def _copy(self, run: _Run, seat: Seat) -> None:
-        path, copies = seat.path, self._runs.copies
+    def _copy(self, run: _Run) -> None:
+        seat, path, copies = run.seat, run.seat.path, self._runs.copies
         if (kept := copies.get(path)) and kept.state == _state_of(path, *store_file.logs_of(path)) and not run.live:
             run.copy = kept
             return
@@ -442,12 +453,11 @@ class _Reading:
                 raise
 
     def _attach(self, run: _Run, held: ExitStack, marks: bool) -> None:
-        path = run.place
-        assert isinstance(path, Path)
+        seat, path = run.seat, run.seat.path
         if run.copy:
             held.enter_context(self.bench.attached(run.copy.file, run.alias))
             return
-        held.enter_context((seat := Seat(path)).visited())
+        held.enter_context(seat.visited())
         state = _state_of(path)
         self._watched.append(lambda: bool(seat.holder()[0]) or _state_of(path) != state)
         if seat.holder()[0] or store_file.has_logs(path):

@@ -1,5 +1,6 @@
 """The lock that makes one process a file's owner, and the names by which the others find it."""
 
+import functools
 import hashlib
 import os
 import time
@@ -12,7 +13,10 @@ from replaydb._core import platform
 from replaydb._core.errors import Busy, Error, Timeout
 
 _STRANGER_SECONDS = 2.0  # an owner whose runtime folder was cleaned serves again within a twentieth of this
+_VISITORS = "visitors"  # a folder with a note for each look that is under way
 _VISITOR_SECONDS = 5.0  # a visitor notices a new holder within a hundredth of this, unless DuckDB cannot be stopped
+
+_identity_of = functools.lru_cache(1)(platform.process_identity)
 
 
 class Seat:
@@ -56,24 +60,20 @@ class Seat:
     @contextmanager
     def visited(self) -> Iterator[None]:
         """Around a look at the file by one who does not hold it. It must ask for the `holder` first, and often."""
-        folder = self._stem.with_suffix(".visitors")
-        note = folder / f"{os.urandom(4).hex()} {platform.process_identity(os.getpid())}"
-        while not note.exists():
-            with suppress(FileNotFoundError, FileExistsError):  # the last visitor has just taken the folder away
-                folder.mkdir(exist_ok=True)
-                note.touch()
+        folder = self._stem.with_name(_VISITORS)
+        note = folder / f"{self._stem.name}-{os.urandom(4).hex()} {_identity_of(os.getpid())}"
+        folder.mkdir(exist_ok=True)
+        note.touch(exist_ok=False)
         try:
             yield
         finally:
-            with suppress(OSError):
-                note.unlink()
-                folder.rmdir()
+            note.unlink(missing_ok=True)
 
     def _await_visitors(self) -> None:
         """They hold no lock, so one that is stopped is no obstacle."""
         deadline = time.monotonic() + _VISITOR_SECONDS
         with suppress(OSError):
-            for note in self._stem.with_suffix(".visitors").iterdir():
+            for note in self._stem.with_name(_VISITORS).glob(f"{self._stem.name}-*"):
                 process = note.name.partition(" ")[2]
                 while note.exists() and time.monotonic() < deadline:
                     if not platform.is_running(process):

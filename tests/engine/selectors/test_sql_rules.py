@@ -8,7 +8,7 @@ import pytest
 import replaydb
 from support import ROOT
 
-PAGE = (ROOT / "docs" / "sql-reference.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "sql.md").read_text("utf-8")
 RULES = dict(re.findall(r'^-- (?:evict=")?(\w+)[^\n]*\n(.*?);', PAGE, re.MULTILINE | re.DOTALL))
 CAPACITY = 12
 

@@ -18,7 +18,8 @@ from replaydb._kernel.storage.cursor import Cursor
 
 SCHEMAS = ("main", schema.HISTORY_SCHEMA, schema.VIEWS_SCHEMA)
 
-_READS_CATALOG = re.compile(r"(information_schema|pg_\w+|sqlite_\w+|duckdb_\w+|pragma_table_info|show_special)")
+_READS_CATALOG = re.compile(r"information_schema|pg_\w+|sqlite_\w+|duckdb_\w+|pragma_table_info")
+_SHOWS = ("show_special", "show_from")
 _PLAIN = frozenset("COLUMN_REF CONSTANT PARAMETER COMPARISON CONJUNCTION OPERATOR BETWEEN CAST CASE TYPE".split())
 _REPEATABLE = frozenset(
     "abs contains ends_with isfinite isinf isnan json_extract json_extract_string len length list_contains list_value "
@@ -54,7 +55,8 @@ class Needs:
     def __init__(self, cursor: Cursor, sql: str) -> None:
         self._cursor = cursor
         self.mentions = mentions_of(cursor, sql)
-        self.reads_catalog = any(map(_READS_CATALOG.fullmatch, self.mentions.words))
+        named = self.mentions.tables | self.mentions.schemas | self.mentions.functions
+        self.reads_catalog = any(map(_READS_CATALOG.fullmatch, named)) or not self.mentions.words.isdisjoint(_SHOWS)
         self.uses: dict[View, list[Use]] = defaultdict(list)
         tree = parse_tree(cursor, sql) if self.mentions.tables else None
         self._blank = parse_tree(cursor, "SELECT 0")

@@ -1,4 +1,4 @@
-"""One type for a column that has different types in different stores, so that no value is lost or rounded."""
+"""One type for a column that has different types in different stores."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from replaydb._core.html_tables import html_table
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import Kind, Settings
 from replaydb._kernel.protocol.base import Command, Message, Request, Texts
@@ -59,6 +60,12 @@ class Stats(Message):
     failures: int = 0
     given_up: int = 0
     pinned: int = 0
+
+    def _repr_html_(self) -> str:
+        values = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
+        shown = {name: value for name, value in values.items() if value or (name in ("rows", "best") and value == 0)}
+        rows = [{"total": name, "value": f"{n:,}" if isinstance(n, int) else n} for name, n in shown.items()]
+        return html_table(f"{self.name} ({self.kind})", rows)
 
 
 class Summary(Message):

@@ -19,9 +19,16 @@ from replaydb._tools.cli.text import printable
 FAILED, INTERRUPTED = 1, 130
 
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file, or replaydb://HOST:PORT.")]
+StoresArgument = Annotated[
+    list[str],
+    typer.Argument(metavar="STORE...", help="A file or replaydb://HOST:PORT. Several, or a glob, are read as one."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
 MemoryOption = Annotated[
     str, typer.Option(metavar="SIZE", help="The owner process's memory limit, if this command starts it.")
+]
+QueryMemoryOption = Annotated[
+    str, typer.Option(metavar="SIZE", help="The memory that a query may use in this process.")
 ]
 
 _ORDER = """demo info top sql watch report run invalidate import
@@ -29,6 +36,16 @@ _ORDER = """demo info top sql watch report run invalidate import
 
 
 class _Commands(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _show_flags_bare(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            _show_flags_bare(command.get_params(ctx))
+        return name, command, rest
+
     def list_commands(self, ctx: Any) -> list[str]:
         return sorted(self.commands, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
 
@@ -40,6 +57,13 @@ class _Commands(TyperGroup):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return None
         return result
+
+
+def _show_flags_bare(parameters: Sequence[Any]) -> None:
+    """Typer would show them as taking a <bool>, which they refuse."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = " "
 
 
 app = typer.Typer(
@@ -73,6 +97,10 @@ def is_missing(store: str) -> bool:
     """Whether opening it for writing would make a new store."""
     path = Path(os.path.expanduser(store))
     return "://" not in store and not (os.path.isfile(path) and path.stat().st_size)
+
+
+def connect(stores: Sequence[str], **limits: Any) -> replaydb.Connection:
+    return replaydb.connect(stores[0] if len(stores) == 1 else stores, **limits)
 
 
 def open_existing(store: str, memory_limit: str = DEFAULT_MEMORY_LIMIT) -> replaydb.Store:

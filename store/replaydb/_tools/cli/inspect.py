@@ -1,8 +1,12 @@
 """Commands that read a store: info, top, sql and check."""
 
+import glob
 import os
+import re
 import sys
 from collections.abc import Sequence
+from json import loads
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -11,12 +15,25 @@ import typer
 
 import replaydb
 from replaydb._client import display
+from replaydb._client.params import Params, expression
 from replaydb._core.sizes import format_size
+from replaydb._core.sql_text import quote
 from replaydb._features.studies.stored import StoredStudy
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._store.handle import SQL_TIMEOUT
+from replaydb._store.transfer.import_store import is_store
 from replaydb._tools.cli import studies
-from replaydb._tools.cli.app import FAILED, JsonOption, MemoryOption, StoreArgument, app, say, warn
+from replaydb._tools.cli.app import (
+    FAILED,
+    JsonOption,
+    QueryMemoryOption,
+    StoreArgument,
+    StoresArgument,
+    app,
+    connect,
+    say,
+    warn,
+)
 from replaydb._tools.cli.options import ParamOption, WhereOption
 from replaydb._tools.cli.tables import (
     CsvOption,
@@ -29,38 +46,73 @@ from replaydb._tools.cli.tables import (
     print_table,
 )
 from replaydb._tools.cli.text import counted
+from replaydb._tools.report.subject import Subject, subject_of
 
 _LISTED = 40
+_LISTED_CHECKPOINTS = 5
 _LARGEST_SHOWN_ARRAY = 64
-_TOTALS = "name kind rows size evicted compressed staged episodes evaluated running queued best".split()
+_TOTALS = "run name kind rows size evicted compressed staged episodes evaluated running queued kept best".split()
 _OFTEN_UNUSED = ("rank", "on_policy", "stderr")
 _BASIC_SETTINGS = ("budget", "capacity", "evict")
+
+
+MoreArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[STORE]... [NAME]", help="More stores, to read as one; and last, a collection's name."),
+]
+
+
+def _stores_and_name(first: str, more: list[str] | None) -> tuple[list[str], str | None]:
+    *stores, last = first, *(more or ())
+    if not stores or "://" in last or ".duckdb" in last or any(map(_is_of_a_store, [last, *glob.glob(last)])):
+        return [*stores, last], None
+    return stores, last
+
+
+def _is_of_a_store(name: str) -> bool:
+    """A shell's glob also matches the logs beside a store."""
+    return is_store(re.sub(r"\.(wal|commits)$", "", os.path.expanduser(name)))
 
 
 @app.command()
 def info(
     store: StoreArgument,
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show one collection in detail.")] = None,
+    name: MoreArgument = None,
     every: Annotated[bool, typer.Option("--all", help=f"List every collection, not the first {_LISTED}.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show what a store holds: rows, bytes, limits and best scores."""
-    with replaydb.open(store, readonly=True) as db:
-        if name is not None and (study := StoredStudy.find(db._connection, name)):
-            if not json:
-                _print_totals([study.stats()])
-            return studies.describe(study, json)
-        if name is not None:
-            return _describe(db[name], json)
-        collections, size = db.stats(), file_bytes(store)
+    """Show what stores hold: rows, bytes, limits and best scores. With a name, that collection in detail."""
+    stores, wanted = _stores_and_name(store, name)
+    with connect(stores) as con:
+        contents = con._contents()
+        if wanted is not None and not con.is_union:
+            return _describe(subject_of(con, contents, wanted), json)
+        listed = [(run, s) for run, each in contents.items() for s, _ in each if wanted in (None, s.name)]
+        if wanted is not None and not listed:
+            subject_of(con, contents, wanted)  # which says what there is
+        checkpoints = [] if wanted else con.sql("FROM meta.checkpoints ORDER BY time").to_pylist()
+        sizes = [file_bytes(str(at)) if isinstance(at, Path) else None for at in con._places().values()]
+    size = None if None in sizes else sum(filter(None, sizes))
     if json:
-        return print_json({"file_bytes": size, "collections": list(map(msgspec.structs.asdict, collections))})
+        collections = [({"run": run} if con.is_union else {}) | msgspec.structs.asdict(s) for run, s in listed]
+        return print_json(
+            {"file_bytes": size, "collections": collections} | ({"checkpoints": checkpoints} if checkpoints else {})
+        )
     on_disk = "" if size is None else f", {format_size(size)} on disk"
-    say(f"{store}: {counted(len(collections), 'collection')}{on_disk}")
-    if collections:
-        _print_totals(collections if every else collections[:_LISTED])
-    if len(collections) > _LISTED and not every:
-        say(f"... and {len(collections) - _LISTED:,} more; --all lists them.")
+    say(f"{counted(len(contents), 'store') if con.is_union else store}: {counted(len(listed), 'collection')}{on_disk}")
+    if listed:
+        shown = listed if every else listed[:_LISTED]
+        _print_totals([({"run": run} if con.is_union else {}) | display.summary(stats) for run, stats in shown])
+    if len(listed) > _LISTED and not every:
+        say(f"... and {len(listed) - _LISTED:,} more; --all lists them.")
+    if checkpoints:
+        newest = checkpoints if every else checkpoints[-_LISTED_CHECKPOINTS:]
+        say(f"\n{counted(len(checkpoints), 'checkpoint')}" + f", the newest {len(newest)}:" * (newest != checkpoints))
+        cells = (
+            c | {"time": f"{c['time']:%Y-%m-%d %H:%M:%S} UTC", "bytes": Quantity(format_size(c["bytes"]))}
+            for c in newest
+        )
+        print_table(list(newest[0]), (list(each.values()) for each in cells))
 
 
 def file_bytes(store: str) -> int | None:
@@ -76,29 +128,30 @@ def file_bytes(store: str) -> int | None:
     return total
 
 
-def _print_totals(collections: Sequence[replaydb.Stats]) -> None:
-    shown = [display.summary(stats) for stats in collections]
+def _print_totals(shown: Sequence[dict[str, str]]) -> None:
     names = [name for name in _TOTALS if any(name in row for row in shown)]
     print()
     print_table(
-        names, ([row[n] if n in ("name", "kind") else Quantity(row.get(n, "")) for n in names] for row in shown)
+        names, ([row[n] if n in ("run", "name", "kind") else Quantity(row.get(n, "")) for n in names] for row in shown)
     )
 
 
-def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes, json: bool) -> None:
+def _describe(subject: Subject, json: bool) -> None:
     from replaydb._core.settings import DEFAULTS
 
-    stats, encoder = collection.stats(), collection._encoder.current()
-    settings, specs = msgspec.structs.asdict(encoder.settings), encoder.shown_fields
+    stats, settings, specs = subject.stats, msgspec.structs.asdict(subject.settings), subject.fields
+    if not json:
+        _print_totals([display.summary(stats)])
+    if subject.kind == "study":
+        return studies.describe(subject.study, stats, json)
     if json:
         fields = [{"name": s.name, "dtype": s.dtype, "shape": s.shape, "compress": s.compress} for s in specs]
-        details = {"sql_name": collection.sql_name, "settings": settings, "fields": fields}
+        details = {"sql_name": subject.sql_name, "settings": settings, "fields": fields}
         return print_json(msgspec.structs.asdict(stats) | details)
-    _print_totals([stats])
     print()
     print_table(["field", "type"], [(spec.name, spec.describe()) for spec in specs])
     print()
-    usual, always = DEFAULTS[encoder.description.kind], _BASIC_SETTINGS + ("score", "goal") * bool(settings["score"])
+    usual, always = DEFAULTS[subject.kind], _BASIC_SETTINGS + ("score", "goal") * bool(settings["score"])
     notable = [name for name, value in settings.items() if name in always or value != getattr(usual, name)]
     print_table(["setting", "value"], [(name, str(settings[name])) for name in notable])
 
@@ -106,9 +159,7 @@ def _describe(collection: replaydb.Buffer | replaydb.Search | replaydb.Episodes,
 @app.command()
 def top(
     store: StoreArgument,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A search, study or scored buffer, if there are several.")
-    ] = None,
+    name: MoreArgument = None,
     k: Annotated[int, typer.Option("-k", "-n", min=0, help="How many rows.")] = 10,
     where: WhereOption = None,
     param: ParamOption = None,
@@ -118,15 +169,17 @@ def top(
 ) -> None:
     """Show the best results of a search, evicted or not, or the best rows of a study or a scored buffer."""
     format, params = chosen_format(format, json, csv), param or None
+    stores, wanted = _stores_and_name(store, name)
+    with connect(stores) as con:
+        wanted = _only_scored(con) if wanted is None else wanted
+        if con.is_union:
+            return _print_top_of_runs(subject_of(con, con._contents(), wanted), k, where, params, format)
     with replaydb.open(store, readonly=True) as db:
-        name = _only_scored(db) if name is None else name
-        if study := StoredStudy.find(db._connection, name):
+        if study := StoredStudy.find(db._connection, wanted):
             return studies.print_best(study, k, where, params, format)
-        collection = db[name]
+        collection = db[wanted]
         if isinstance(collection, replaydb.Episodes) or not (score := collection._encoder.current().settings.score):
-            raise replaydb.InvalidInput(
-                f"{collection.name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY."
-            )
+            raise _no_score(wanted)
         batch = collection.top_k(k, where, params)
     columns: dict[str, list[Any]] = {"_id": batch.ids.tolist()}
     rows = list(batch.rows())
@@ -140,8 +193,42 @@ def top(
     print_rows(list(columns), zip(*columns.values(), strict=True), format)
 
 
-def _only_scored(db: replaydb.Store) -> str:
-    query = "SELECT collection FROM meta.collections WHERE score IS NOT NULL OR kind = 'study' ORDER BY ALL"
+def _no_score(name: str) -> replaydb.Error:
+    return replaydb.InvalidInput(f"{name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY.")
+
+
+def _print_top_of_runs(subject: Subject, k: int, where: str | None, params: Params, format: Format) -> None:
+    from replaydb._files.formatting import plain_rows
+
+    if subject.kind == "study":
+        return studies.print_best(subject.study, k, where, params, format)
+    if subject.kind == "episodes" or not subject.score:
+        raise _no_score(subject.name)
+    score, is_search = subject.column(subject.score.path), subject.kind == "search"
+    hidden = {subject.score.name, *(["action_str"] * is_search), *_OFTEN_UNUSED * (format == Format.table)}
+    fields = [
+        s
+        for s in subject.specs
+        if s.name not in hidden and (format != Format.table or s.elements <= _LARGEST_SHOWN_ARRAY)
+    ]
+    shown = [f"{subject.column(spec.path)} AS {quote(spec.name)}" for spec in (subject.score, *fields)]
+    source = f"FROM {subject.results if is_search else subject.view}"
+    if where is not None:
+        source += f" WHERE (\n{expression('where', where)}\n)"
+    best = subject.reader.sql_batches(
+        f"SELECT {', '.join([subject.run, '_id', *shown, *['v.action_str AS action'] * is_search])} FROM ({source}) v "
+        f"WHERE {score} IS NOT NULL ORDER BY {score} {'DESC' if subject.settings.goal == 'max' else 'ASC'}, 1, v._seq "
+        f"LIMIT {min(k, 2**62)}",
+        params,
+    )
+    rows = (row for batch in best for row in plain_rows(batch))
+    if is_search and format in (Format.json, Format.jsonl):
+        rows = ([*row[:-1], row[-1] and loads(row[-1])] for row in rows)
+    print_rows(best.schema.names, rows, format)
+
+
+def _only_scored(db: replaydb.Connection) -> str:
+    query = "SELECT DISTINCT collection FROM meta.collections WHERE score IS NOT NULL OR kind = 'study' ORDER BY ALL"
     names: list[str] = db.sql(query).column(0).to_pylist()
     if not names:
         raise replaydb.NotFound("The store holds no search, and no buffer with a score. See `replaydb info`.")
@@ -165,7 +252,7 @@ def _plain(value: Any, brief: bool) -> Any:
 
 @app.command()
 def sql(
-    store: StoreArgument,
+    store: StoresArgument,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One read-only query, or - for standard input.")],
     param: ParamOption = None,
     format: FormatOption = None,
@@ -174,19 +261,19 @@ def sql(
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Stop the query after this long; 0 means never.")
     ] = SQL_TIMEOUT,
-    memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
+    memory_limit: QueryMemoryOption = DEFAULT_MEMORY_LIMIT,
     spill_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Temporary files that the query may use, such as 10GB.")
     ] = None,
 ) -> None:
-    """Run a query, live or not. Every collection is a table by its name."""
+    """Run a query, live or not. Every collection is a table by its name; over several stores it has _run."""
     from replaydb._files.formatting import plain_rows
 
     format = chosen_format(format, json, csv)
     if query == "-":
         query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db:
-        result = db.sql_batches(query, param, timeout=timeout or None, spill_limit=spill_limit)
+    with connect(store, memory_limit=memory_limit) as con:
+        result = con.sql_batches(query, param, timeout=timeout or None, spill_limit=spill_limit)
         print_rows(result.schema.names, (row for batch in result for row in plain_rows(batch)), format)
 
 

@@ -14,8 +14,20 @@ import replaydb
 from replaydb._core.sizes import format_size
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._tools.cli import dashboard
-from replaydb._tools.cli.app import FAILED, MemoryOption, StoreArgument, app, out, say, warn
+from replaydb._tools.cli.app import (
+    FAILED,
+    MemoryOption,
+    QueryMemoryOption,
+    StoreArgument,
+    StoresArgument,
+    app,
+    connect,
+    out,
+    say,
+    warn,
+)
 from replaydb._tools.cli.tables import print_json
+from replaydb._tools.cli.text import counted
 from replaydb._tools.report.monitor import Monitor
 from replaydb._tools.report.page import MOST_SECTIONS, Report
 
@@ -50,7 +62,7 @@ def watch(
 
 @app.command()
 def report(
-    store: StoreArgument,
+    store: StoresArgument,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write, or - for standard output.")
     ] = Path("report.html"),
@@ -61,16 +73,16 @@ def report(
         ),
     ] = None,
     k: Annotated[int, typer.Option("-k", "-n", min=1, max=1000, help="How many of the best rows to list.")] = 10,
-    memory_limit: MemoryOption = DEFAULT_MEMORY_LIMIT,
+    memory_limit: QueryMemoryOption = DEFAULT_MEMORY_LIMIT,
 ) -> None:
-    """Write one self-contained HTML page of plots about a run, live or finished."""
+    """Write one self-contained HTML page of plots about a run, or comparing several, live or finished."""
     to_file = str(output) != "-"
     if to_file:
         _check_destination(output := Path(os.path.expanduser(output)))
-    with replaydb.open(store, readonly=True, memory_limit=memory_limit) as db:
-        # The page may be passed on, so it gives no folder, and nothing of an address but its host and port.
-        title = store.partition("://")[2].rpartition("@")[2].partition("?")[0] if "://" in store else Path(store).name
-        made = Report(db, title, only or (), k)
+    with connect(store, memory_limit=memory_limit) as con:
+        runs = con.runs  # the page may be passed on, so it gives no more of a path than it must
+        title = f"{runs[0]} and {counted(len(runs) - 1, 'other run')}" if len(runs) > 1 else runs[0]
+        made = Report(con, title if con.is_union or "://" in store[0] else Path(store[0]).name, only or (), k)
     page = made.html.encode()
     if to_file:
         output.write_bytes(page)

@@ -10,6 +10,7 @@ from replaydb._tools.report.markup import Macros, figure, parts
 Point = tuple[float, float]
 
 _WIDTH, _HEIGHT, _TOP, _RIGHT, _BOTTOM = 520, 230, 8, 18, 38
+_WIDE = 1080, 340
 _CHARACTER = 6.4  # a generous width for one character of a label
 _UNITS = [(86_400.0, "days"), (3600.0, "hours"), (60.0, "minutes")]
 
@@ -42,6 +43,32 @@ class Axis:
         return list(zip(map(self, values), labels, strict=True))[::every]
 
 
+class LogAxis(Axis):
+    """For positive values."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self._powers = Axis(math.log10(low), math.log10(high), margin=0.02)
+        self._whole_powers = range(math.ceil(math.log10(low) - 1e-9), math.floor(math.log10(high) + 1e-9) + 1)
+
+    def __call__(self, value: float) -> float:
+        return self._powers(math.log10(value))
+
+    def ticks(self) -> list[tuple[float, str]]:
+        return [(self._powers(n), f"{10.0**n:g}") for n in self._whole_powers[:: 1 + len(self._whole_powers) // 8]]
+
+
+class Categories(Axis):
+    """The names stand at 0, 1, 2 and so on."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(-0.5, len(names) - 0.5)
+        self._names = names
+
+    def ticks(self) -> list[tuple[float, str]]:
+        room = int(0.85 * _WIDTH / _CHARACTER) // len(self._names)
+        return [(self(n), name if len(name) <= room else f"{name[: room - 1]}…") for n, name in enumerate(self._names)]
+
+
 def _tick_label(value: float, step: float) -> str:
     if not value:
         return "0"
@@ -59,10 +86,11 @@ def time_unit(seconds: float) -> tuple[float, str]:
 class Plot:
     """Axes to draw on. Marks beyond them are clipped. A mark's `kind` is its class in the style sheet."""
 
-    def __init__(self, x: Axis, y: Axis, x_label: str) -> None:
+    def __init__(self, x: Axis, y: Axis, x_label: str, *, wide: bool = False) -> None:
         self._x, self._y, self._x_label = x, y, x_label
+        self._size = _WIDE if wide else (_WIDTH, _HEIGHT)
         self._left = round(12 + _CHARACTER * max([3, *(len(label) for _, label in y.ticks())]))
-        self._width, self._height = _WIDTH - self._left - _RIGHT, _HEIGHT - _TOP - _BOTTOM
+        self._width, self._height = self._size[0] - self._left - _RIGHT, self._size[1] - _TOP - _BOTTOM
         self._marks: list[Markup] = []
 
     def _at(self, x: float, y: float) -> Point:
@@ -71,8 +99,8 @@ class Plot:
     def _points(self, points: Iterable[Point]) -> str:
         return " ".join("{:.1f},{:.1f}".format(*self._at(*point)) for point in points)
 
-    def line(self, points: Iterable[Point], kind: str) -> None:
-        self._marks.append(_shapes.line(self._points(points), kind))
+    def line(self, points: Iterable[Point], kind: str, tip: str = "") -> None:
+        self._marks.append(_shapes.line(self._points(points), kind, tip))
 
     def area(self, outline: Iterable[Point], kind: str) -> None:
         self._marks.append(_shapes.area(self._points(outline), kind))
@@ -92,13 +120,14 @@ class Plot:
             y = _TOP + (1 - place) * self._height
             drawn.append(_shapes.path(f"M{self._left} {y:.1f}h{self._width}", "grid"))
             drawn.append(_shapes.label(self._left - 7, y + 4, label, "end"))
-        drawn += _x_axis(self._x, self._left, _TOP + self._height, self._x_label)
+        drawn += _x_axis(self._x, self._left, self._width, _TOP + self._height, self._x_label)
         drawn.append(_shapes.clipped(self._left, _TOP, self._width, self._height, self._marks))
-        return _shapes.chart(_WIDTH, _HEIGHT, description, drawn)
+        return _shapes.chart(*self._size, description, drawn)
 
 
 def steps(points: Sequence[Point], end: float) -> list[Point]:
     """The corners of a line that holds each value until the next."""
+    points = [point for n, point in enumerate(points) if not n or point[1] != points[n - 1][1]]
     stops = [x for x, _ in points[1:]] + [end]
     return [corner for (x, y), stop in zip(points, stops, strict=True) for corner in ((x, y), (stop, y))]
 
@@ -132,12 +161,11 @@ def lanes(rows: Sequence[tuple[str, dict[int, int]]], spans: int, seconds: float
             drawn.append(_shapes.path(outline, "cell", 0.25 + 0.75 * count / most))
     size, unit = time_unit(seconds)
     bottom = _TOP + height * len(rows)
-    drawn += _x_axis(Axis(0, seconds / size or 1), left, bottom, unit)
+    drawn += _x_axis(Axis(0, seconds / size or 1), left, width, bottom, unit)
     return _shapes.chart(_WIDTH, bottom + _BOTTOM, description, drawn)
 
 
-def _x_axis(scale: Axis, left: int, y: int, title: str) -> list[Markup]:
-    width = _WIDTH - left - _RIGHT
+def _x_axis(scale: Axis, left: int, width: int, y: int, title: str) -> list[Markup]:
     drawn = [_shapes.path(f"M{left} {y}h{width}", "axis"), _shapes.label(left + width / 2, y + 34, title, "middle")]
     for place, label in scale.ticks():
         x = left + place * width

@@ -22,7 +22,7 @@ def pairs(subject: Subject) -> list[tuple[Objective, Objective]]:
 
 
 def chart(subject: Subject, up: Objective, across: Objective) -> Markup:
-    front, title = subject.front, f"Pareto front: {up[0]} against {across[0]}"
+    (front, on_front), title = subject.front, f"Pareto front: {up[0]} against {across[0]}"
     every = zip(front[across[0]].tolist(), front[up[0]].tolist(), strict=True)
     points = sorted(point for point in every if math.isfinite(point[0]) and math.isfinite(point[1]))
     if not points:
@@ -45,7 +45,9 @@ def chart(subject: Subject, up: Objective, across: Objective) -> Markup:
     if len(subject.settings.objectives or ()) == 2:
         plot.line(_staircase(drawn, across[1]), "record")
     plot.dots(drawn, "record peak")
-    keys = legend(("record", f"the front, {len(front):,} result{'s' * (len(front) != 1)}"), ("dots", "other results"))
+    keys = legend(
+        ("record", f"the front, {len(on_front):,} result{'s' * (len(on_front) != 1)}"), ("dots", "other results")
+    )
     better = {"min": "Lower", "max": "Higher"}
     note = f"{better[up[1]]} {up[0]} and {better[across[1]].lower()} {across[0]} are better. Evicted or not."
     return panel(title, keys + plot.svg(title), note)
@@ -67,12 +69,13 @@ def _staircase(points: list[Point], goal_across: str) -> list[Point]:
 
 
 def listing(subject: Subject, k: int) -> Markup:
-    front, names = subject.front, [name for name, _ in subject.settings.objectives or ()]
-    shown = min(k, len(front))
-    rows = sorted({round(n * (len(front) - 1) / max(shown - 1, 1)) for n in range(shown)})
-    cells = [
-        [n + 1, *(float(front[name][n]) for name in names), parts.code(front["action_str"][n][:1001])] for n in rows
-    ]
-    note = f"{shown:,} of its {len(front):,} results, evenly spaced." * (shown < len(front))
-    body = table(["#", *names, "action"], cells) if cells else nothing("No result has a score yet.")
+    """Of one run."""
+    front, ids = subject.front[0], subject.front[1]["key"].to_pylist()
+    shown = min(k, len(ids))
+    rows = sorted({round(n * (len(ids) - 1) / max(shown - 1, 1)) for n in range(shown)})
+    listed = f"SELECT _id, left(action_str, 1001) FROM {subject.results} WHERE _id IN $ids"
+    actions = dict(subject.rows(listed, ids=[ids[n] for n in rows])) if rows else {}
+    cells = [[n + 1, *(float(each[n]) for each in front.values()), parts.code(actions.get(ids[n]) or "")] for n in rows]
+    note = f"{shown:,} of its {len(ids):,} results, evenly spaced." * (shown < len(ids))
+    body = table(["#", *front, "action"], cells) if cells else nothing("No result has a score yet.")
     return panel("On the front", body, note, wide=True)

@@ -96,7 +96,10 @@ class Monitor:
             self._jobs = [RunningJob(*row) for row in rows]
         changed = [s for s in everything if s.kind not in EVALUATED_KINDS and self._best.get(s.name, (None,))[0] != s]
         for stats in sorted(changed, key=lambda stats: stats.name in self._best)[:_MOST_BUFFERS]:
-            self._best[stats.name] = stats, _best_of(Subject(self._db, stats.name))
+            self._best[stats.name] = (
+                stats,
+                _best_of(Subject(self._db, stats, self._db[stats.name]._encoder.description)),
+            )
 
 
 def _best_of(subject: Subject) -> float | None:

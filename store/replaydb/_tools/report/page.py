@@ -1,24 +1,27 @@
 """The report: one page with no scripts and nothing to fetch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from markupsafe import Markup
+from msgspec.structs import replace
 
 import replaydb
-from replaydb import Stats, Store
+from replaydb import Stats
 from replaydb._core.sizes import format_size
-from replaydb._features.studies.stored import StoredStudy
-from replaydb._tools.report import front, panels, studies
+from replaydb._tools.report import causes, compare, front, panels, studies
 from replaydb._tools.report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._tools.report.scores import Scores
-from replaydb._tools.report.subject import Querier, Subject
+from replaydb._tools.report.subject import Querier, Subject, subject_of
+from replaydb.dbapi import Connection
 
 MOST_SECTIONS = 6
 _MOST_LISTED = 25
 _MANY_SEARCHES = 10
+_SUMMED = "rows bytes evicted compressed staged evaluated running queued episodes".split()
 
 Panel = Callable[[], Markup]
 Tile = tuple[str, str, str]  # a label, a value and a remark
@@ -34,13 +37,17 @@ class Section(NamedTuple):
 class Report:
     """`problems` says which panels are missing, as when a busy writer had their queries cancelled."""
 
-    def __init__(self, db: Store, title: str, only: Sequence[str] = (), k: int = 10) -> None:
-        self._db, self._k = db, k
+    def __init__(self, con: Connection, title: str, only: Sequence[str] = (), k: int = 10) -> None:
+        self._con, self._k, self._contents = con, k, con._contents()
         self.problems: list[str] = []
-        everything = db.stats()
-        if only:
-            everything = [db._stats_of(name) for name in dict.fromkeys(only)]
-        elif len(everything) > MOST_SECTIONS:
+        by_name: dict[str, list[Stats]] = {name: [] for name in only}
+        for stats, _ in (held for each in self._contents.values() for held in each):
+            if not only or stats.name in by_name:
+                by_name.setdefault(stats.name, []).append(stats)
+        for name in only:
+            subject_of(con, self._contents, name)  # which refuses one that is not there
+        everything = list(map(_together, by_name.values()))
+        if not only and len(everything) > MOST_SECTIONS:
             everything.sort(key=lambda stats: -(stats.evaluated or stats.rows + stats.evicted))
         detailed = everything if only else everything[:MOST_SECTIONS]
         self.html = TEMPLATES.get_template("page.html").render(
@@ -50,18 +57,28 @@ class Report:
             sections=[self._section(stats) for stats in detailed],
         )
 
-    def _drawn(self, name: str, draw: Panel) -> Markup:
+    def _missing(self, name: str, error: Exception) -> Markup:
+        self.problems.append(f"A panel of {name!r} is missing: {error}")
+        return panel("Missing panel", nothing(str(error)))
+
+    def _drawn(self, name: str, draws: Iterable[Panel]) -> list[Markup]:
+        drawn, failures = [], (replaydb.QueryFailed, replaydb.Timeout)
         try:
-            return draw()
-        except (replaydb.QueryFailed, replaydb.Timeout) as error:
-            self.problems.append(f"A panel of {name!r} is missing: {error}")
-            return panel("Missing panel", nothing(str(error)))
+            for draw in draws:
+                try:
+                    drawn.append(draw())
+                except failures as error:
+                    drawn.append(self._missing(name, error))
+        except failures as error:  # in finding out which panels there are
+            drawn.append(self._missing(name, error))
+        return drawn
 
     def _overview(self, everything: list[Stats], detailed: int) -> Section:
         def total(name: str) -> int:
             return sum(getattr(stats, name) for stats in everything)
 
-        totals = [("Collections", figure(len(everything)), ""), ("Rows held", figure(total("rows")), "")]
+        totals = [("Runs", figure(len(self._contents)), "")] * self._con.is_union
+        totals += [("Collections", figure(len(everything)), ""), ("Rows held", figure(total("rows")), "")]
         totals.append(("Size", format_size(total("bytes")), ""))
         totals += [(name.capitalize(), figure(total(name)), "") for name in ("evaluated", "episodes") if total(name)]
         rows = (
@@ -77,33 +94,65 @@ class Report:
             f"The largest {min(len(everything), _MOST_LISTED):,} of {len(everything):,} are listed and {detailed} "
             "are drawn below. Choose others with --only NAME."
         ) * (len(everything) > detailed)
-        drawn = [self._drawn("the overview", draw) for draw in self._across_searches(everything)]
-        drawn.append(panel("Collections", listing, note, wide=True))
-        return Section(totals, drawn)
+        drawn = self._drawn("the overview", self._across_searches({stats.name for stats in everything}))
+        return Section(totals, [*drawn, panel("Collections", listing, note, wide=True)])
 
-    def _across_searches(self, everything: list[Stats]) -> Iterator[Panel]:
-        if len(searches := [stats for stats in everything if stats.kind == "search"]) < _MANY_SEARCHES:
+    def _across_searches(self, names: set[str]) -> Iterator[Panel]:
+        searches = [s for each in self._contents.values() for s, _ in each if s.kind == "search" and s.name in names]
+        if len({stats.name for stats in searches}) < _MANY_SEARCHES:
             return
         columns = {"best": [stats.best for stats in searches], "evaluated": [stats.evaluated for stats in searches]}
-        reader = Querier(self._db, tables={"report_totals": columns})
+        reader = Querier(self._con.run(self._con.runs[0]), tables={"report_totals": columns})
         for column, noun in (("best", "best score"), ("evaluated", "evaluations")):
             scores = Scores(reader, noun, None, f"SELECT {column}::DOUBLE AS value FROM report_totals")
             yield partial(scores.histogram, f"{noun.capitalize()} of each search", f"{len(searches):,} searches.")
 
     def _section(self, stats: Stats) -> Section:
-        if study := StoredStudy.find(self._db._connection, stats.name):
-            drawn = [self._drawn(stats.name, draw) for draw in studies.study_panels(self._db, study, self._k)]
-            return Section(studies.totals(stats), drawn, stats.name, studies.subtitle(study))
-        subject = Subject(self._db, stats.name)
-        goal = {"max": ", higher is better", "min": ", lower is better"}[subject.settings.goal] * bool(subject.score)
-        drawn = [self._drawn(stats.name, draw) for draw in _panels(subject, stats, self._k)]
-        return Section(_totals(stats), drawn, stats.name, stats.kind + goal)
+        try:
+            subject = subject_of(self._con, self._contents, stats.name)
+            subtitle = subtitle_of(subject)
+        except replaydb.InvalidInput as error:  # the runs disagree
+            return Section([], [self._missing(stats.name, error)], stats.name, stats.kind)
+        return Section(tiles_of(subject), self._drawn(stats.name, panels_of(subject, self._k)), stats.name, subtitle)
 
 
-def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
-    mine, goal, score = "WHERE collection = $name", subject.settings.goal, subject.score
+def _together(runs: Sequence[Stats]) -> Stats:
+    if len(runs) == 1:
+        return runs[0]
+    sums = {name: sum(getattr(stats, name) for stats in runs) for name in _SUMMED}
+    return replace(runs[0], budget=None, capacity=None, best=None, **sums)
+
+
+def subtitle_of(subject: Subject) -> str:
+    goals = subject.study.directions if subject.kind == "study" else [subject.settings.goal] * bool(subject.score)
+    better = ", ".join("higher" if goal == "max" else "lower" for goal in goals)
+    versions = {each.versions[-1] for each in subject.all_settings if each.versions} - {""}
+    version = f", version {', '.join(sorted(versions))}" * bool(versions)
+    return subject.kind + version + f", {better} is better" * bool(goals)
+
+
+def panels_of(subject: Subject, k: int = 10) -> Iterator[Panel]:
+    """Each runs its queries only when it is called. Finding out which there are may take a small query too."""
+    if not subject.runs:
+        yield from (studies.study_panels if subject.kind == "study" else _panels)(subject, k)
+        return
+    assert isinstance(subject.reader, Connection)
+    yield from compare.curve_panels(subject)
+    yield partial(compare.listing, subject, subject.reader.is_live)
+    if subject.kind in ("search", "study"):
+        yield from (partial(front.chart, subject, *pair) for pair in front.pairs(subject))
+        yield from causes.Effects(subject).panels()
+        yield partial(causes.failures, subject)
+    if subject.kind == "study":
+        yield partial(studies.best_trials, subject, k)
+    elif subject.kind != "episodes" and subject.score:
+        yield partial(panels.top_rows, subject, subject.score, k)
+
+
+def _panels(subject: Subject, k: int) -> Iterator[Panel]:
+    stats, goal, score = subject.stats, subject.settings.goal, subject.score
     if subject.kind == "episodes":
-        ended = f"FROM meta.episodes {mine} AND status IN ('terminated', 'truncated')"
+        ended = f"{subject.meta('episodes')} AND status IN ('terminated', 'truncated')"
         order = f'SELECT row_number() OVER (ORDER BY ended, episode) AS n, "return" AS value {ended}'
         returns = Scores(subject, "return", "max", f'SELECT "return" AS value {ended}', order)
         yield partial(
@@ -111,12 +160,15 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
         )
         yield partial(returns.histogram, "Return distribution", "Every finished episode, evicted or not.")
     elif subject.kind == "search":
-        order = f"SELECT evaluation AS n, score AS value FROM meta.best_so_far {mine}"
-        scores = Scores(subject, "score", goal, f"SELECT score AS value FROM meta.ledger {mine}", order)
-        held = f"SELECT score AS value FROM {subject.view}" if stats.rows < stats.evaluated else None
+        value = "if(feasible, score, NULL) AS value"
+        order = f"SELECT evaluation AS n, {value} {subject.meta('best_so_far')}"
+        scores = Scores(subject, "score", goal, f"SELECT {value} {subject.meta('ledger')}", order)
+        held = f"SELECT {value} {subject.meta('ledger')} AND _id IN (SELECT _id FROM {subject.view})"
         yield from (partial(front.chart, subject, *pair) for pair in front.pairs(subject))
         yield partial(scores.trend, "Best so far", "evaluation", "Every result, evicted or not.")
-        yield partial(scores.histogram, "Score distribution", "Every action in the ledger.", held)
+        is_whole = stats.rows >= stats.evaluated and not stats.evicted
+        yield partial(scores.histogram, "Score distribution", "Every action in the ledger.", None if is_whole else held)
+        yield from causes.Effects(subject).panels()
     elif score:
         values = f"{subject.column(score.path)}::DOUBLE AS value FROM {subject.view} v"
         order = f"SELECT row_number() OVER (ORDER BY v._seq) AS n, {values}"
@@ -135,26 +187,35 @@ def _panels(subject: Subject, stats: Stats, k: int) -> Iterator[Panel]:
     elif score:
         if subject.kind == "search":
             timed = Scores(
-                subject, "seconds", "min", f"SELECT seconds AS value FROM meta.attempts {mine} AND seconds >= 0"
+                subject, "seconds", "min", f"SELECT seconds AS value {subject.meta('attempts')} AND seconds >= 0"
             )
             yield partial(
                 timed.histogram, "Time per attempt", "From claim to end. Results recorded directly have none."
             )
+            yield partial(causes.failures, subject)
         if subject.settings.objectives:
             yield partial(front.listing, subject, k)
         yield partial(panels.top_rows, subject, score, k)
 
 
-def _totals(stats: Stats) -> list[Tile]:
-    shown = [("Best score", figure(stats.best), "")] * (stats.best is not None)
-    if stats.kind == "search":
+def tiles_of(subject: Subject) -> list[Tile]:
+    runs = [stats for stats, _ in subject.runs.values()]
+    stats, noun = _together(runs or [subject.stats]), "value" if subject.kind == "study" else "score"
+    shown = [("Runs", figure(len(runs)), "")] * bool(runs)
+    if len(runs) > 1 and (bests := [each.best for each in runs if each.best is not None]):
+        lowest, middle, highest = min(bests), 2 * float(np.median(np.array(bests) / 2)), max(bests)
+        shown.append((f"Median best {noun}", figure(middle), f"from {figure(lowest)} to {figure(highest)}"))
+    shown += [(f"Best {noun}", figure(stats.best), "")] * (stats.best is not None)
+    if stats.kind in ("search", "study"):
         pending = ", ".join(f"{n:,} {name}" for name in ("running", "queued") if (n := getattr(stats, name)))
-        shown.append(("Evaluated", figure(stats.evaluated), pending))
+        shown.append(("Evaluated" if stats.kind == "search" else "Trials finished", figure(stats.evaluated), pending))
+    if stats.kind == "study":
+        return shown
     if stats.kind == "episodes":
         shown.append(("Episodes", figure(stats.episodes), ""))
     of_budget = f"{stats.bytes / stats.budget:.0%} of {format_size(stats.budget)}" if stats.budget else "no budget"
     held = "Steps held" if stats.kind == "episodes" else "Rows held"
     shown.append((held, figure(stats.rows), f"of {stats.capacity:,}" if stats.capacity else ""))
-    shown.append(("Size", format_size(stats.bytes), of_budget))
+    shown.append(("Size", format_size(stats.bytes), of_budget * (len(runs) < 2)))
     shown.append(("Evicted", figure(stats.evicted), f"{stats.compressed:,} kept as codes" * bool(stats.compressed)))
     return shown + [("Staged", figure(stats.staged), "")] * bool(stats.staged)

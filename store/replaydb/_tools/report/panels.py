@@ -105,14 +105,14 @@ def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
     column, order = subject.column(score.path), "ASC" if subject.settings.goal == "min" else "DESC"
     selected = [_preview(subject, spec) for spec in shown] + ["left(v.action_str, 1001)" if is_search else "v._id"]
     rows = subject.rows(
-        f"SELECT {', '.join(selected)} FROM {subject.results if is_search else subject.view} v "
-        f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, v.{'_id' if is_search else '_seq'} LIMIT {k}"
+        f"SELECT {subject.run} AS run, {', '.join(selected)} FROM {subject.results if is_search else subject.view} v "
+        f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, 1, v.{'_id' if is_search else '_seq'} LIMIT {k}"
     )
     cells = [
-        [place, *map(_cell, values), parts.code(last or "") if is_search else last]
-        for place, (*values, last) in enumerate(rows, 1)
+        [place, run, *map(_cell, values), parts.code(last or "") if is_search else last]
+        for place, (run, *values, last) in enumerate(rows, 1)
     ]
-    body = table(["#", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
+    body = table(["#", "run", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
     more = len(others) - len(shown) + 1
     note = ("Evicted or not." if is_search else "Of the rows held now.") + f" Fields left out: {more:,}." * bool(more)
     empty = nothing("No result has a score yet." if is_search else "No scored row is held.")

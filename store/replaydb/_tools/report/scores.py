@@ -25,6 +25,15 @@ class _Spread(NamedTuple):
     high: float
 
 
+def drawn_range(marks: list[float], goal: str | None) -> tuple[float, float]:
+    """Given the lowest value, a low and a high quantile, and the highest. The best end is never cut off."""
+    low, lower, upper, high = marks
+    if reach := _FENCE * (upper - lower):
+        low = max(low, lower - reach) if goal == "max" else low
+        high = min(high, upper + reach) if goal == "min" else high
+    return low, high
+
+
 class Scores:
     """`source` is a query for `value`, and `ordered` one for `n`, which counts from 1, and `value`."""
 
@@ -38,18 +47,14 @@ class Scores:
             f"""SELECT count(*), count(*) FILTER (isfinite(value)), count(*) FILTER (isinf(value)),
                 quantile_disc(value, [0, 0.1, 0.9, 1]) FILTER (isfinite(value)) FROM ({self._source})"""
         )
-        low, tenth, ninetieth, high = marks or [0.0] * 4
-        if reach := _FENCE * (ninetieth - tenth):  # the best end is never cut off
-            low = max(low, tenth - reach) if self._goal == "max" else low
-            high = min(high, ninetieth + reach) if self._goal == "min" else high
-        return _Spread(total, finite, infinite, low, high)
+        return _Spread(total, finite, infinite, *drawn_range(marks or [0.0] * 4, self._goal))
 
     def _left_out(self, beyond: int = 0) -> str:
         spread = self._spread
         counts = {
             "beyond the axis": beyond,
             "infinite": spread.infinite,
-            "failed, NaN or absent": spread.total - spread.finite - spread.infinite,
+            "failed, infeasible, NaN or absent": spread.total - spread.finite - spread.infinite,
         }
         listed = "; ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         return f" Not drawn: {listed}." if listed else ""

@@ -1,48 +1,107 @@
-"""One collection, as the report's queries see it."""
+"""One collection as the report's queries see it, in one run or in several."""
 
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
-from replaydb import Batch, Search, Store
+import numpy as np
+
+from replaydb._core.arrays import Array
+from replaydb._core.errors import InvalidInput, NotFound
+from replaydb._core.fronts import costs, front_of
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
-from replaydb._core.sql_text import distinct_name, quote, view_name
+from replaydb._core.rows.layout import Layout
+from replaydb._core.settings import Settings, shown_fields
+from replaydb._core.sql_text import distinct_name, literal, quote, view_name
+from replaydb._features.searches import versions
 from replaydb._features.searches.columns import added_names
+from replaydb._features.studies.stored import StudyView
+from replaydb._kernel.protocol import Description, Stats
+from replaydb._store.handle import Store
+from replaydb.dbapi import Connection
+
+Reader = Store | Connection
+Held = tuple[Stats, Description]
+Contents = Mapping[str, list[Held]]  # by run
 
 
 class Querier:
     """Runs queries that may mention `$name`, and the caller's tables."""
 
-    def __init__(self, db: Store, name: str = "", tables: Mapping[str, Any] | None = None) -> None:
-        self._db, self._name, self._tables = db, name, tables
+    def __init__(self, reader: Reader, name: str = "", tables: Mapping[str, Any] | None = None) -> None:
+        self.reader, self.name, self._tables = reader, name, tables
+
+    def arrow(self, query: str, **params: object) -> Any:
+        mentioned = re.findall(r"\$(\w+)", re.sub(r"\"[^\"]*\"|'[^']*'", "", query))
+        given = {key: value for key, value in {"name": self.name, **params}.items() if key in mentioned}
+        return self.reader.sql(query, given, tables=self._tables)
 
     def rows(self, query: str, **params: object) -> list[tuple[Any, ...]]:
-        mentioned = re.findall(r"\$(\w+)", re.sub(r'"[^"]*"', "", query))
-        given = {key: value for key, value in {"name": self._name, **params}.items() if key in mentioned}
-        result = self._db.sql(query, given, tables=self._tables)
-        return list(zip(*(column.to_pylist() for column in result.columns), strict=True))
+        return list(zip(*(column.to_pylist() for column in self.arrow(query, **params).columns), strict=True))
 
 
 class Subject(Querier):
-    def __init__(self, db: Store, name: str) -> None:
-        super().__init__(db, name)
-        collection = db[name]
-        encoder = collection._encoder.current()
-        self.settings = settings = encoder.settings
-        only_coded = None if settings.keep_exact else (settings.embedding,)
-        self.specs = [spec for spec in encoder.shown_fields if spec.path != only_coded]
-        self.kind, self.view = encoder.description.kind, view_name(collection.sql_name)
+    def __init__(self, reader: Reader, stats: Stats, description: Description) -> None:
+        super().__init__(reader, stats.name)
+        self.stats, self.kind, self.settings = stats, description.kind, description.settings
+        self.fields = shown_fields(description.kind, Layout.named(description.layout).specs)
+        self.specs = _specs_of(description)  # those that its view has
+        self.sql_name, self.view = description.sql_name, view_name(description.sql_name)
+        self.runs: dict[str, Held] = {}  # if its views are unions
+
+    @property
+    def run(self) -> str:
+        """SQL for the run that a row of its own views is from."""
+        return distinct_name("_run", {spec.path[0].lower() for spec in self.specs}) if self.runs else "NULL"
+
+    @property
+    def all_settings(self) -> list[Settings]:
+        """Of each run."""
+        return [description.settings for _, description in self.runs.values()] or [self.settings]
+
+    def _is_current(self, version: str, run: str) -> str:
+        """A search's scores are comparable only within one version of its evaluator, so the latest is shown."""
+        latest = [literal(versions.latest(each)) for each in self.all_settings]
+        if len(set(latest)) == 1:
+            return f"coalesce({version}, '') = {latest[0]}"
+        cases = " ".join(f"WHEN {literal(name)} THEN {each}" for name, each in zip(self.runs, latest, strict=True))
+        return f"coalesce({version}, '') = CASE {run} {cases} END"
+
+    def meta(self, view: str) -> str:
+        """A FROM clause of its rows in a view of `meta`, to which more conditions may be added."""
+        versioned = self.kind == "search" and view in ("attempts", "ledger", "best_so_far")
+        return f"FROM meta.{view} WHERE collection = $name" + f" AND {self._is_current('version', '_run')}" * versioned
 
     @property
     def results(self) -> str:
         """A search's results that count, evicted or not, with the columns of its view."""
-        lookup_only = quote(added_names(self.specs)["lookup_only"])
-        return f"(FROM history.{self.view.removeprefix('main.')} WHERE score IS NOT NULL AND NOT {lookup_only})"
+        added = {name: quote(column) for name, column in added_names(self.specs).items()}
+        counts = f"score IS NOT NULL AND NOT {added['lookup_only']} AND {added['feasible']}"
+        return (
+            f"(FROM history.{quote(self.sql_name)} WHERE {counts} AND {self._is_current(added['version'], self.run)})"
+        )
 
     @cached_property
-    def front(self) -> Batch:
-        return cast(Search, self._db[self._name]).pareto()
+    def study(self) -> StudyView:
+        directions = {tuple(each) for (each,) in self.rows(f"SELECT directions {self.meta('studies')}")}
+        if len(directions) != 1:
+            raise InvalidInput(f"The runs give the study {self.name!r} different directions, so it has no one order.")
+        return StudyView(self.reader.sql_batches, self.name, self.sql_name, list(directions.pop()), bool(self.runs))
+
+    @cached_property
+    def front(self) -> tuple[dict[str, Array], Any]:
+        """The objectives of a search's results on its Pareto front, best first, and a table of their keys."""
+        names, goals = zip(*self.settings.objectives or (), strict=True)
+        values = [f"{self.column((name,))}::DOUBLE" for name in names]
+        known = " AND ".join(f"NOT isnan({value})" for value in values)
+        found = self.arrow(
+            f"SELECT {self.run} AS run, v._id AS key, {', '.join(values)} FROM {self.results} v WHERE {known} "
+            "ORDER BY run, v._seq"
+        )
+        points = np.column_stack([column.to_numpy() for column in found.columns[2:]])
+        chosen = front_of(costs(points, list(goals)))
+        return dict(zip(names, points[chosen].T, strict=True)), found.select([0, 1]).take(chosen)
 
     @property
     def score(self) -> Spec | None:
@@ -60,6 +119,43 @@ class Subject(Querier):
 
     def _member(self, column: str, path: Path) -> str:
         for depth in range(1, len(path)):
+            taken: set[str] = set()
             siblings = dict.fromkeys(spec.path[depth] for spec in self.specs if spec.path[:depth] == path[:depth])
-            column = f"struct_extract_at({column}, {list(siblings).index(path[depth]) + 1})"
+            column += "." + quote({name: distinct_name(name, taken) for name in siblings}[path[depth]])
         return column
+
+
+def _specs_of(description: Description) -> list[Spec]:
+    only_coded = None if description.settings.keep_exact else (description.settings.embedding,)
+    shown = shown_fields(description.kind, Layout.named(description.layout).specs)
+    return [spec for spec in shown if spec.path != only_coded]
+
+
+def subject_of(con: Connection, contents: Contents, name: str) -> Subject:
+    """The collection in all the runs that have it, which must agree on what it is and on how it is ranked."""
+    runs = {run: held for run, each in contents.items() for held in each if held[0].name == name}
+    if not runs:
+        names = list(dict.fromkeys(stats.name for each in contents.values() for stats, _ in each))
+        listed = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)
+        whose = ("The stores have", "They hold") if len(contents) > 1 else ("The store has", "It holds")
+        raise NotFound(f"{whose[0]} nothing named {name!r}. {whose[1]} {listed or 'nothing yet'}.")
+    (first, held), *others = runs.items()
+    subject = Subject(con, *held)
+    for run, (_, other) in others:
+        for what, own in _meaning(held[1]).items():
+            if (theirs := _meaning(other)[what]) != own:
+                raise InvalidInput(
+                    f"{name!r} cannot be compared: its {what} is {own!r} in {first} but {theirs!r} in {run}. "
+                    "Give only the runs that agree."
+                )
+    if con.is_union:
+        every = [spec for _, description in runs.values() for spec in _specs_of(description)]
+        forms = {(spec.path, spec.numeric, spec.shape == ()) for spec in every}
+        alike = {spec.path: spec for spec in every if sum(form[0] == spec.path for form in forms) == 1}
+        subject.runs, subject.specs = runs, list(alike.values())
+    return subject
+
+
+def _meaning(description: Description) -> dict[str, object]:
+    ranking = {name: getattr(description.settings, name) for name in ("score", "goal", "objectives")}
+    return {"kind": description.kind, "name in SQL": description.sql_name, **ranking}
