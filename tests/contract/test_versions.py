@@ -107,7 +107,7 @@ def test_one_infeasible_draw_or_a_doubtful_flag_makes_a_result_infeasible(db):
 @pytest.mark.also_on("ray")
 def test_the_front_of_the_results_that_meet_a_condition(db):
     search = db.search("s", goal={"loss": "min", "ms": "min"})
-    assert len(search.pareto("size < 9")) == 0
+    assert len(search.pareto(where="size < 9")) == 0
     search.record_many(list("abcd"), {"loss": [1, 2, 3, 4], "ms": [1, 3, 2, 4]}, {"size": [9, 1, 1, 1]})
     assert (actions(search.pareto()), actions(search.pareto(where="size < ?", params=[9]))) == (["a"], ["b", "c"])
 

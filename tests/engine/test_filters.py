@@ -1,4 +1,4 @@
-"""A filter is tested only on the rows that changed, mostly without SQL, and must always select what SQL selects."""
+"""A filter is tested only on the rows that changed, and must always select what a query of the view selects."""
 
 import os
 import random
@@ -35,9 +35,9 @@ PARAMS = [0, 1, -1, 2, 16777217, 2**53, 0.1, 0.5, float(np.float32(0.1)), 2.0**5
 
 @pytest.fixture
 def statements(monkeypatch):
-    """For each filter that an engine in this process gives to SQL, the first arrival number that it asks about."""
+    """For each filter that an engine in this process tests in the tables, the first arrival number asked about."""
     seen, matching = [], Queries.matching
-    monkeypatch.setattr(Queries, "matching", lambda *given: seen.append(given[-1]) or matching(*given))
+    monkeypatch.setattr(Queries, "matching", lambda *given: seen.append(given[-2]) or matching(*given))
     return seen
 
 
@@ -51,14 +51,18 @@ def by_sql(db, name, where, params=None, order="_seq"):
     return db.sql(f"SELECT _id FROM {name} WHERE {where} ORDER BY {order}", params)["_id"].to_pylist()
 
 
-def odd_rows(db, rng):
+def odd_buffer(db, rng):
     fields = {name: dtype for name, (dtype, _) in VALUES.items()}
     buf = db.buffer("b", score="points", fields=fields | {"info": {"level": "int32"}, "grid": ("float32", (2, 2))})
-    columns = {name: [rng.choice([*values, None]) for _ in range(200)] for name, (_, values) in VALUES.items()}
-    columns["huge"] = [value if value is None else np.uint64(value) for value in columns["huge"]]
-    grids = [np.array(rng.choices(FLOATS, k=4)).reshape(2, 2) if n % 5 else None for n in range(200)]
-    buf.extend(columns | {"info": {"level": rng.choices([*INTEGERS, None], k=200)}, "grid": grids})
+    buf.extend(odd_rows(rng, 200))
     return buf
+
+
+def odd_rows(rng, count):
+    columns = {name: [rng.choice([*values, None]) for _ in range(count)] for name, (_, values) in VALUES.items()}
+    columns["huge"] = [value if value is None else np.uint64(value) for value in columns["huge"]]
+    grids = [np.array(rng.choices(FLOATS, k=4)).reshape(2, 2) if n % 5 else None for n in range(count)]
+    return columns | {"info": {"level": rng.choices([*INTEGERS, None], k=count)}, "grid": grids}
 
 
 def random_condition(rng, params, depth=0):
@@ -91,9 +95,9 @@ def random_condition(rng, params, depth=0):
     return rng.choice(forms)()
 
 
-def outcome(call):
+def outcome(call, *arguments):
     try:
-        return list(call())
+        return list(call(*arguments))
     except replaydb.QueryFailed:
         return "refused"
 
@@ -102,22 +106,25 @@ def outcome(call):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_conditions_agree_with_sql_on_null_nan_and_mixed_types(db, statements, seed):
     rng = random.Random(seed)
-    buf = odd_rows(db, rng)
-    for _ in range(120):
-        where = random_condition(rng, params := [])
-        expected = outcome(lambda: by_sql(db, "b", where, params))  # noqa: B023
-        assert outcome(lambda: buf.ids(where, params)) == expected, (where, params)  # noqa: B023
-    assert len(statements) < 50
+    buf = odd_buffer(db, rng)
+    buf.sample(1)  # which fills the cache
+    conditions = [(random_condition(rng, params := []), params) for _ in range(60)]
+    for first in range(0, len(conditions), 6):
+        for where, params in conditions[first : first + 6]:
+            outcome(buf.ids, where, params)
+        buf.extend(odd_rows(rng, 30))  # these are tested apart from the tables
+        for where, params in conditions[first : first + 6]:
+            assert outcome(buf.ids, where, params) == outcome(by_sql, db, "b", where, params), (where, params)
+    assert len(statements) < 1.5 * len(conditions)
 
 
-def test_common_conditions_need_no_sql_and_mistakes_still_get_its_errors(db, statements):
-    buf = odd_rows(db, random.Random(0))
+def test_common_conditions_select_as_sql_does_and_mistakes_get_its_errors(db):
+    buf = odd_buffer(db, random.Random(0))
     for where, params in [
         ("single > 0.1 AND NOT flag", None), ("tag IN ?", [["a", "é"]]), ("tiny NOT IN ?", [[1, 2]]),
         ("info.level >= $least - 2", {"least": 3}), ("grid[3] < ?", [0.5]), ("_id % 10 = 3", None), ("true", None),
     ]:  # fmt: skip
         assert buf.ids(where, params).tolist() == by_sql(db, "b", where, params)
-    assert not statements
     for where, params in [
         ("single > ?", None),
         ("single > ?", [1, 2]),
@@ -166,7 +173,7 @@ def test_a_filter_on_episodes_forgets_steps_whose_first_frames_are_evicted(db, s
         for where in ("action > 0", "next_obs > obs"):
             assert eps.ids(where).tolist() == by_sql(db, "e", where)
         eps.add_episode([0.0, 1.0], [1], [0.0])
-    assert len(statements) == 15
+    assert len(statements) <= 1 + 15  # only the condition that reads other rows goes to the tables each time
     runs = eps.sequences(2000, 100, where="action > 0", every_step=False)
     assert (runs["action"][:, 0] > 0).all() and (np.diff(runs["reward"]) == 1).all()
     starts = db.sql(

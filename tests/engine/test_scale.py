@@ -31,7 +31,7 @@ def test_long_churn_evicts_exactly_the_right_rows(path, evict):
         batch = buf.sample(1500, rng, prioritized=step % 2)
         assert (batch["r"] == scores[ids.searchsorted(batch.ids)]).all()
         buf.set_priorities(batch.ids[:50], rng.random(50))
-        ticks[ids.searchsorted(batch.ids)] = step + 0.5
+        ticks[ids.searchsorted(buf.get(batch.ids[:750]).ids)] = step + 0.5  # the others were only drawn
         if step % 80 == 79:
             db.close()
             db = replaydb.open(path, in_process=True)

@@ -37,7 +37,7 @@ def repair(path: Path) -> tuple[Path | None, int, int]:
     elif contents.damaged:
         _cut_commit_log(path, contents)
         kept += sum(record.end - record.start for record in contents.kept)
-        dropped += max(1, sum(record.end - record.start for record in contents.lost))
+        dropped = max(1, dropped + sum(record.end - record.start for record in contents.lost))
     return copy, kept, dropped
 
 

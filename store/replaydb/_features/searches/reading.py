@@ -245,7 +245,7 @@ class SearchReading(Similar):
             yield (piece := self._connection.call(m.GetResults(self.name, digests[start:stop], paths)))
             start, count = stop, piece.at_once
 
-    def pareto(self, where: str | None = None, params: Params = None) -> Batch:
+    def pareto(self, *, where: str | None = None, params: Params = None) -> Batch:
         """The results that no other matches in every objective and beats in one, best first by the first objective.
 
         Equal points are all on it, and evicted results count. It has the columns of `history`, among them one for
