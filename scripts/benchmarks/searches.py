@@ -25,6 +25,10 @@ def score(action: list[int]) -> float:
     return hash(tuple(action)) % 1_000_003 / 1_000_003
 
 
+def score_all(actions: list[list[int]]) -> list[float]:
+    return list(map(score, actions))
+
+
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self.connection = sqlite3.connect(path, isolation_level=None)
@@ -94,6 +98,26 @@ def run(folder: Path, scale: Scale) -> None:
         ratio = median["Optuna's journal"] / median["through the owner"]
         results.target("`evaluate` rate, owner / Optuna", ratio, at_least=4)
         results.target("`evaluate` time, owner / SQLite", median["through the owner"] / median["SQLite"], at_most=3)
+
+        many, (old, actions) = served.search("many"), with_records(served, "known", 64 * 20)
+        fresh = iter([[new_action() for _ in range(64)] for _ in range(2 * 22 * scale(10))])
+        populations = cycle([actions[start::20] for start in range(20)])
+        for action in actions:
+            sqlite.insert(action)
+        works = {
+            "through the owner": lambda: many.evaluate_many(next(fresh), score_all),
+            "SQLite's inserts": lambda: list(map(sqlite.insert, next(fresh))),
+        }
+        median = results.add("`evaluate_many` of 64 new actions", race(works, scale(10)))
+        ratio = median["through the owner"] / median["SQLite's inserts"]
+        results.target("64 new actions, owner / 64 SQLite inserts", ratio, at_most=0.5)
+        works = {
+            "through the owner": lambda: old.evaluate_many(next(populations), score_all),
+            "SQLite's lookups": lambda: list(map(sqlite.lookup, next(populations))),
+        }
+        median = results.add("`evaluate_many` of 64 known actions", race(works, scale(50)))
+        ratio = median["through the owner"] / median["SQLite's lookups"]
+        results.target("64 known actions, owner / 64 SQLite lookups", ratio, at_most=2)
 
         ranked = with_records(served, "ranked", scale(10_000))[0]
         works = {"through the owner": partial(record_then_top_k, ranked), "SQLite's insert": works["SQLite"]}

@@ -71,3 +71,55 @@ def test_fields_parameters_and_lineage_span_the_stores(search):
     assert search.lookup("failed").fields["why"] == "diverged"
     assert repr(search.lineage({"x": 2.5, "y": "text"})["action"].tolist()[1:]) == "[{'x': 1.0, 'a': 1}, 'wrong']"
     assert search.pareto()["loss"].tolist() == [5, 8] and search.elites()["loss"].tolist() == [8]
+
+
+def test_versions_constraints_annotations_and_pins_survive_every_kind_of_copy(tmp_path):
+    a, b, c, out, again = (tmp_path / f"{name}.duckdb" for name in ("a", "b", "c", "out", "again"))
+    with replaydb.open(a, in_process=True) as db:
+        db.search("s", capacity=9).record_many(["x", "y"], [9, 8], {"n": [1, 2]})
+        db.search("s", version="2").record("x", 1)
+        db.backup(b)
+        db["s"].annotate("x", {"acc": 0.5}), db["s"].pin(["x"])
+        db.buffer("b").pin(db["b"].extend({"n": [1, 2]})[1:])
+    with replaydb.open(b, in_process=True) as db:
+        db["s"].record("y", replaydb.Result(7, feasible=False)), db["s"].enqueue(["z"])
+    with replaydb.open(c, in_process=True) as db:
+        db.search("s", version="3").record("x", 3), db.buffer("b").add({"n": 0})
+    replaydb.merge(out, [c, a, b])
+    expected = [
+        ("x", 9, None, True),
+        ("y", 8, None, True),
+        ("x", 1, "2", True),
+        ("y", 7, "2", False),
+        ("x", 3, "3", True),
+    ]
+
+    def compare(db, name):
+        rows = db[name].history().rows()
+        assert [(row["action"], row["score"], row.get("version"), row["feasible"]) for row in rows] == expected
+        assert db[name].version == "3" and db.search(name, version="2").top_k(9)["acc"].tolist() == [0.5]
+
+    with replaydb.open(out, in_process=True) as db:
+        compare(db, "s")
+        assert db.sql(
+            "SELECT s.version, b.n FROM s SEMI JOIN meta.pins USING (_id), b SEMI JOIN meta.pins p ON p._id = b._id"
+        ).to_pylist() == [{"version": "2", "n": 2}]
+        for suffix in ("csv", "parquet"):
+            db.export("s", tmp_path / f"s.{suffix}")
+            db.import_file(tmp_path / f"s.{suffix}", suffix, goal="max")
+            compare(db, suffix)
+        db.backup(again)
+        newer = db.search("s", version="4")
+        db.restore(again, names=["s"])
+        compare(db, "s")
+        newer.record("x", 4)
+        assert (db["s"].version, db["s"].stats().pinned, db.search("s", version="2").take().action) == ("4", 1, "z")
+        assert db.check() == []
+
+
+def test_stores_that_disagree_about_feasibility_conflict(tmp_path):
+    for name, feasible in (("a", True), ("b", False)):
+        with replaydb.open(tmp_path / f"{name}.duckdb", in_process=True) as db:
+            db.search("s").record("x", replaydb.Result(1, feasible=feasible))
+    with pytest.raises(replaydb.InvalidInput, match="infeasible"):
+        replaydb.merge(tmp_path / "out.duckdb", [tmp_path / "a.duckdb", tmp_path / "b.duckdb"])

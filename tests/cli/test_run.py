@@ -236,3 +236,22 @@ def test_a_changed_module_or_option_file_is_another_program(cli, arguments, tmp_
     for text, code in (("one", 0), ("one", 0), ("two", 1)):
         (tmp_path / file).write_text(text)
         assert cli(*arguments([1], ["sh", "-c", "cat", *words])).code == code
+
+
+def test_a_new_version_evaluates_again_and_an_infeasible_answer_is_never_best(cli, db, name, arguments):
+    answers = ['{"score": 1}', '{"score": 5, "feasible": false}']
+    assert cli(*arguments(answers, "cat", "--json")).json()["best"]["score"] == 1
+    assert cli(*arguments(answers, "echo 0.5", "--version", "v2", "--json")).json()["best"]["score"] == 0.5
+    refused = cli(*arguments(answers, "echo 0.7"))
+    assert "2 results" in refused.err and "--version" in refused.err
+    assert cli(*shlex.split(refused.err.partition("with: replaydb ")[2])).code == 0
+    assert db[name].history()["version"].tolist() == [None, None] and db[name].stats().queued == 2
+
+
+def test_an_outage_uses_up_no_retries(cli, db, name, arguments, tmp_path):
+    script = "[ -e down ] && exit 1; [ -e worked ] || touch down worked; cat"
+    command = arguments(range(6), script, "--retries", 0, "--patience", 0.2)
+    ran = cli(*command)
+    assert ran.code == 1 and "Every command has failed" in ran.err and db[name].stats().given_up == 0
+    (tmp_path / "down").unlink()
+    assert cli(*command).code == 0 and db[name].stats().evaluated == 6

@@ -221,3 +221,14 @@ def test_an_owner_that_is_asked_to_end_hands_over(db, path):
     while not has_ended(owner):
         buffer.set_priorities(buffer.ids(), 2)
     assert column(db, "SELECT _priority FROM b") == [2, 2, 2]
+
+
+def test_a_population_outlives_the_owner_and_passes_on_when_its_worker_dies(db, path, spawn):
+    search = db.search("s", version="v")
+    assert search.evaluate_many([1, 2], lambda xs: kill(owner_pid(path)) or xs, state={"k": 1}) == [1, 2]
+    code = "import replaydb, sys; replaydb.open(sys.argv[1])['s'].evaluate_many([2, 3, 4], lambda _: input('\\n'))"
+    (worker := spawn(code, path)).stdout.readline()
+    calls = []
+    assert search.evaluate_many([4, 5, 3], lambda xs: calls.append(xs) or worker.kill() or xs) == [4, 5, 3]
+    assert calls[0] == [5] and sorted(x for call in calls for x in call) == [3, 4, 5] and db.state["k"] == 1
+    assert column(db, "SELECT action_str FROM meta.attempts WHERE status = 'lost' ORDER BY 1") == ["3", "4"]

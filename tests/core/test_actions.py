@@ -83,3 +83,16 @@ def test_sizes(size, count):
 
 def test_sizes_print_with_three_digits():
     assert [format_size(n) for n in (40, 999_600, 2**31)] == ["40 B", "1 MB", "2.15 GB"]
+
+
+def test_the_quick_encoding_of_flat_actions_is_the_canonical_one():
+    rng = np.random.default_rng(0)
+    floats = [*(rng.normal(size=3000) * 10.0 ** rng.integers(-8, 24, 3000)).tolist(), 0.0, 1e-4, 1e15, 1e16, 5e-324]
+    texts = ["".join(map(chr, range(130))), "é\u2028\U0001f600", ""]
+    for value in [*floats, *texts, 2**70, True, None]:
+        for action in ([value, 1], {"é": value, "\U0001f600": 1, "\uffff": 2, "Z": 0.5}):
+            assert (
+                canonical(action)
+                == json.dumps(action, separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode()
+            )
+    assert canonical([-0.0]) == b"[0.0]" and canonical({"a": -0.0}) == b'{"a":0.0}'
