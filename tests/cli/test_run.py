@@ -255,3 +255,15 @@ def test_an_outage_uses_up_no_retries(cli, db, name, arguments, tmp_path):
     assert ran.code == 1 and "Every command has failed" in ran.err and db[name].stats().given_up == 0
     (tmp_path / "down").unlink()
     assert cli(*command).code == 0 and db[name].stats().evaluated == 6
+
+
+def test_watch_shows_failures_and_what_was_given_up(cli, store, name, arguments):
+    assert cli(*arguments([1, 2], "exit 1", "--retries", 1)).code == 1
+    (row,) = (
+        row
+        for row in cli("watch", store, "--once", "--json", "--interval", 0.1).json()["collections"]
+        if row["name"] == name
+    )
+    assert (row["failures"], row["given_up"]) == (4, 2) and "given up" in cli(
+        "watch", store, "--once", "--interval", 0.1
+    ).out

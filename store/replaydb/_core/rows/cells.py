@@ -1,6 +1,7 @@
 """One field's values: learning their type, fitting them to it, and holding them as bytes."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -173,9 +174,8 @@ def check_encoded(spec: Spec, values: list[bytes]) -> None:
     elif spec.dtype == "json":
         sound = all(map(json_values.is_valid, filter(None, values)))
     else:
-        sound = spec.dtype == "bytes" or all(
-            value.isascii() or value.decode(errors="replace").encode() == value for value in values
-        )
+        texts = itertools.filterfalse(bytes.isascii, values if spec.dtype == "text" else ())
+        sound = all(text.decode(errors="replace").encode() == text for text in texts)
     if not sound:
         raise InvalidInput(f"Field {spec.name!r} arrived with bytes that are not {spec.describe()}.")
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 from replaydb._client.waiting import off_loop, wait_for, wait_for_async
@@ -57,7 +58,8 @@ class Unawaited(InvalidType):
 def check_function(fn: object, plain_call: str | None) -> None:
     if not callable(fn):
         raise InvalidType(f"fn must be a function; got {arguments.brief(fn)}.")
-    if plain_call and inspect.iscoroutinefunction(fn):
+    is_plain = type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE  # and quick to tell
+    if plain_call and not is_plain and inspect.iscoroutinefunction(fn):
         raise Unawaited(plain_call)
 
 
@@ -91,10 +93,13 @@ class _Paying:
     def __init__(self, recorder: Recorder, on_policy: bool, replay: bool, state: Fields, repeats: int) -> None:
         self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
         self._on_policy, self._replay, self._state = bool(on_policy), bool(replay), state
-        self._entries = encoded_state(state)
+        self._entries = {} if state is None else encoded_state(state)
         self._repeats = arguments.whole("repeats", repeats, 1, MOST_REPEATS)
         self._held: Sequence[bytes] = ()  # the actions, while `fn` runs
-        self._place = self._connection.client, self._name, recorder.version
+
+    @property
+    def _place(self) -> tuple[str, str, str]:
+        return self._connection.client, self._name, self._recorder.version
 
     def _refuse_own(self, texts: Iterable[bytes]) -> None:
         for outer in _inside.get():
@@ -258,8 +263,8 @@ class Population(_Paying):
 
         def collect(actions: list[Any]) -> None:
             given = check_result(job, fn(actions), "evaluate_many")
-            if isinstance(given, Mapping) and self._recorder.objectives:
-                given = self._recorder.of_columns(given)
+            if (isinstance(given, Mapping) or hasattr(given, "columns")) and self._recorder.objectives:
+                given = self._recorder.of_columns(dict(given.items()))
             if getattr(given, "ndim", 0) == 1 and hasattr(given, "tolist"):
                 given = given.tolist()
             for result in many_of("What fn returns", given):

@@ -151,13 +151,13 @@ class Job:
         self, score: Score | Result, fields: Fields, on_policy: bool, replay: bool, state: Fields, error: str | None
     ) -> Score:
         self._check_held()
-        request = self._recorder.one(self._action, score, fields, on_policy, state)
+        request, value = self._recorder.one(self._action, score, fields, on_policy, state)
         request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
         request.repeat, request.parents = self._is_draw, [self._parents] if self._parents else []
         answer = self._recorder.insist(request)
         self._if_dropped.detach()
         self._recorder.note(answer)
-        return self._recorder.score(score.score if isinstance(score, Result) else score)
+        return value
 
     def _end(self, status: Literal["failed", "released"], error: str | None, pacing: m.Pacing | None = None) -> None:
         self._connection.submit(m.EndClaim(self._name, self._token, status, error, pacing))

@@ -46,8 +46,9 @@ class Recorder:
 
     def score(self, given: Any) -> float | dict[str, float]:
         """A score in the form that `evaluate` returns: a number, or a dict if the search has objectives."""
-        if not (names := self.objectives):
+        if self.encoder.current().settings.objectives is None:
             return score_of(given)
+        names = self.objectives
         if isinstance(given, float | np.floating) and math.isnan(given):
             return dict.fromkeys(names, math.nan)
         if not isinstance(given, Mapping):
@@ -89,7 +90,8 @@ class Recorder:
         """A restore may have put a search in its place that does not know of this version."""
         if self.version not in (self.encoder.current().settings.versions or ("",)):
             self.connection.call(p.Open(self.name, "search", {"versions": [self.version]}))
-        return self.encoder.current()
+            self.encoder.refresh()
+        return self.encoder
 
     def _row(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
         return self._stretching(lambda: self._current().row(values), values.items())
@@ -118,14 +120,17 @@ class Recorder:
 
     def one(
         self, action: Spelled, score: Score | Result, fields: Fields, on_policy: bool | None, state: Fields
-    ) -> m.Record:
-        """`on_policy=None` leaves a held sample's flag as it is."""
-        values, entries, infeasible = self.fields(fields) | self._action_values(action), encoded_state(state), []
+    ) -> tuple[m.Record, Score]:
+        """Also returns the score. `on_policy=None` leaves a held sample's flag as it is."""
+        values, entries, infeasible = self._action_values(action), {} if state is None else encoded_state(state), []
+        if fields is not None:
+            values = self.fields(fields) | values
         if isinstance(score, Result):
             values |= self.fields(score.fields)
             entries |= encoded_state(score.state)
             score, infeasible = score.score, [] if is_feasible(score.feasible) else [True]
-        if isinstance(value := self.score(score), dict):
+        score = value = self.score(score)
+        if isinstance(value, dict):
             values |= {(name,): number for name, number in value.items()}
             value = next(iter(value.values()))
         values["score",] = value
@@ -133,7 +138,7 @@ class Recorder:
             values["on_policy",] = bool(on_policy)
         layout, record, blobs = self._row(values)
         rows = Packed(layout.key, self.connection.take_ids(1).to_bytes(8, "little"), record, blobs)
-        return m.Record(self.name, new_token(), rows, state=entries, program=self.program, infeasible=infeasible)
+        return m.Record(self.name, new_token(), rows, state=entries, program=self.program, infeasible=infeasible), score
 
     def many(self, actions: Sequence[Any], scores: Any, fields: Fields, on_policy: bool, parents: Any) -> m.Record:
         values, given = self.fields(fields), [spelled(action) for action in many_of("actions", actions)]

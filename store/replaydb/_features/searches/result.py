@@ -49,7 +49,7 @@ class Result:
 
 def score_of(value: Any) -> float:
     """A number, or the only number in an array, tensor or list, as a model's prediction for one input is."""
-    if type(value) is float:
+    if type(value) is float:  # the usual case
         return value
     if isinstance(value, tuple | Mapping):
         raise InvalidType(

@@ -114,6 +114,7 @@ class Arrivals:
     attempts: list[Attempt]
     replay: bool
     repeat: bool  # each is one more draw of its action's result
+    are_plain: bool = False  # once they are in the archive: all are for the pool, and none for the window
 
     def only(self, some: Array) -> "Arrivals":
         def of(values: list[T]) -> list[T]:
@@ -172,7 +173,10 @@ class Archive:
         draws = self._average(arrivals, ordinals, standing) if arrivals.repeat else {}
         scores = rows.stored(SCORE).tolist() if draws else drawn
         numbers = [self._context.committer.next_number() for _ in ordinals]
-        whole = self._kept_whole(arrivals, scores)
+        each = zip(scores, arrivals.details, strict=True)
+        kept_out = [not (arrivals.replay and given.feasible) or math.isnan(score) for score, given in each]
+        # A result that does not enter the pool has no other copy of its action and fields.
+        whole = kept_out if self._settings.history == "standard" else [False] * count
         sizes = self._keep_fields(rows, np.array(numbers), whole) if self.history.paths else [0] * count
         on_policy = rows.stored(ON_POLICY).tolist()
         texts, ids = rows.stored(ACTION).tolist(), rows.ids.tolist()
@@ -188,8 +192,10 @@ class Archive:
                 on_policy[n], any_spelling, finished, arrivals.versions[n], feasible,
             )  # fmt: skip
             filled.append(self.ledger.finish(numbers[n], outcome, arrivals.attempts[n]))
-        self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
+        if max(map(len, texts)) > self.ledger.longest_action:
+            self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
         self._note_values(filled, rows)
+        arrivals.are_plain = not (any(on_policy) or any(kept_out))
         self.ledger.finished([text for text, ordinal in zip(texts, ordinals, strict=True) if ordinal is None])
         return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
 
@@ -211,12 +217,6 @@ class Archive:
                     values[n] = mean_with(mean, before.repeats, values.item(n), more.repeats)
                     scores[n] = math.nan if math.isnan(values[n]) else scores[n]
         return draws
-
-    def _kept_whole(self, arrivals: Arrivals, scores: list[float]) -> list[bool]:
-        """A result that does not enter the pool has no other copy of its action and fields."""
-        may_be = self._settings.history == "standard"
-        each = zip(scores, arrivals.details, strict=True)
-        return [may_be and (not arrivals.replay or not given.feasible or math.isnan(score)) for score, given in each]
 
     def annotate(self, ordinal: int, old: Rows, old_bytes: int, patch: Rows, *, is_held: bool) -> None:
         """`old` is the result as the history has it. Unless the pool holds it, the patch has no other copy."""

@@ -210,8 +210,7 @@ class LiveSearch(Embedded):
         self.archive.add(arrivals, ordinals, [])
         rank(rows, self.settings)
         self.jobs.dequeue(arrivals.digests)
-        is_plain = not any(rows.stored(ON_POLICY).tolist()) and not any(map(math.isnan, rows.stored(SCORE).tolist()))
-        if is_plain and arrivals.replay and all(details.feasible for details in arrivals.details):
+        if arrivals.are_plain:
             self.append(rows, [1] * len(ordinals))
         else:
             self._enter(rows, np.full(len(ordinals), -1), arrivals)

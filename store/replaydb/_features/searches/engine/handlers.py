@@ -171,8 +171,7 @@ async def record(call: Call, request: m.Record) -> p.Texts | None:
         await _refuse_if_withdrawn(call, request)
     claims, is_done = call.store.registry.held(Claims), False
     if request.of_many:  # any one of its claims tells, since they are finished together
-        search = search_of(call, request.name)
-        token = m.claim_token(token, b"".join(_keys(received(call, search, request.rows).between(0, 1))[0]))
+        token = m.claim_token(token, b"".join(_keys(Rows.unpack(request.rows, trusted=False).between(0, 1))[0]))
     if claims.has_ended(token) or (token not in claims.by_token and (request.claimed or call.again)):
         await unlocked(committer.commit)
         is_done = await unlocked(committer.read_acknowledged, lambda cursor: ledger.has_result(cursor, token))

@@ -18,7 +18,8 @@ ACTION, SCORE, RANK, ON_POLICY = ("action_str",), ("score",), ("rank",), ("on_po
 
 def rank(rows: Rows, settings: Settings) -> None:
     if settings.reference is None:
-        rows.assign(RANK, 0, absent=True)
+        if 0 in rows.records[:, rows.layout.flags_at + rows.layout.number[RANK]].tobytes():  # it seldom has one
+            rows.assign(RANK, 0, absent=True)
         return
     ranks = actions.ranks(rows.stored(SCORE), settings.goal, settings.reference)
     rows.assign(RANK, np.where(np.isnan(ranks), 0, ranks), np.isnan(ranks))
