@@ -262,7 +262,8 @@ class Trial:
         for version, search in self.handles(db).items():
             self.model = self.models[version]
             self.compare(search)
-            self.compare_history(db, search)
+            if self.model.results:
+                self.compare_history(db, search)
 
     def run(self, db, steps):
         calls = [self.record, self.record_many, self.evaluate, self.evaluate_many]

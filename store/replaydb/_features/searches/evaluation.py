@@ -254,7 +254,7 @@ class Population(_Paying):
             finally:
                 if error:
                     raise error
-            every._ended = True
+            every._if_dropped.detach()
         return others if self._repeats == 1 else sorted(others + mine)
 
     def _results(self, fn: Callable[[list[Any]], Any], job: Job, mine: list[int]) -> tuple[list[Any], Any]:
