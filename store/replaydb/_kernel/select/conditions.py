@@ -202,14 +202,17 @@ class Conditions:
     def tidy(self) -> None:
         """Forget those that nobody uses any more, since each costs every write a little. It needs the lock.
 
-        Where they are too many, those that were used only once go first. The latest stays however large it is.
+        Where they are too many, those that were used only once go first, but not the latest few, or two new ones that
+        take turns would push each other out. The very latest stays however large it is.
         """
         memory, kept = self._store.context.memory, self._kept
         nbytes, latest = sum(condition.matches.nbytes for condition in kept.values()), next(reversed(kept), None)
+        recent = list(kept)[-_MOST_KEPT // 2 :]
         for key, condition in sorted(kept.items(), key=lambda item: item[1].is_repeated):
             is_idle = condition.collection.rows.closed or not condition.used_at
             is_idle |= time.monotonic() - condition.used_at > _IDLE_SECONDS
-            is_surplus = key != latest and (len(kept) > _MOST_KEPT or nbytes > memory.limit // 8)
+            is_surplus = len(kept) > _MOST_KEPT and key not in recent
+            is_surplus |= nbytes > memory.limit // 8 and key != latest
             if (is_idle or is_surplus) and not condition.users:
                 nbytes -= condition.matches.nbytes
                 kept.pop(key).matches.close()
