@@ -16,7 +16,7 @@ from replaydb._tools.cli.app import app
 from support import ROOT
 
 COMMANDS = typer.main.get_command(app).commands
-OWN_PAGES = {"import": "files.md", "export": "files.md", "run": "run-reference.md"}
+OWN_PAGES = {"import": "files.md", "export": "files.md", "run": "run.md"}
 
 
 @pytest.fixture(scope="module", autouse=True)
