@@ -34,8 +34,10 @@ ROLES = [simulator]
 
 
 def problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:
-    records = "(SELECT *, string_split(stream, '-')::INT[] AS at FROM meta.episodes WHERE collection = 'vector')"
-    totals = db.sql(f"SELECT at[1], list(n) FROM (SELECT at, sum(length) n FROM {records} GROUP BY at) GROUP BY 1")
+    places = "string_split(stream, '-')::INT[] AS place"  # the simulator and the environment
+    records = f"(SELECT *, {places} FROM meta.episodes WHERE collection = 'vector')"
+    lengths = f"SELECT place, sum(length)::BIGINT AS steps FROM {records} GROUP BY place"
+    totals = db.sql(f"SELECT place[1], list(steps) FROM ({lengths}) GROUP BY 1")
     taken = dict(zip(*totals.to_pydict().values(), strict=True))
     for me, steps in taken.items():
         if len(steps) != ENVS or len(set(steps)) > 1:
@@ -43,9 +45,9 @@ def problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:
     for me, tick in dict(notes["stepped"]).items():
         if taken.get(me, [0])[0] < tick:
             yield f"step {tick} of simulator {me} is lost"
-    ends = "status = if(length = 3 + at[2] % 5, 'terminated', 'interrupted') AND return = length"
+    ends = "status = if(length = 3 + place[2] % 5, 'terminated', 'interrupted') AND return = length"
     yield from (f"a wrong record: {row}" for row in db.sql(f"FROM {records} WHERE NOT ({ends})").to_pylist())
-    steps = f"FROM vector JOIN {records} USING (episode) WHERE next_obs != obs + 1 OR action != at[2]"
+    steps = f"FROM vector JOIN {records} USING (episode) WHERE next_obs != obs + 1 OR action != place[2]"
     yield from (f"a false step: {row}" for row in db.sql(steps).to_pylist())
 
 
