@@ -54,7 +54,7 @@ def test_one_pass_gives_each_row_once_in_a_new_order_each_epoch(rows, workers):
 
 def test_rows_that_arrive_while_workers_start_double_nothing(rows):
     def add_some(worker):
-        rows.extend({"x": np.arange(7) + 1000 + 7 * worker})
+        rows.extend({"x": np.arange(7) + 1000 + 7 * worker, "obs": {"pixel": np.zeros(7, np.uint8)}})
 
     loader = DataLoader(
         ReplayDataset(rows, one_pass=True),
