@@ -88,8 +88,8 @@ def mean_return(learner: Learner) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path("cartpoles"), help="holds the stores and the weights")
-    parser.add_argument("--steps", type=int, default=400, help="of all the environments at once, over every start")
-    parser.add_argument("--save-every", type=int, default=50, help="steps between saves of the weights")
+    parser.add_argument("--steps", type=int, default=100, help="of all the environments at once, over every start")
+    parser.add_argument("--save-every", type=int, default=10, help="steps between saves of the weights")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 

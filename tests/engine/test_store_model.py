@@ -43,6 +43,7 @@ class Run:
         self.folder, self.rng, self.count = folder, np.random.default_rng(seed), 0
         self.db = replaydb.open(folder / "run.duckdb", in_process=True)
         self.moments, self.paid, self.backups, self.writer, self.leases = {}, 0, [], None, []
+        self.vector = None
 
     def number(self, below):
         return int(self.rng.integers(below))
@@ -119,6 +120,12 @@ class Run:
             if self.number(4) == 0:
                 walks.delete(walks.sample(1, rng=0)["episode"])
 
+    def walk_together(self):
+        walks = self.db.episodes("walks", capacity=15)
+        self.vector = self.vector or walks.vector_writer(3)
+        self.vector.reset(self.rng.random((3, 2)), mask=self.vector.episodes < 0)
+        self.vector.step([1, 1, 1], self.rng.integers(5, size=3), self.rng.random((3, 2)), self.rng.random(3) < 0.3)
+
     def remember(self):
         memory = self.db.buffer("memory", capacity=6, max_codes=8, embedding="vector")
         memory.extend({"vector": self.rng.standard_normal((1 + self.number(5), 8), np.float32)})
@@ -140,7 +147,7 @@ class Run:
     def let_go(self):
         if self.writer:
             self.writer.close()
-        self.writer, self.leases = None, []
+        self.writer, self.vector, self.leases = None, None, []
 
     def remove(self):
         self.let_go()
@@ -210,6 +217,7 @@ class Run:
 
 
 WEIGHTS = {
+    "walk_together": 6,
     "add": 16, "edit": 20, "widen": 1, "stage": 3, "resize": 2, "queue": 6, "archive": 5, "walk": 8,
     "remember": 6, "set_state": 5, "search": 1, "query": 5, "remove": 3, "back_up_or_restore": 1.5, "reopen": 1,
     "checkpoint": 8, "drop_checkpoint": 2, "rewind": 3, "branch": 0.3,

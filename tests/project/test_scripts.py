@@ -73,12 +73,12 @@ def test_torchrl_resumes_after_a_kill_and_learns(tmp_path):
 @pytest.mark.slow
 def test_a_thousand_environments_and_offline_data_learn_across_a_kill(tmp_path):
     pytest.importorskip("torch"), pytest.importorskip("gymnasium")
-    options = ["examples/many_envs.py", "--folder", tmp_path, "--save-every", 20]
-    first = killed_after("step 20", tmp_path / "run.duckdb", *options, "--steps", 10**6)
-    second = run(*options, "--steps", 160)
+    options = ["examples/many_envs.py", "--folder", tmp_path, "--save-every", 2]
+    first = killed_after("step 2:", tmp_path / "run.duckdb", *options, "--steps", 10**6)
+    second = run(*options[:3], "--steps", 60)
     step, held = map(int, re.match(r"starting at step (\d+) with (\d+) transitions", second).groups())
     returns = [int(mean) for mean in re.findall(r"return (\d+)", first + second)]
-    assert step >= 20 and held > 800 * step and returns[0] < 50 and returns[-1] > 150
+    assert step >= 2 and held >= 1000 * step and max(returns[:3]) < 100 and max(returns[3:]) > 200
 
 
 def test_actors_feed_one_learner_at_the_rate_asked_for(tmp_path):

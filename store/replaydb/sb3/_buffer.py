@@ -215,8 +215,8 @@ class ReplayBuffer(SavedBuffer):
         """Add one step of every environment, with the stock buffer's arguments. It commits within a second."""
         streams = self._start_writing() if self._streams is None else self._streams
         self._make_room(len(streams))
-        is_usual = streams.usual and streams.usual.holds(obs, next_obs, action, reward, done, infos)
-        if is_usual and streams.carry_on(obs, self._stored_actions(action[0, ...]), reward[0], next_obs):
+        ends = streams.usual and streams.usual.ends(obs, next_obs, action, reward, done, infos)
+        if ends and streams.add_alone(obs, self._stored_actions(action[0, ...]), reward[0], next_obs, ends):
             return
         self._add(streams, obs, next_obs, action, reward, done, infos)
 
@@ -246,7 +246,7 @@ class ReplayBuffer(SavedBuffer):
         room = Room(self.store, episodes, streams, capacity, self._evicts_others)
         room.apply(max(self._most_steps, capacity), self._settings.get("budget", ...), self._shrinks)
         self._join_run()
-        if self.n_envs == 1 and not self._has_dict_obs and self._fields_of([{}]) is None:
+        if self.n_envs == 1 and not self._has_dict_obs and self._fields_of([{}]) is None and not streams.has_stacks:
             streams.usual = UsualStep(self.observation_space, self._action_dtype, self.action_space.shape)
         self._streams, self._room, self._has_added = streams, room, True
         return streams

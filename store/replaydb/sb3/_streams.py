@@ -22,13 +22,16 @@ class UsualStep:
         forms = [obs, obs, (action_dtype, action_shape), (np.float32, ()), (bool, ())]
         self._forms = [(np.ndarray, np.dtype(dtype), (1, *(shape or ()))) for dtype, shape in forms]
 
-    def holds(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> bool:
-        """Whether the values have their usual types and shapes, and the episode goes on."""
+    def ends(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
+    ) -> tuple[bool, bool] | None:
+        """Whether it terminated and whether it was truncated, or None unless all has its usual type and shape."""
         try:
             forms = [(type(given), given.dtype, given.shape) for given in (obs, next_obs, action, reward, done)]
-            return forms == self._forms and not (done.item() or infos[0].get("TimeLimit.truncated"))
-        except (AttributeError, LookupError, TypeError):
-            return False
+            ended, timed_out = done.item(), bool(infos[0].get("TimeLimit.truncated"))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+        return (ended and not timed_out, timed_out) if forms == self._forms and ended >= timed_out else None
 
 
 class Streams:
@@ -44,6 +47,7 @@ class Streams:
         self._writer = episodes.vector_writer(n_envs, stream=OWN_STREAMS.removesuffix("-"))
         self._reached: list[Array] = []  # the parts of the last observations
         self._is_cut = np.ones(n_envs, bool)  # the next step begins an episode, wherever it starts
+        self._has_ended = False  # the last step was added alone, and ended its episode
         self._unfilled: dict[int, list[list[int]]] = {}  # by environment, the sequels that are still too short
         self._sequel_length, self._capacity, self._timeout = n_steps - 1, capacity, timeout
         self._settings = episodes._encoder.current().settings
@@ -66,6 +70,7 @@ class Streams:
         self, obs: Any, actions: Array, rewards: Array, next_obs: Any, terminated: Array, truncated: Array, fields: Any
     ) -> None:
         """It keeps `next_obs`."""
+        self._has_ended = False
         self._start_from(obs)
         steps = self._writer.step(actions, rewards, next_obs, terminated, truncated, fields, timeout=self._timeout)
         self._reached, self._is_cut[:] = _parts(next_obs), False
@@ -90,12 +95,15 @@ class Streams:
         self._is_cut = begins
         self._writer.reset(obs, mask=begins)
 
-    def carry_on(self, obs: Array, action: Array, reward: Any, next_obs: Array) -> bool:
-        """Add a step in the middle of the only stream's episode, if it starts where the last one ended."""
+    def add_alone(self, obs: Array, action: Array, reward: Any, next_obs: Array, ends: tuple[bool, bool]) -> bool:
+        """The same for a usual step of the only environment. False if it takes more than that."""
+        if self._has_ended and not self._unfilled:
+            self._writer.reset(obs)
+            self._reached, self._is_cut[0], self._has_ended = [obs.copy()], False, False
         if self._unfilled or self._is_cut.item() or self._reached[0].tobytes() != obs.tobytes():
             return False
-        if added := self._writer._step_alone(action, reward, next_obs[0, ...]):
-            self._reached[0] = next_obs.copy()
+        if added := self._writer._step_alone(action, reward, next_obs[0, ...], *ends):
+            self._reached[0], self._has_ended = next_obs.copy(), ends[0] or ends[1]
         return added
 
     def cut(self, episodes: Array) -> None:

@@ -94,15 +94,11 @@ class VectorWriter:
             raise InvalidInput("reset takes the observations alone. Unpack Gymnasium's pair: obs, info = envs.reset().")
         if not (count := len(envs := self._envs[chosen := self._chosen(mask)])):
             return np.full(len(self), -1)
-        depth = self._encoder.current().settings.frame_stack
-        columns, frames = self._columns("obs", "obs", obs, chosen), {}
-        if depth > 1:
-            frames = self._split(columns)
-            columns = {path: stacks.reshape(count * depth, *stacks.shape[2:]) for path, stacks in frames.items()}
-        offsets = np.arange(count * depth)
-        numbers = (offsets % depth - depth).astype(np.int32)
-        rows = self._encoder.columns({("episode",): offsets, ("step",): numbers} | columns, len(offsets), learn_columns)
-        rows.ids = self._connection.take_ids(len(rows)) + offsets
+        plain, frames = self._current_plain(), Frames()
+        if plain is None or (rows := plain.first_rows(obs, len(self), chosen)) is None:
+            rows, frames = self._first_rows(obs, chosen, count)
+        first, depth = self._connection.take_ids(len(rows.records)), len(rows.records) // count
+        rows.ids = np.arange(first, first + count * depth)
         episodes = rows.ids[::depth]  # an episode has the id of its first row
         rows.stored(("episode",))[:] = episodes.repeat(depth)
         self._interrupt(chosen)
@@ -163,18 +159,20 @@ class VectorWriter:
         """Mark the open episodes, or those where `mask` is true, as interrupted. The writer can still `reset`."""
         self._interrupt(self._chosen(mask))
 
-    def _step_alone(self, action: Any, reward: Any, next_obs: Any) -> bool:
-        """With one environment, add a plain step in mid-episode at a single writer's speed. False if it is not one."""
-        encoder, connection, episode = self._encoder.current(), self._connection, self._own_episodes().item()
-        plain = self._plain if encoder.description is self._plain_for else None
-        if not plain or episode < 0 or encoder.settings.samples_per_insert:
+    def _step_alone(self, action: Any, reward: Any, next_obs: Any, terminated: bool, truncated: bool) -> bool:
+        """With one environment, add a plain step at a single writer's speed. False if it is not plain."""
+        plain, connection, episode = self._current_plain(), self._connection, self._own_episodes().item()
+        if not plain or episode < 0 or self._encoder.settings.samples_per_insert:
             return False
-        if not (record := plain.record(episode, step := self._steps.item(), False, False, next_obs, action, reward)):
+        step = self._steps.item()
+        if not (record := plain.record(episode, step, terminated, truncated, next_obs, action, reward)):
             return False
         ids = connection.take_ids(1).to_bytes(8, "little")
         try:
             connection.stage(self._set.name, plain.layout.key, ids, record, [], None, None, (self._first_stream, None))
             self._steps[0] = step + 1
+            if terminated or truncated:
+                self._open[0] = -1
         except KeyboardInterrupt:
             self.close()
             raise
@@ -182,15 +180,27 @@ class VectorWriter:
 
     # Packing
 
+    def _current_plain(self) -> PlainStep | None:
+        return self._plain if self._encoder.current().description is self._plain_for else None
+
+    def _first_rows(self, obs: Any, chosen: Chosen, count: int) -> tuple[Rows, Frames]:
+        depth, columns, frames = self._encoder.settings.frame_stack, self._columns("obs", "obs", obs, chosen), Frames()
+        if depth > 1:
+            frames = self._split(columns)
+            columns = {path: stacks.reshape(count * depth, *stacks.shape[2:]) for path, stacks in frames.items()}
+        offsets = np.arange(count * depth)
+        own = {("episode",): offsets, ("step",): (offsets % depth - depth).astype(np.int32)}
+        return self._encoder.columns(own | columns, len(offsets), learn_columns), frames
+
     def _plain_rows(
         self, own: tuple[Array, ...], actions: Any, rewards: Any, next_obs: Any, chosen: Chosen
     ) -> Rows | None:
         """If the step is like the last one, and needs no converting."""
-        plain = self._plain if self._encoder.current().description is self._plain_for else None
-        if plain is None or (records := plain.records(own, next_obs, actions, rewards)) is None:
+        if (plain := self._current_plain()) is None or (
+            records := plain.records(own, next_obs, actions, rewards)
+        ) is None:
             return None
-        table = records.view(np.uint8).reshape(len(records), -1)
-        return Rows(plain.layout, NO_POSITIONS, table if isinstance(chosen, slice) else table.take(chosen, 0), [])
+        return plain.rows(records if isinstance(chosen, slice) else records.take(chosen))
 
     def _checked_rows(
         self, own: tuple[Array, ...], actions: Any, rewards: Any, next_obs: Any, fields: Extras,
@@ -311,7 +321,8 @@ class VectorWriter:
 
     def _interrupt(self, chosen: Chosen) -> None:
         episodes = self._own_episodes()[chosen]
-        self._unmarked = np.concatenate([self._unmarked, episodes[episodes >= 0]])
+        if len(episodes := episodes[episodes >= 0]):
+            self._unmarked = np.concatenate([self._unmarked, episodes])
         self._open[chosen] = -1
         if len(self._unmarked):
             self._connection.submit(m.InterruptEpisodes(self._set.name, self._unmarked.tobytes()))

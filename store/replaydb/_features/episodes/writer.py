@@ -12,11 +12,11 @@ import numpy as np
 from replaydb._client.collection import Collection
 from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
-from replaydb._core.arrays import Array
+from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.errors import Error, InvalidInput
 from replaydb._core.rows import cells, packing
 from replaydb._core.rows.fields import Spec, flatten
-from replaydb._core.rows.layout import Layout
+from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import OWN_FIELDS
 from replaydb._features.episodes import messages as m
@@ -26,6 +26,7 @@ from replaydb._kernel import protocol as p
 
 _Row = tuple[Layout, bytes, list[list[bytes]]]
 _REWARD_CODES = {"float32": "f", "float64": "d"}
+_ABSENT_FROM_FRAMES = np.array([False, False, True, True, False, True, True])  # all but episode, step and obs
 
 
 class PlainStep:
@@ -76,6 +77,17 @@ class PlainStep:
         for name, column in zip(self.layout.dtype.names or (), (*own, obs, actions, rewards, False), strict=True):
             records[name] = column
         return records
+
+    def first_rows(self, obs: Any, count: int, chosen: Array | slice) -> Rows | None:
+        """Those that begin episodes in the chosen of so many environments, with no ids yet."""
+        if type(obs) is not np.ndarray or obs.dtype != self._obs[0] or obs.shape != (count, *self._obs[1]):
+            return None
+        records = np.zeros(len(obs := obs[chosen]), self.layout.dtype)
+        records["f1"], records["f4"], records["absent"] = -1, obs, _ABSENT_FROM_FRAMES
+        return self.rows(records)
+
+    def rows(self, records: Array) -> Rows:
+        return Rows(self.layout, NO_POSITIONS, records.view(np.uint8).reshape(len(records), -1), [])
 
 
 class EpisodeWriter:

@@ -208,7 +208,7 @@ class EpisodeLog(Holdings):
         if (slot := int(self._ids[: self._end].searchsorted(stretch.episode))) == self._end:
             return None
         episode, _, _, status, length, *_ = self._table.item(slot)
-        return slot if (episode, status, length) == (stretch.episode, OPEN, stretch.first_step) else None
+        return slot if (episode, status, length) == (stretch.episode, OPEN, stretch.before) else None
 
     def open_in(self, collection: int) -> Array:
         return self._open_with("collection", collection)
@@ -258,7 +258,7 @@ class EpisodeLog(Holdings):
         table = np.zeros(len(episodes), _RECORD)
         table["episode"], table["writer"], table["env"], table["started"] = episodes, hash(writer), envs, now()
         self._enter(records := Records(table, {hash(writer): writer}))
-        self.save(records)
+        self._record(*records)
 
     def advance(self, slots: Array, progress: Progress) -> None:
         table = self._table.take(slots)
@@ -272,10 +272,10 @@ class EpisodeLog(Holdings):
         self._record(table, self._writers)
 
     def advance_one(self, slot: int, stretch: Stretch) -> None:
-        episode, writer, env, _, length, total, started, _ = self._table.item(slot)
+        episode, writer, env, _, _, total, started, _ = self._table.item(slot)
         for reward in stretch.rewards:
             total += reward
-        self._table[slot] = episode, writer, env, stretch.status, length + len(stretch.rewards), total, started, now()
+        self._table[slot] = episode, writer, env, stretch.status, stretch.after, total, started, now()
         self.endings += stretch.status != OPEN
         self._record(self._table[slot : slot + 1], {writer: self._writers[writer]})
 

@@ -16,16 +16,17 @@ _FEW_ROWS = 64
 
 
 class Stretch(NamedTuple):
-    """A few steps of one episode, as a learner's own writer sends with each sample. Python is quicker for these."""
+    """A few rows of one episode, as a learner's own writer sends with each sample. Python is quicker for these."""
 
     episode: int
-    first_step: int
+    before: int  # this and the next are its episode's length
+    after: int
     rewards: list[float]
     status: int
 
     @staticmethod
     def of(rows: Rows) -> "Stretch | None":
-        if len(rows) > _FEW_ROWS or rows.layout.number.get(REWARD) is None or rows.any_absent(TERMINATED):
+        if len(rows) > _FEW_ROWS or REWARD not in rows.layout.number:
             return None
         episodes, steps, rewards = (rows.stored(path).tolist() for path in (EPISODE, STEP, REWARD))
         if len(set(episodes)) > 1 or steps[-1] - steps[0] + 1 != len(steps) or type(rewards[0]) is not float:
@@ -33,7 +34,7 @@ class Stretch(NamedTuple):
         status = (
             TERMINAL if rows.stored(TERMINATED).item(-1) else CUT_SHORT if rows.stored(TRUNCATED).item(-1) else OPEN
         )
-        return Stretch(episodes[0], steps[0], rewards, status)
+        return Stretch(episodes[0], max(steps[0], 0), max(steps[-1] + 1, 0), rewards, status)
 
 
 class Runs:
