@@ -57,7 +57,7 @@ def test_rows_that_arrive_while_workers_start_double_nothing(rows):
         rows.extend({"x": np.arange(7) + 1000 + 7 * worker, "obs": {"pixel": np.zeros(7, np.uint8)}})
 
     loader = DataLoader(
-        ReplayDataset(rows, one_pass=True),
+        ReplayDataset(rows, one_pass=True, filled={"obs": 0}),
         batch_size=50,
         num_workers=2,
         worker_init_fn=add_some,
