@@ -21,7 +21,7 @@ def view_of(db, name, marks):
     stats.checkpoint_bytes = 0
     columns = "*" if marks else "* EXCLUDE (_recency, _priority)"
     seen = [stats, collection.fields, table(db, f"SELECT {columns} FROM {name} ORDER BY _seq")]
-    for view, order in ("collections", "1"), ("evictions", "ALL"), ("codes", "_id"):
+    for view, order in ("collections", "1"), ("evictions", "ALL"), ("codes", "_id"), ("pins", "_id"):
         seen.append(table(db, f"FROM meta.{view} WHERE collection = '{name}' ORDER BY {order}"))
     seen.append(
         table(db, f"SELECT episode, length, \"return\" FROM meta.episodes WHERE collection = '{name}' ORDER BY 1")
@@ -81,6 +81,13 @@ class Run:
                     plain.get(ids)
                 case 3:
                     plain.set_priorities(ids, self.rng.random(len(ids)) * 5)
+
+    def pin(self):
+        plain = self.plain()
+        if len(pinned := self.db.sql("SELECT _id FROM meta.pins WHERE collection = 'plain'")["_id"].to_numpy()) > 2:
+            plain.unpin(pinned[:2])
+        else:
+            plain.pin(self.some_ids(plain)[:1])
 
     def stage(self):
         self.plain().stage({"x": [1, 2], "text": ["a", "b"]})
@@ -217,7 +224,7 @@ class Run:
 
 
 WEIGHTS = {
-    "walk_together": 6,
+    "walk_together": 6, "pin": 4,
     "add": 16, "edit": 20, "widen": 1, "stage": 3, "resize": 2, "queue": 6, "archive": 5, "walk": 8,
     "remember": 6, "set_state": 5, "search": 1, "query": 5, "remove": 3, "back_up_or_restore": 1.5, "reopen": 1,
     "checkpoint": 8, "drop_checkpoint": 2, "rewind": 3, "branch": 0.3,

@@ -6,7 +6,7 @@ import msgspec
 
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.sql_text import fold, literal
-from replaydb._kernel.commit.changes import CheckpointMade, CheckpointsDropped, now
+from replaydb._kernel.commit.changes import CheckpointMade, CheckpointsDropped, CounterSet, now
 from replaydb._kernel.commit.committer import Committer
 from replaydb._kernel.kinds import KINDS
 from replaydb._kernel.protocol import IMPORT_STATE, MOST_CHECKPOINTS, USER_STATE
@@ -34,6 +34,7 @@ class Checkpoints:
         if min(len(self.numbers) + 1, keep or MOST_CHECKPOINTS + 1) > MOST_CHECKPOINTS:
             raise InvalidInput(f"A store holds at most {MOST_CHECKPOINTS:,} checkpoints. Drop some, or pass keep=.")
         self._committer.pending.drain()  # what was held back happened before it
+        self._committer.record(CounterSet(schema.KEPT_NUMBER, self._committer.next_number()))
         self.numbers[name] = self._last = self._last + 1
         self._committer.record(CheckpointMade(self._last, name, now()))
         if keep and len(self.numbers) > keep:

@@ -210,7 +210,6 @@ class Registry:
         committer.spill(always=True)
         committer.pending.freed_bytes += sum(kept_bytes(cursor).values())  # as a guess at what took their place
         rewind.run()
-        committer.number_after(catalog.highest_number(cursor))
         rewound = catalog.load(cursor)
         self.entries.clear()
         self.entries.update(rewound)

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import duckdb
-import sqlalchemy as sa
 
 from replaydb._core.errors import AccessDenied, Displaced, Error, StorageFailed
 from replaydb._kernel.commit import tables
@@ -18,7 +17,7 @@ from replaydb._kernel.commit.pace import TABLES_DELAY, Pace
 from replaydb._kernel.commit.pending import Deferred, Pending
 from replaydb._kernel.commit.writer_lock import WriterLock
 from replaydb._kernel.lock import EngineLock, unlocked
-from replaydb._kernel.storage import schema, store_file
+from replaydb._kernel.storage import catalog, schema, store_file
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.database import TRIES, Database
 from replaydb._kernel.storage.folding import Folding
@@ -63,8 +62,8 @@ class Committer:
         self._exclusive = False
         self._fetches: set[threading.Event] = set()
         self._restore: Callable[[], None] | None = None  # set while the live state cannot be read again
-        highest = sa.union_all(*(sa.select(sa.func.max(table.c.number)) for table in schema.numbered()))
-        self._entry_numbers = itertools.count(max(n or 0 for (n,) in database.writer.all(highest)) + 1)
+        kept = tables.counter(database.writer, schema.KEPT_NUMBER) or 0
+        self._entry_numbers = itertools.count(max(catalog.highest_number(database.writer), kept) + 1)
         self._pace = Pace(self._work_or_wait)
         self._pace.start()
 

@@ -26,6 +26,7 @@ LAST_COMMIT = "last_commit"  # the number of the last commit that the tables hol
 LOG_ID = "log_id"  # names the commit log that continues the tables; a clean close removes it
 UNFINISHED_UPGRADE = "unfinished_upgrade"  # the revisions have run, and `upgrade.finish` has not
 RETIRED_ID = "dropped_study"  # the highest id of a dropped collection whose kind never uses one again
+KEPT_NUMBER = "kept_number"  # no numbered record that a checkpoint may need is above it
 STORE_ID = "store_id"  # random, and the same in copies
 IS_BACKUP = "is_backup"  # the file was written by `backup`
 IS_MERGED = "is_merged"  # it, or the store that it is a copy of, was written by `merge`
