@@ -111,10 +111,11 @@ async def wait_for_async(
         with suppress(TimeoutError):  # then it asks once more, out of turn
             async with asyncio.timeout(None if limit == math.inf else left()):
                 has_turn = await turn.acquire()
+        first_in_line = time.monotonic()  # a long wait behind others says nothing of how long this one will be
         while isinstance(result := await ask(), Held):
             if left() <= 0 or not has_turn:
                 raise _too_long(name, timeout, result)
-            pause = min((time.monotonic() - started) / 10, _LONGEST_PAUSE)
+            pause = min((time.monotonic() - first_in_line) / 10, _LONGEST_PAUSE)
             await asyncio.sleep(min(max(pause, len(lines) * _PAUSE_PER_LINE), left()))
         return result
     finally:
