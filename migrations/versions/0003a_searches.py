@@ -96,6 +96,7 @@ def _views() -> dict[str, Any]:
             best=(f"CASE c.settings ->> 'goal' {best} END", "The best feasible score of its version up to this result"),
             version=version,
             feasible=feasible,
+            _id=("t.row_id", "The action's id in the search"),
         ),
         "queue": changed(
             "queue",

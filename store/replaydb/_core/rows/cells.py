@@ -154,7 +154,7 @@ def _check_size(spec: Spec, nbytes: int) -> None:
 def decode(spec: Spec, data: bytes) -> Any:
     """A variable field's value. An absent one is held as no bytes, and comes back empty, zero or None."""
     if spec.compress and data:
-        data = _zstd().decompress(data[_SIZE_PREFIX:], _plain_size(data), asbytes=True)
+        data = _zstd().decompress(data[_SIZE_PREFIX:], plain_size(data), asbytes=True)
     if spec.dtype == "json":
         return json_values.decode(data)
     if not spec.numeric:
@@ -168,7 +168,7 @@ def decode(spec: Spec, data: bytes) -> Any:
 def check_encoded(spec: Spec, values: list[bytes]) -> None:
     """Refuse bytes that DuckDB would refuse at commit, when it is too late to tell the writer."""
     if spec.compress:
-        sound = all(_plain_size(value) <= MAX_ROW_BYTES for value in values)
+        sound = all(plain_size(value) <= MAX_ROW_BYTES for value in values)
     elif spec.numeric:
         sound = not any(len(value) % spec.nbytes for value in values)
     elif spec.dtype == "json":
@@ -180,7 +180,7 @@ def check_encoded(spec: Spec, values: list[bytes]) -> None:
         raise InvalidInput(f"Field {spec.name!r} arrived with bytes that are not {spec.describe()}.")
 
 
-def _plain_size(data: bytes) -> int:
+def plain_size(data: bytes) -> int:
     return int.from_bytes(data[:_SIZE_PREFIX], "little")
 
 

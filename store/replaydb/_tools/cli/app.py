@@ -31,7 +31,7 @@ QueryMemoryOption = Annotated[
     str, typer.Option(metavar="SIZE", help="The memory that a query may use in this process.")
 ]
 
-_ORDER = """demo info top sql watch report run invalidate import
+_ORDER = """demo info top sql watch report ui run invalidate import
     export check backup restore compact upgrade repair delete clear drop""".split()
 
 

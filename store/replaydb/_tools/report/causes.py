@@ -94,10 +94,17 @@ class Effects:
         if place == MOST_PARAMETERS - 1 < len(names) - 1:
             note += f" Parameters left out: {len(names) - MOST_PARAMETERS:,}."
         values, scores = sample[f"p{place}"].to_pylist(), sample["score"].to_numpy()
-        return effect(names[place], values, scores, self._noun, self._goal, note)
+
+        def link(n: int) -> str:
+            return self._subject.link(sample["key"][n].as_py(), sample["run"][n].as_py())
+
+        return effect(names[place], values, scores, self._noun, self._goal, note, link)
 
 
-def effect(name: str, values: Sequence[Any], scores: Array, noun: str, goal: str, note: str = "") -> Markup:
+def effect(
+    name: str, values: Sequence[Any], scores: Array, noun: str, goal: str, note: str = "",
+    link: Callable[[int], str] = lambda _: "",
+) -> Markup:  # fmt: skip
     """One parameter against finite scores. A value is None where it was not used. The first dots are the ones drawn."""
     title = f"{name} against {noun}"
     used = [
@@ -119,6 +126,10 @@ def effect(name: str, values: Sequence[Any], scores: Array, noun: str, goal: str
         plot.line(medians, "line")
     best = int(scores.argmax() if goal == "max" else scores.argmin())
     plot.dots([(float(xs[best]), float(scores[best]))], "record peak")
+    plot.links(
+        ((float(xs[n]), float(scores[n])), link(used[n]), f"{_label(values[n])}: {noun} {scores[n]:.7g}")
+        for n in {best, *range(min(len(used), _MOST_DOTS))}
+    )
     keys = legend(("record peak", f"best, at {_label(values[best])[:40]}"), ("line", "median"), ("dots", "results"))
     share = _share_explained(scores, groups)
     told = "" if share is None else f"Alone, it accounts for {share:.0%} of the variation in the results' ranks."

@@ -92,6 +92,7 @@ class Plot:
         self._left = round(12 + _CHARACTER * max([3, *(len(label) for _, label in y.ticks())]))
         self._width, self._height = self._size[0] - self._left - _RIGHT, self._size[1] - _TOP - _BOTTOM
         self._marks: list[Markup] = []
+        self._role = "img"
 
     def _at(self, x: float, y: float) -> Point:
         return self._x(x) * self._width, (1 - self._y(y)) * self._height
@@ -109,6 +110,13 @@ class Plot:
         strokes = "".join(f"M{self._points([point])}h0" for point in points)
         self._marks.append(_shapes.path(strokes, kind))
 
+    def links(self, targets: Iterable[tuple[Point, str, str]]) -> None:
+        """Make points lead to addresses. Each has a tip, and one with no address is passed over."""
+        placed = [(*self._at(*point), address, tip) for point, address, tip in sorted(targets) if address]
+        if placed := [each for each in placed if 0 <= each[1] <= self._height]:
+            self._marks.append(_shapes.links(placed))
+            self._role = "group"
+
     def bar(self, start: float, stop: float, count: int, kind: str, tip: str) -> None:
         (left, top), (right, _) = self._at(start, count), self._at(stop, 0)
         height = max(self._height - top, 1.5)  # one row among a million still shows
@@ -122,7 +130,7 @@ class Plot:
             drawn.append(_shapes.label(self._left - 7, y + 4, label, "end"))
         drawn += _x_axis(self._x, self._left, self._width, _TOP + self._height, self._x_label)
         drawn.append(_shapes.clipped(self._left, _TOP, self._width, self._height, self._marks))
-        return _shapes.chart(*self._size, description, drawn)
+        return _shapes.chart(*self._size, description, drawn, self._role)
 
 
 def steps(points: Sequence[Point], end: float) -> list[Point]:

@@ -29,11 +29,11 @@ TEMPLATES.filters["shown"] = _shown
 class Macros:
     """The macros of a template, as methods."""
 
-    def __init__(self, template: str) -> None:
-        self._template = template
+    def __init__(self, template: str, templates: jinja2.Environment = TEMPLATES) -> None:
+        self._template, self._templates = template, templates
 
     def __getattr__(self, name: str) -> Callable[..., Markup]:
-        macro: Callable[..., Markup] = getattr(TEMPLATES.get_template(self._template).module, name)
+        macro: Callable[..., Markup] = getattr(self._templates.get_template(self._template).module, name)
         return macro
 
 
@@ -62,11 +62,13 @@ class Figure(str):
     """A table cell that is aligned as a number."""
 
 
-def table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    """Columns with nothing in them are left out."""
+def table(names: Sequence[str], rows: Iterable[Sequence[object]], links: Sequence[str] = ()) -> Markup:
+    """Columns with nothing in them are left out. A row's first cell leads to its link, if it has one."""
     cells = [[_cell(value) for value in row] for row in rows]
     used = [n for n in range(len(names)) if any(row[n] != "" for row in cells)]
     numeric = [any(isinstance(row[n], Figure) for row in cells) for n in used]
+    for row, link in zip(cells, links, strict=False):
+        row[0] = parts.row_link(row[0], link) if link else row[0]
     return parts.table([names[n] for n in used], numeric, [[row[n] for n in used] for row in cells])
 
 

@@ -41,7 +41,7 @@ class Observation:
     jobs_age: float  # how many seconds ago that was
 
 
-def _added(stats: Stats) -> int:
+def added(stats: Stats) -> int:
     return stats.evaluated if stats.kind in EVALUATED_KINDS else stats.rows + stats.evicted + stats.staged
 
 
@@ -65,7 +65,7 @@ class Monitor:
         started = monotonic()
         everything, now = self._db.stats(), monotonic()
         self._next_totals = now + _REST * (now - started) * bool(self._history)  # the first one warms up
-        self._history.append((now, {stats.name: (_added(stats), stats.evicted) for stats in everything}))
+        self._history.append((now, {stats.name: (added(stats), stats.evicted) for stats in everything}))
         while len(self._history) > 2 and now - self._history[1][0] >= _RATE_SECONDS:
             self._history.popleft()
         running = any(stats.running for stats in everything)
@@ -78,8 +78,8 @@ class Monitor:
 
     def _progress(self, stats: Stats, now: float) -> Activity:
         then, totals = self._history[0]
-        added, evicted = totals.get(stats.name, (0, 0))
-        rates = [max(0, n) / (now - then or 1) for n in (_added(stats) - added, stats.evicted - evicted)]
+        before, evicted = totals.get(stats.name, (0, 0))
+        rates = [max(0, n) / (now - then or 1) for n in (added(stats) - before, stats.evicted - evicted)]
         best = stats.best if stats.kind in EVALUATED_KINDS else self._best.get(stats.name, (stats, None))[1]
         return Activity(stats, rates[0], rates[1], best)
 

@@ -153,7 +153,7 @@ def _panels(subject: Subject, k: int) -> Iterator[Panel]:
     stats, goal, score = subject.stats, subject.settings.goal, subject.score
     if subject.kind == "episodes":
         ended = f"{subject.meta('episodes')} AND status IN ('terminated', 'truncated')"
-        order = f'SELECT row_number() OVER (ORDER BY ended, episode) AS n, "return" AS value {ended}'
+        order = f"SELECT row_number() OVER (ORDER BY ended, episode) AS n, episode AS key, return AS value {ended}"
         returns = Scores(subject, "return", "max", f'SELECT "return" AS value {ended}', order)
         yield partial(
             returns.trend, "Episode returns", "episode", "Every finished episode, evicted or not.", best=False
@@ -161,7 +161,7 @@ def _panels(subject: Subject, k: int) -> Iterator[Panel]:
         yield partial(returns.histogram, "Return distribution", "Every finished episode, evicted or not.")
     elif subject.kind == "search":
         value = "if(feasible, score, NULL) AS value"
-        order = f"SELECT evaluation AS n, {value} {subject.meta('best_so_far')}"
+        order = f"SELECT evaluation AS n, _id AS key, {value} {subject.meta('best_so_far')}"
         scores = Scores(subject, "score", goal, f"SELECT {value} {subject.meta('ledger')}", order)
         held = f"SELECT {value} {subject.meta('ledger')} AND _id IN (SELECT _id FROM {subject.view})"
         yield from (partial(front.chart, subject, *pair) for pair in front.pairs(subject))
@@ -171,7 +171,7 @@ def _panels(subject: Subject, k: int) -> Iterator[Panel]:
         yield from causes.Effects(subject).panels()
     elif score:
         values = f"{subject.column(score.path)}::DOUBLE AS value FROM {subject.view} v"
-        order = f"SELECT row_number() OVER (ORDER BY v._seq) AS n, {values}"
+        order = f"SELECT row_number() OVER (ORDER BY v._seq) AS n, v._id AS key, {values}"
         scores = Scores(subject, score.name, goal, f"SELECT {values}", order)
         note = "Only the rows held now: a buffer keeps no ledger." if stats.evicted else "Every row."
         yield partial(scores.trend, "Best so far", "row, in order of arrival", note)

@@ -105,14 +105,16 @@ def top_rows(subject: Subject, score: Spec, k: int) -> Markup:
     column, order = subject.column(score.path), "ASC" if subject.settings.goal == "min" else "DESC"
     selected = [_preview(subject, spec) for spec in shown] + ["left(v.action_str, 1001)" if is_search else "v._id"]
     rows = subject.rows(
-        f"SELECT {subject.run} AS run, {', '.join(selected)} FROM {subject.results if is_search else subject.view} v "
+        f"SELECT {subject.run} AS run, v._id, {', '.join(selected)} "
+        f"FROM {subject.results if is_search else subject.view} v "
         f"WHERE {column} IS NOT NULL ORDER BY {column} {order}, 1, v.{'_id' if is_search else '_seq'} LIMIT {k}"
     )
     cells = [
         [place, run, *map(_cell, values), parts.code(last or "") if is_search else last]
-        for place, (run, *values, last) in enumerate(rows, 1)
+        for place, (run, _, *values, last) in enumerate(rows, 1)
     ]
-    body = table(["#", "run", *(spec.name for spec in shown), "action" if is_search else "_id"], cells)
+    names = ["#", "run", *(spec.name for spec in shown), "action" if is_search else "_id"]
+    body = table(names, cells, [subject.link(key, run) for run, key, *_ in rows])
     more = len(others) - len(shown) + 1
     note = ("Evicted or not." if is_search else "Of the rows held now.") + f" Fields left out: {more:,}." * bool(more)
     empty = nothing("No result has a score yet." if is_search else "No scored row is held.")
@@ -144,9 +146,6 @@ def top_episodes(subject: Subject, k: int) -> Markup:
         ORDER BY "return" DESC, started, episode LIMIT {k}"""
     )
     names = ["#", "return", "length", "episode", "status", "stream", "ended (UTC)"]
-    body = (
-        table(names, ([place, *row[:2], Figure(row[2]), *row[3:]] for place, row in enumerate(rows, 1)))
-        if rows
-        else nothing("None has ended.")
-    )
+    cells = ([place, *row[:2], Figure(row[2]), *row[3:]] for place, row in enumerate(rows, 1))
+    body = table(names, cells, [subject.link(row[2]) for row in rows]) if rows else nothing("None has ended.")
     return panel(f"Top {figure(len(rows) or k)} episodes", body, "Evicted or not.", wide=True)

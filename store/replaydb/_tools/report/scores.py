@@ -35,7 +35,7 @@ def drawn_range(marks: list[float], goal: str | None) -> tuple[float, float]:
 
 
 class Scores:
-    """`source` is a query for `value`, and `ordered` one for `n`, which counts from 1, and `value`."""
+    """`source` is a query for `value`, and `ordered` one for `n`, which counts from 1, `value` and its `key`."""
 
     def __init__(self, reader: Querier, noun: str, goal: str | None, source: str, ordered: str | None = None) -> None:
         self._reader, self._noun, self._goal = reader, noun, goal
@@ -68,20 +68,22 @@ class Scores:
         spread, better = self._spread, min if self._goal == "min" else max
         order = "ASC" if self._goal == "min" else "DESC"
         buckets = self._reader.rows(
-            f"""WITH s AS MATERIALIZED (SELECT n, if(isfinite(value), value, NULL) AS value FROM ({self._ordered})),
+            f"""WITH s AS MATERIALIZED (
+                    SELECT n, key, if(isfinite(value), value, NULL) AS value FROM ({self._ordered})),
                 total AS (SELECT max(n) AS last FROM s)
             SELECT (min(n) + max(n)) / 2, quantile_disc(value, [0.25, 0.5, 0.75]),
-                first(n ORDER BY value {order}, n), {better.__name__}(value), any_value(last)
+                first(n ORDER BY value {order}, n), {better.__name__}(value), first(key ORDER BY value {order}, n),
+                any_value(last)
             FROM s, total WHERE value IS NOT NULL
             GROUP BY if(last <= {_MOST_DOTS}, n, (n - 1) * {_BUCKETS} // last) ORDER BY 1"""
         )
         if not buckets:
             return self._blank(title)
-        last = buckets[0][-1]
+        last, is_linked = buckets[0][-1], self._reader.linker is not None
         lower, middle, upper = ([(row[0], row[1][n]) for row in buckets] for n in range(3))
         low, high = spread.low, spread.high
         if last > _MOST_DOTS:  # only the band and the line need room
-            drawn = [y for _, y in lower + upper] + [better(row[3] for row in buckets)] * best
+            drawn = [y for _, y in lower + upper] + [better(row[3] for row in buckets)] * (best or is_linked)
             low, high = min(max(low, min(drawn)), high), max(min(high, max(drawn)), low)
         plot = Plot(Axis(0, last, margin=0.01, whole=True), Axis(low, high, margin=0.04), x_label)
         if last <= _MOST_DOTS:
@@ -90,17 +92,21 @@ class Scores:
         else:
             plot.area(lower + upper[::-1], "band")
             keys = [("band", "middle half")]
+            if is_linked:
+                plot.dots([row[2:4] for row in buckets], "dots")
+                keys.append(("dots", "best of each stretch"))
         if not best or last > _MOST_DOTS:
             plot.line(middle, "thin" if best else "line")
             keys.append(("thin" if best else "line", "median"))
         if best:
             points: list[Point] = []
-            for _, _, n, value, _ in buckets:
+            for _, _, n, value, *_ in buckets:
                 if not points or better(points[-1][1], value) != points[-1][1]:
                     points.append((n, value))
             plot.line(steps(points, last), "record")
             plot.dots(points[-1:], "record peak")
             keys.append(("record", f"best so far, {figure(points[-1][1])}"))
+        plot.links(((n, y), self._reader.link(key), f"{self._noun} {figure(y)}") for _, _, n, y, key, _ in buckets)
         return panel(title, legend(*keys[::-1]) + plot.svg(title), note + self._left_out())
 
     def histogram(self, title: str, note: str, held: str | None = None) -> Markup:

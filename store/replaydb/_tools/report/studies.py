@@ -19,7 +19,7 @@ def study_panels(subject: Subject, k: int) -> Iterator[Callable[[], Markup]]:
     objectives = list(zip(study.value_columns, study.directions, strict=True))
     for place, (column, goal) in enumerate(objectives[:_MOST_OBJECTIVES], 1):
         values = f"objectives[{place}] AS value {mine} AND state = 'COMPLETE' AND feasible"
-        scores = Scores(subject, column, goal, f"SELECT {values}", f"SELECT number + 1 AS n, {values}")
+        scores = Scores(subject, column, goal, f"SELECT {values}", f"SELECT number + 1 AS n, number AS key, {values}")
         which, note = f" ({column})" * (len(objectives) > 1), "Every complete and feasible trial."
         yield partial(scores.trend, f"Best so far{which}", "trial", note)
         yield partial(scores.histogram, f"Value distribution{which}", note)
@@ -39,4 +39,6 @@ def best_trials(subject: Subject, k: int) -> Markup:
     more = best.num_columns - len(names)
     title = f"Top {len(best) or k}" if objectives == 1 else "Pareto front"
     note = "Of the complete and feasible trials." + f" Parameters left out: {more:,}." * bool(more)
-    return panel(title, table(names, rows) if len(best) else nothing("No trial is complete."), note, wide=True)
+    runs = best.column(0).to_pylist() if subject.runs else [None] * len(best)
+    links = list(map(subject.link, best["number"].to_pylist(), runs))
+    return panel(title, table(names, rows, links) if len(best) else nothing("No trial is complete."), note, wide=True)

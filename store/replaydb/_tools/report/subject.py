@@ -1,7 +1,7 @@
 """One collection as the report's queries see it, in one run or in several."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,11 @@ class Querier:
 
     def __init__(self, reader: Reader, name: str = "", tables: Mapping[str, Any] | None = None) -> None:
         self.reader, self.name, self._tables = reader, name, tables
+        # In the viewer, the address of a run's row, result, trial or episode, by its number. The run may be None.
+        self.linker: Callable[[str | None, int], str] | None = None
+
+    def link(self, key: int | None, run: str | None = None) -> str:
+        return self.linker(run, key) if self.linker and key is not None else ""
 
     def arrow(self, query: str, **params: object) -> Any:
         mentioned = re.findall(r"\$(\w+)", re.sub(r"\"[^\"]*\"|'[^']*'", "", query))

@@ -1,0 +1,1 @@
+"""`replaydb ui`: a read-only web viewer, whose pages are made on the server."""
