@@ -21,6 +21,8 @@ def public(module):
     yield module.__name__, module.__doc__, []
     for export in module.__all__:
         value = getattr(module, export)
+        if not callable(value):  # a constant, which cannot have a docstring
+            continue
         if not isinstance(value, type):
             yield export, value.__doc__, inspect.signature(value).parameters
         elif issubclass(value, Exception):

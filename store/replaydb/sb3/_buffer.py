@@ -56,6 +56,7 @@ class ReplayBuffer(SavedBuffer):
         resume: Whether a new model is meant to start with what the set holds.
         evict_others: Whether `buffer_size` also counts, and evicts, the steps that other writers put in the set.
         shrink: Whether a `buffer_size` or `budget` below what the set holds deletes the oldest steps.
+        unknown: Refused, unless they are options that an earlier release's saved model has.
 
     Raises:
         InvalidInput: At first use, if the set holds observations or actions of another shape, or holds steps that

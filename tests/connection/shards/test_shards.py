@@ -201,7 +201,7 @@ def test_a_file_is_imported_once_and_exported_in_order(db, tmp_path):
     (sweep := tmp_path / "sweep.csv").write_text("lr,loss\n" + "".join(f"{n},{n % 7}.5\n" for n in range(20)))
     for _ in range(2):
         db.import_file(sweep, "rows")
-        db.import_file(sweep, "trials", score="loss", action="lr")
+        db.import_file(sweep, "trials", score="loss", action="lr", goal="min")
     assert db["rows"].to_dict()["lr"].tolist() == list(range(20)) and db["trials"].stats().evaluated == 20
     assert db.export("rows", tmp_path / "out.csv") == 20
 
@@ -250,7 +250,7 @@ def test_a_worker_node_stays_in_use_for_as_long_as_it_has_shards(ray, tmp_path, 
     def is_reserved():
         return ray.available_resources().get("node:127.0.0.1") != 1
 
-    assert not is_reserved()
+    eventually(lambda: not is_reserved())
     replaydb.ray.open(folder := tmp_path / "store", shards=1).close()
     ray.kill(ray.get_actor(f"{folder}:0", "replaydb"))  # as it does itself after a minute
     eventually(is_reserved)

@@ -78,7 +78,8 @@ class Search(SearchReading):
             InvalidType: If `fn` is a coroutine function, which is for `evaluate_async`.
             Timeout: If the wait takes too long.
         """
-        check_function(fn, "evaluate")
+        if fn is not None:  # a caller who knows that the result is there needs none
+            check_function(fn, "evaluate")
         return Evaluation(self._recorder, action, fields, on_policy, replay, state, repeats, parents).run(fn, timeout)
 
     async def evaluate_async(
