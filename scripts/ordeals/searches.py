@@ -30,7 +30,25 @@ def searcher(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
         yield
 
 
-ROLES = [searcher, searcher]
+def breeder(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
+    """The same in populations, which overlap each other and the searchers' actions."""
+    search, calls = db["search"], itertools.count()
+
+    def fn(actions: list[int]) -> Iterator[replaydb.Result]:
+        for action in actions:
+            note("paid", action)
+            score = me * 10**6 + next(calls)
+            yield replaydb.Result(score, {"curve": np.full(100, float(score))}, {f"action {action}": me})
+
+    for first in itertools.count(max(0, search.stats().evaluated - 3), 3):
+        population = range(first, first + 5)
+        for action, score in zip(population, search.evaluate_many(population, fn), strict=True):
+            note("scored", action, score)
+        time.sleep(0.05)
+        yield
+
+
+ROLES = [searcher, searcher, breeder]
 
 
 def problems(db: replaydb.Store, notes: Notes) -> Iterator[str]:
