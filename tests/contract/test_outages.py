@@ -65,3 +65,17 @@ def test_the_last_action_rests_between_its_attempts(db):
     search, ends = db.search("s", max_attempts=3), time.monotonic() + 2
     search.enqueue([1])
     assert search.work(lambda action: 1 / (time.monotonic() > ends), timeout=0) == 1
+
+
+def test_a_limit_that_lets_a_few_calls_through_costs_no_action(db):
+    search, used = db.search("s", max_attempts=2), Counter()
+    search.enqueue(range(12))
+
+    async def limited(action):
+        used[window := int(time.monotonic() / 0.7)] += 1
+        if used[window] > 3:
+            raise ConnectionError(f"429 for request {used.total()}")
+        await asyncio.sleep(0.05)
+        return action
+
+    assert asyncio.run(search.work_async(limited)) == 12

@@ -148,13 +148,15 @@ class Judge:
         return 1
 
 
-@pytest.mark.parametrize("fn", [square, functools.partial(square), lambda action: square(action), Judge(), 3])
+@pytest.mark.parametrize("fn", [square, functools.partial(square), lambda action: square(action), Judge()])
 def test_a_coroutine_function_is_refused_before_an_attempt_is_spent(db, fn):
     search = db.search("s", max_attempts=1)
     search.enqueue([1, 2])
     for call in (search.work, functools.partial(search.evaluate, 1), functools.partial(search.evaluate_many, [1])):
-        with pytest.raises(replaydb.InvalidType, match=r"_async|must be a function"):
+        with pytest.raises(replaydb.InvalidType, match="_async"):
             call(fn)
+    with pytest.raises(replaydb.InvalidType, match="must be a function"):
+        search.work(None)
     assert set(statuses(db)) <= {"released"} and search.work(float) == 2
 
 

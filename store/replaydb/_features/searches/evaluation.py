@@ -55,12 +55,10 @@ class Unawaited(InvalidType):
         super().__init__(f"{call} cannot await fn, which is asynchronous; {instead}. No attempt was spent.")
 
 
-def check_function(fn: object, plain_call: str | None) -> None:
-    if not callable(fn):
-        raise InvalidType(f"fn must be a function; got {arguments.brief(fn)}.")
-    is_plain = type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE  # and quick to tell
-    if plain_call and not is_plain and inspect.iscoroutinefunction(fn):
-        raise Unawaited(plain_call)
+def refuse_asynchronous(fn: object, call: str) -> None:
+    is_plain = isinstance(fn, FunctionType) and not fn.__code__.co_flags & inspect.CO_COROUTINE  # and quick to tell
+    if not is_plain and inspect.iscoroutinefunction(fn):
+        raise Unawaited(call)
 
 
 def check_result(job: Job, result: T, call: str) -> T:

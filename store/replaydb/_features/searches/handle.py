@@ -10,7 +10,7 @@ from replaydb._core.actions import spelled
 from replaydb._core.errors import InvalidInput, InvalidType, NotFound
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
-from replaydb._features.searches.evaluation import MOST_REPEATS, Evaluation, Population, check_function, with_token
+from replaydb._features.searches.evaluation import MOST_REPEATS, Evaluation, Population, refuse_asynchronous, with_token
 from replaydb._features.searches.job import Job
 from replaydb._features.searches.reading import SearchReading
 from replaydb._features.searches.recorder import Recorder, many_of, parent_digests
@@ -78,8 +78,7 @@ class Search(SearchReading):
             InvalidType: If `fn` is a coroutine function, which is for `evaluate_async`.
             Timeout: If the wait takes too long.
         """
-        if fn is not None:  # a caller who knows that the result is there needs none
-            check_function(fn, "evaluate")
+        refuse_asynchronous(fn, "evaluate")
         return Evaluation(self._recorder, action, fields, on_policy, replay, state, repeats, parents).run(fn, timeout)
 
     async def evaluate_async(
@@ -98,7 +97,6 @@ class Search(SearchReading):
         >>> asyncio.run(db.search("prompts").evaluate_async("Be brief.", judge))
         9.0
         """
-        check_function(fn, None)
         evaluation = Evaluation(self._recorder, action, fields, on_policy, replay, state, repeats, parents)
         return await evaluation.run_async(fn, timeout)
 
@@ -128,7 +126,7 @@ class Search(SearchReading):
                 the others are recorded first, as they are before an exception among them is raised.
             ClaimLost, GaveUp, InvalidType, Timeout: As in `evaluate`.
         """
-        check_function(fn, "evaluate_many")
+        refuse_asynchronous(fn, "evaluate_many")
         return Population(self._recorder, actions, on_policy, replay, state, repeats, parents).run(fn, timeout)
 
     def claim(self, action: Any, *, repeats: int = 1) -> Job | None:
@@ -356,8 +354,8 @@ class Search(SearchReading):
             GaveUp: If everything has failed for `patience` seconds. The queue is intact.
             InvalidType: If `fn` is a coroutine function, which is for `work_async`.
         """
-        check_function(fn, "work")
-        (worker := Worker(self._recorder, timeout, patience)).run(fn)
+        refuse_asynchronous(fn, "work")
+        (worker := Worker(self._recorder, fn, timeout, patience)).run()
         return worker.finished
 
     async def work_async(
@@ -377,7 +375,6 @@ class Search(SearchReading):
         >>> asyncio.run(search.work_async(judge, concurrency=2))
         2
         """
-        check_function(fn, None)
         concurrency = arguments.whole("concurrency", concurrency, 1, _MOST_CONCURRENCY)
-        await (worker := Worker(self._recorder, timeout, patience)).run_async(fn, concurrency)
+        await (worker := Worker(self._recorder, fn, timeout, patience)).run_async(concurrency)
         return worker.finished

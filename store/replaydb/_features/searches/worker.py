@@ -11,7 +11,7 @@ from typing import Any
 
 from replaydb._client.waiting import off_loop, wait_for, wait_for_async
 from replaydb._core import arguments
-from replaydb._core.errors import ClaimLost, GaveUp, InvalidInput
+from replaydb._core.errors import ClaimLost, GaveUp, InvalidInput, InvalidType
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.evaluation import check_result, release, with_token
 from replaydb._features.searches.job import Job
@@ -85,13 +85,18 @@ class Backoff:
 
 
 class Worker:
-    def __init__(self, recorder: Recorder, timeout: float | None, patience: float | None) -> None:
+    def __init__(
+        self, recorder: Recorder, fn: Callable[[Any], Any], timeout: float | None, patience: float | None
+    ) -> None:
+        if not callable(fn):
+            raise InvalidType(f"fn must be a function; got {arguments.brief(fn)}.")
+        self._fn = fn
         self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
         self._timeout, self._backoff = timeout, Backoff(recorder.name, patience)
         self.finished = 0
         arguments.seconds("timeout", timeout)
 
-    def run(self, fn: Callable[[Any], Any]) -> None:
+    def run(self) -> None:
         def work_once(token: str) -> bool:
             granted = wait_for(self._name, self._timeout, partial(self._take, token))
             if isinstance(granted, m.Rest):
@@ -101,7 +106,7 @@ class Worker:
                     began = time.monotonic()
                     try:
                         self._recorder.check_room(job._action, {})
-                        result = fn(job.action)
+                        result = self._fn(job.action)
                     except Exception as error:
                         self._fail(job, granted, error)
                     else:
@@ -115,7 +120,7 @@ class Worker:
                 time.sleep(pause)
         self._tell_of_leftovers()
 
-    async def run_async(self, fn: Callable[[Any], Any], concurrency: int) -> None:
+    async def run_async(self, concurrency: int) -> None:
         """One loop takes the jobs, and gives each to a task."""
         import asyncio
 
@@ -140,7 +145,7 @@ class Worker:
                     await settle(pause)
                 elif isinstance(taken := await self._take_async(may_wait=not running), tuple):
                     self._backoff.tried()
-                    running.add(asyncio.create_task(self._attempt_async(fn, *taken)))
+                    running.add(asyncio.create_task(self._attempt_async(*taken)))
                     await asyncio.sleep(0)  # so that it starts, and a cancellation reaches the code that ends its job
                 elif taken is None and not running:
                     break
@@ -167,14 +172,14 @@ class Worker:
             raise
         return (self._job(token, granted), granted) if isinstance(granted, m.Granted) else granted
 
-    async def _attempt_async(self, fn: Callable[[Any], Any], job: Job, granted: m.Granted) -> None:
+    async def _attempt_async(self, job: Job, granted: m.Granted) -> None:
         def finish() -> bool:
             with job:
                 return self._finish(job, granted, began, result)
 
         try:
             await off_loop(self._connection, self._recorder.check_room, job._action, {})
-            began, result = time.monotonic(), fn(job.action)
+            began, result = time.monotonic(), self._fn(job.action)
             result = await result if inspect.isawaitable(result) else result
         except Exception as error:
             return await off_loop(self._connection, self._fail, job, granted, error)

@@ -200,7 +200,7 @@ class LiveSearch(Embedded):
         if stored is not rows:
             stored.patch(slice(None), rows.conformed(self.layout.only({SCORE, *self.archive.objectives.paths})))
         rank(stored, self.settings)
-        self.jobs.dequeue(arrivals.digests)
+        self.jobs.finished(arrivals.digests)
         self._enter(stored, positions, arrivals)
         self._bring_back(uncovered, niches)
 
@@ -209,7 +209,7 @@ class LiveSearch(Embedded):
         rows = arrivals.rows
         self.archive.add(arrivals, ordinals, [])
         rank(rows, self.settings)
-        self.jobs.dequeue(arrivals.digests)
+        self.jobs.finished(arrivals.digests)
         if arrivals.are_plain:
             self.append(rows, [1] * len(ordinals))
         else:

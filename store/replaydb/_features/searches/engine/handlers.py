@@ -157,7 +157,7 @@ async def enqueue(call: Call, request: m.Enqueue) -> int:
 
 @handles(m.Dequeue)
 def dequeue(call: Call, request: m.Dequeue) -> int:
-    removed = call.once(lambda: search_of(call, request.name).jobs.dequeue(request.digests))
+    removed = call.once(lambda: search_of(call, request.name).jobs.cancel(request.digests))
     call.reply_when_durable()
     return removed
 

@@ -42,8 +42,8 @@ class Queued(NamedTuple):
 class Queue:
     """One version's. An action stays until it has a result or is cancelled, so a worker's death cannot lose it."""
 
-    def __init__(self, committer: Committer, collection: int, version: str, ledger: Ledger) -> None:
-        self.outages = Outages(ledger)
+    def __init__(self, committer: Committer, collection: int, version: str, outages: Outages) -> None:
+        self.outages = outages
         self._committer, self._collection, self._version = committer, collection, version
         self._waiting: dict[bytes, Queued] = {}
         self._given_up: dict[bytes, Queued] = {}
@@ -56,9 +56,10 @@ class Queue:
         if any_spelling:
             self._any_spelling[entry.digest[:STEM_BYTES]] = entry.digest
 
-    def revive(self, digest: bytes) -> None:
-        if entry := self._given_up.pop(digest, None):
-            self.restore(entry, any_spelling=False)
+    def revive(self, digests: list[bytes]) -> None:
+        for digest in digests:
+            if entry := self._given_up.pop(digest, None):
+                self.restore(entry, any_spelling=False)
 
     def in_order(self) -> list[Queued]:
         return sorted([*self._waiting.values(), *self._given_up.values()])
@@ -148,7 +149,8 @@ class Jobs:
 
     def queue(self, version: str) -> Queue:
         if (queue := self._queues.get(version)) is None:
-            queue = self._queues[version] = Queue(self._context.committer, self._collection, version, self._ledger)
+            outages = Outages(self._ledger, self._settings.max_attempts)
+            queue = self._queues[version] = Queue(self._context.committer, self._collection, version, outages)
         return queue
 
     @property
@@ -308,8 +310,7 @@ class Jobs:
         self._claims.end(claim.token)
         queue, key = self.queue(claim.version), claim.digest
         if pacing and status == "failed":
-            for excused in queue.outages.failing(key, pacing):
-                queue.revive(excused)
+            queue.revive(queue.outages.failing(key, error or "", pacing))
             status = "excused" if queue.outages.is_on else status
         number = self._ledger.abandon(key, claim.action, status, claim.attempt(error), claim.version)
         if pacing and status == "failed":
@@ -324,6 +325,12 @@ class Jobs:
         self._context.announce()
         return added
 
-    def dequeue(self, keys: Sequence[bytes]) -> int:
+    def finished(self, keys: Sequence[bytes]) -> None:
+        """These actions have got results."""
+        for queue in filter(None, self._queues.values()):
+            for key in filter(queue.discard, keys):
+                queue.revive(queue.outages.worked(key))
+
+    def cancel(self, keys: Sequence[bytes]) -> int:
         self._context.announce()
         return sum([queue.discard(key) for queue in self._queues.values() if queue for key in keys])
