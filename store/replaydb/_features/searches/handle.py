@@ -209,8 +209,8 @@ class Search(SearchReading):
         >>> search = db.search("tuning")
         >>> search.record("a", 0.8, {"epochs": 12})
         >>> search.annotate("a", {"test_acc": 0.9})
-        >>> search.lookup("a").fields
-        {'epochs': 12, 'test_acc': 0.9}
+        >>> search.history()["test_acc"]
+        array([0.9])
 
         Raises:
             NotFound: If the action has no result.
