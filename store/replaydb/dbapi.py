@@ -137,12 +137,11 @@ class Connection:
         self._only: Place | None = None
         self._closed = False
         with ExitStack() as opened:
-            self._sources: list[Place | runs.Glob] = [
-                opened.enter_context(opening.open(each, readonly=True, token=token, tls=tls))
-                if _is_address(each)
-                else runs.source_of(each)
-                for each in given
-            ]
+            self._sources: list[Place | runs.Glob] = []
+            for each in given:
+                if _is_address(each):
+                    each = opened.enter_context(opening.open(each, readonly=True, token=token, tls=tls))
+                self._sources.append(each._connection if isinstance(each, Store) else runs.source_of(each))
             self._runs = runs.Runs(memory_bytes(memory_limit))
             opened.callback(self._runs.close)
             if is_one and not isinstance(self._sources[0], runs.Glob):
@@ -268,7 +267,7 @@ class Connection:
         self.close()
 
     def __repr__(self) -> str:
-        shown = [each._connection.address.location if isinstance(each, Store) else each for each in self._sources]
+        shown = [each.address.location if hasattr(each, "address") else each for each in self._sources]
         return f"<Connection {', '.join(map(str, shown[:3]))}{', ...' * (len(shown) > 3)}>"
 
     def _repr_html_(self) -> str | None:

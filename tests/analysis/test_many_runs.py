@@ -11,6 +11,7 @@ import pytest
 
 import replaydb
 from frozen import format_0001, killed_0001
+from replaydb._tools.cli import main
 from support import contents, eventually, freeze, kill, owner_pid
 
 ENDLESS = "SELECT count(*) FROM range(100000000000) a, steps WHERE hash(range) = step"
@@ -190,3 +191,17 @@ def test_what_is_no_store_is_named(seeds):
         replaydb.connect(seeds / "gone.duckdb")
     with pytest.raises(replaydb.InvalidInput):
         replaydb.connect([])
+
+
+def test_studies_with_different_parameters_are_ranked_and_drawn_together(tmp_path, template, capsys):
+    optuna = pytest.importorskip("optuna")
+    for seed, name in enumerate("xy"):
+        with replaydb.open(shutil.copy(template, tmp_path / f"{seed}.duckdb"), in_process=True) as db:
+            study = optuna.create_study(study_name="s", storage=replaydb.optuna.Storage(db))
+            study.optimize(lambda trial: trial.suggest_int(name, 5 - seed, 5 - seed) + trial.number, 2)  # noqa: B023
+    for command in (["top", "--csv", "-k", "2"], ["report", "-o", "-"]):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command, str(tmp_path / "*.duckdb")])
+    shown = capsys.readouterr().out
+    assert shown.splitlines()[:3] == ["_run,number,value,x,y", "1,0,4.0,,4", "0,0,5.0,5,"]
+    assert "y against value" in shown and "median, 4.5 at 2" in shown

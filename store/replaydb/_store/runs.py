@@ -41,17 +41,17 @@ from replaydb._kernel.analysis.workbench import HeldElsewhere, Workbench
 from replaydb._kernel.protocol.base import new_token
 from replaydb._kernel.query import queries
 from replaydb._kernel.storage import store_file
-from replaydb._store.handle import Store
 from replaydb._transport import process_hooks
 from replaydb._transport.address import resolved
 from replaydb._transport.election import Seat
 from replaydb._transport.guest import Guest
+from replaydb._transport.interface import Connection
 from replaydb._transport.link import LinkDown
 from replaydb._transport.shield import shielded, start_thread
 
 T = TypeVar("T")
 Contents = list[tuple[p.Stats, p.Description]]
-Place = Path | Store
+Place = Path | Connection  # of an open `Store`
 
 _WATCH_SECONDS = 0.03
 _STOP_SECONDS = 1.0
@@ -83,10 +83,8 @@ def _in_natural_order(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def source_of(given: str | os.PathLike[str] | Store) -> Place | Glob:
+def source_of(given: str | os.PathLike[str]) -> Path | Glob:
     """The name of a file that exists is never taken for a glob."""
-    if isinstance(given, Store):
-        return given
     text = os.fsdecode(given) if isinstance(given, str | os.PathLike) else ""
     if glob.has_magic(text) and "://" not in text and not os.path.exists(os.path.expanduser(text)):
         return Glob(text)
@@ -98,7 +96,7 @@ def source_of(given: str | os.PathLike[str] | Store) -> Place | Glob:
 def labelled(sources: Iterable[Place | Glob]) -> dict[str, Place]:
     """Each store once, by its stem or as much of its path as tells it from the others. Their logs are left out."""
     places = [place for each in sources for place in (each.files() if isinstance(each, Glob) else [each])]
-    distinct = {str(at) if isinstance(at, Path) else at._connection.address.location: at for at in places}
+    distinct = {str(at) if isinstance(at, Path) else at.address.location: at for at in places}
     for log in [f"{at}{ending}" for at in distinct for ending in _LOG_ENDINGS]:
         distinct.pop(log, None)
     choices = {location: _labels_of(location) for location in distinct}
@@ -362,8 +360,8 @@ class _Reading:
 
     def _asked(self, run: _Run, on_owner: Callable[[_Run, Caller], None]) -> bool:
         """Have the store's owner answer, or else find the file to attach."""
-        if isinstance(path := run.place, Store):
-            on_owner(run, path._connection)
+        if not isinstance(path := run.place, Path):
+            on_owner(run, path)
             return True
         seat, mine = run.seat, process_hooks.sessions_at(str(path))
         for session in mine:

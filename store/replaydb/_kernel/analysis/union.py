@@ -22,6 +22,7 @@ from replaydb._kernel.storage.cursor import Cursor
 
 RUN = "_run"
 _LABEL = '"replaydb run"'  # the same in a piece, where a field may have the other name
+_ANY_VIEW = "SELECT 1 FROM duckdb_views() WHERE NOT internal LIMIT 1"  # shards answer from tables
 
 Ask = Callable[[str, Any], Iterable[bytes]]  # runs SQL with parameters on a store's owner, and gives Arrow IPC streams
 
@@ -136,7 +137,8 @@ class Union:
             rows = (zip(*(column.to_pylist() for column in table.columns[1:]), strict=True) for table in listed)
             return [_shape(*described) for each in rows for described in each]
 
-        before = shapes()
+        if not (before := shapes()) and not pa.ipc.open_stream(next(iter(ask(_ANY_VIEW, None)))).read_all():
+            raise QueryFailed(f"{label} is a sharded store, which cannot be one of several. Give its shards' files.")
         try:
             pieces = [self._fetched(s, label, ask) if self.needs.reads_rows(s.view) else Piece(s, None) for s in before]
         except QueryFailed:

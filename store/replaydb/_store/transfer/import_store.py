@@ -61,7 +61,7 @@ def import_store(
     own = _own_file(connection)
     sources = [runs.source_of(each) for each in (given if isinstance(given, list | tuple) else [given])]
     paths = [place for place in runs.labelled(sources).values() if place != own or source != name]
-    if not paths or not all(isinstance(path, Path) for path in paths):
+    if not paths:
         raise InvalidInput(f"Give the path of at least one store other than {own} itself.")
     scratch = platform.scratch_of(own)
     reader = runs.Runs(memory_bytes(p.DEFAULT_MEMORY_LIMIT), scratch if os.access(scratch, os.W_OK) else None)

@@ -63,7 +63,7 @@ MoreArgument = Annotated[
 
 
 def _stores_and_name(first: str, more: list[str] | None) -> tuple[list[str], str | None]:
-    *stores, last = first, *(more or ())
+    *stores, last = [first, *(more or [])]
     if not stores or "://" in last or ".duckdb" in last or any(map(_is_of_a_store, [last, *glob.glob(last)])):
         return [*stores, last], None
     return stores, last
@@ -223,7 +223,7 @@ def _print_top_of_runs(subject: Subject, k: int, where: str | None, params: Para
     )
     rows = (row for batch in best for row in plain_rows(batch))
     if is_search and format in (Format.json, Format.jsonl):
-        rows = ([*row[:-1], row[-1] and loads(row[-1])] for row in rows)
+        rows = ((*row[:-1], row[-1] and loads(row[-1])) for row in rows)
     print_rows(best.schema.names, rows, format)
 
 
