@@ -153,8 +153,7 @@ class Connection:
     def _places(self) -> dict[str, Place]:
         from replaydb._store import runs
 
-        if self._closed:
-            raise errors.Closed("The connection is closed.")
+        self.commit()
         return runs.labelled(self._sources)
 
     @property
@@ -248,7 +247,7 @@ class Connection:
 
     def commit(self) -> None:
         """There is never anything to commit."""
-        if self._closed:
+        if self._closed or not self._runs.close.alive:
             raise errors.Closed("The connection is closed.")
 
     def rollback(self) -> None:

@@ -146,9 +146,13 @@ class _Copy:
     """Its folder goes once nothing uses it."""
 
     def __init__(self, runs: Runs, path: Path) -> None:
-        self.state = _state_of(path, *store_file.logs_of(path))
+        self._state = _state_of(path, *store_file.logs_of(path))
         self.file = Path(tempfile.mkdtemp(dir=runs.folder)) / path.name
         weakref.finalize(self, _remove, self.file.parent, os.getpid())
+
+    def is_of(self, path: Path) -> bool:
+        """Whether the store is still as it was when the copy was begun."""
+        return self._state == _state_of(path, *store_file.logs_of(path))
 
 
 def _state_of(*files: Path) -> list[tuple[int, int, int]]:
@@ -183,6 +187,7 @@ class _Reading:
     """One query, from its start to its spooled result. One thread does the work, and another watches over it."""
 
     def __init__(self, runs: Runs, places: dict[str, Place], query: p.Query) -> None:
+        runs.folder.mkdir(mode=0o700, exist_ok=True)  # a notebook may outlast a cleaning of /tmp
         self._runs, self._query = runs, query
         self._places = places
         self._deadline = time.monotonic() + query.timeout
@@ -394,7 +399,7 @@ class _Reading:
 
     def _copy(self, run: _Run) -> None:
         seat, path, copies = run.seat, run.seat.path, self._runs.copies
-        if (kept := copies.get(path)) and kept.state == _state_of(path, *store_file.logs_of(path)) and not run.live:
+        if (kept := copies.get(path)) and kept.is_of(path) and kept.file.exists() and not run.live:
             run.copy = kept
             return
         run.copy = None
@@ -416,7 +421,7 @@ class _Reading:
                     raise BadFile
             snapshot.settle(copy.file, path, self._runs.memory_limit)
         except BadFile:
-            if copy.state == _state_of(path, *store_file.logs_of(path)):
+            if copy.is_of(path):
                 raise
             if (spoilt := run.copies_spoilt + 1) == _MOST_COPIES:
                 raise Busy(
