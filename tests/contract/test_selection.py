@@ -174,7 +174,7 @@ def test_top_k_ranks_by_an_expression_in_the_goals_direction(db):
     assert actions(search.top_k(1, by="score + params.depth")) == [{"depth": 1}]
     for wrong in ("nothing", "'text'", "max(x)", "x), (x", "unnest([1, 2])"):
         with pytest.raises(replaydb.QueryFailed):
-            buffer.top_k(1, by=wrong)
+            buffer.top_k(9, by=wrong)
 
 
 def test_sample_draws_in_proportion_to_an_expression(db):

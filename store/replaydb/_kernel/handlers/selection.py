@@ -122,7 +122,8 @@ async def values_of(
     """The `_seq` of the source's rows that pass the filter, and the value of the selector's expression for each."""
     assert selector.sql
     option, expression = selector.sql
-    rows = f"SELECT _seq, (\n{expression}\n) AS value FROM {source} WHERE (\n{filter.where}\n)"
+    value = f"CASE WHEN true THEN (\n{expression}\n) END"  # in which two expressions are an error
+    rows = f"SELECT _seq, {value} AS value FROM {source} WHERE (\n{filter.where}\n)"
     found = await call.query(selector.query(rows, count, goal), filter.params)
     if [str(kind) for kind in found.schema.types] == ["int64", "double"] and not found.column(0).null_count:
         seqs = found.column(0).to_numpy()
