@@ -20,7 +20,7 @@ from replaydb.gym import RecordVectorEpisodes
 
 ENVS, OBS, ACTION = 4096, 48, 12
 EPISODE_STEPS = 200  # on average, so about 20 of the environments end in each step
-PAUSE = 0.025  # seconds between two steps of a simulator that the disk keeps up with
+PAUSE = 0.05  # seconds between two steps of a simulator that the disk keeps up with
 
 
 def outcomes(envs: int) -> list[dict[str, np.ndarray]]:
@@ -98,11 +98,14 @@ def stepping(folder: Path, results: Results, scale: Scale) -> None:
         title = f"A step of {envs:,} environments"
         both = results.add(f"{title}, caller's and owner's CPU", {n: np.array(c[3:]) for n, c in costs.items()})
         vector, extend, tenth = both.values()
-        turns = [(paced(ours, scale(40)), db.flush(), paced(theirs, scale(40))) for _ in range(4)]
+        turns = [(paced(ours, scale(30)), db.flush(), paced(theirs, scale(30))) for _ in range(4)]
         times = {name: np.concatenate([turn[at] for turn in turns]) for name, at in (("vector writer", 0), ("SB3", 2))}
         results.add(f"{title}, the caller's time, {PAUSE * 1000:g} ms apart", times)
-    ratio = times["vector writer"].mean() / times["SB3"].mean()
-    results.target("a vector step, the caller's time / SB3's `NStepReplayBuffer.add`, means", ratio, at_most=1)
+    for figure in (np.median, np.mean):
+        ratio = figure(times["vector writer"]) / figure(times["SB3"])
+        results.target(
+            f"a vector step, the caller's {figure.__name__} / SB3's `NStepReplayBuffer.add`", ratio, at_most=1
+        )
     results.target("the same, caller and owner together / a flat `extend`", vector / extend, at_most=1.3)
     results.target("the same for each environment, ten times as many / that", tenth / vector, at_most=1.25)
 

@@ -307,10 +307,9 @@ class VectorWriter:
     # Sending
 
     def _stage(self, rows: Rows, envs: Array) -> None:
-        packed, streams = rows.pack(), (self._first_stream, envs)
-        self._connection.stage(
-            self._set.name, packed.layout, packed.ids, packed.records, packed.blobs, None, None, streams
-        )
+        records: Any = rows.records.reshape(-1).data  # nothing else has them, so the sender's thread makes the copy
+        blobs, streams = [blob.tolist() for blob in rows.blobs], (self._first_stream, envs)
+        self._connection.stage(self._set.name, rows.layout.key, rows.ids.tobytes(), records, blobs, None, None, streams)
 
     def _spread(self, ids: Array, chosen: Chosen) -> Array:
         if isinstance(chosen, slice):
