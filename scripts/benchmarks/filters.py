@@ -27,16 +27,17 @@ def sampling(db: replaydb.Store, results: Results, scale: Scale) -> None:
     works = {
         "unfiltered": sample(),
         "half of the rows": sample(where=SIMPLE, params=[0.5]),
+        "half of the rows, by a function": sample(where=OTHER, params=[0.7]),
         "1% of the rows": sample(where=SIMPLE, params=[0.99]),
         "prioritized, unfiltered": sample(prioritized=True),
         "prioritized, half of the rows": sample(prioritized=True, where=SIMPLE, params=[0.5]),
     }
-    median = results.add("`add` then `sample(256)`", race(works, scale(300), 8, [db.flush]))
-    for name, plain in zip(works, [None, "unfiltered", "unfiltered", None, "prioritized, unfiltered"], strict=True):
-        if plain:
-            results.target(f"`add` then `sample`, {name} / unfiltered", median[name] / median[plain], at_most=5)
-    works = {"a condition that needs SQL": sample(where=OTHER, params=[0.7])}
-    results.add("`add` then `sample(256)`", race(works, scale(20), 3))
+    median = results.add("`add` then `sample(256)`", times := race(works, scale(300), 8, [db.flush]))
+    for name in (name for name in works if "unfiltered" not in name):
+        plain = "prioritized, unfiltered" if "prioritized" in name else "unfiltered"
+        results.target(f"`add` then `sample`, {name} / unfiltered", median[name] / median[plain], at_most=5)
+    ratio = times["half of the rows, by a function"].mean() / times["unfiltered"].mean()
+    results.target("`add` then `sample`, half of the rows, by a function / unfiltered, means", ratio, at_most=5)
 
 
 def ranking(db: replaydb.Store, results: Results, scale: Scale, rows: int) -> float:
@@ -46,7 +47,7 @@ def ranking(db: replaydb.Store, results: Results, scale: Scale, rows: int) -> fl
     works = {
         "plain SQL": after_add(buf, db.sql, query, [0.5]),
         "a new condition each time": after_add(buf, lambda: buf.top_k(10, SIMPLE, [0.5 + RNG.random() / 1e6])),
-        "a repeated condition that needs SQL": after_add(buf, buf.top_k, 10, OTHER, [0.7]),
+        "a repeated condition with a function": after_add(buf, buf.top_k, 10, OTHER, [0.7]),
         "a repeated simple condition": after_add(buf, buf.top_k, 10, SIMPLE, [0.5]),
     }
     median = results.add(f"`add` then `top_k(10, where)`, {rows:,} rows", race(works, scale(10), 5))
