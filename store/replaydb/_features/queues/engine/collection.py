@@ -99,7 +99,8 @@ class Grouped(Embedded):
         return (_GroupMatches if by_group else Matches)(self, fields)
 
     async def get(self, ids: Array, skip_missing: bool, use: bool) -> Drawn:
-        return await drawn_with_groups(self, self.positions_of(ids, skip_missing), use)
+        groups = self.members.groups_of(positions := self.positions_of(ids, skip_missing))
+        return Drawn((await self.deliver(positions, use)).pack(), groups=groups.tobytes())
 
     def check_shape(self, request: Select) -> None:
         if request.shape is not None and request.selector.repeats and not self.settings.grouped:
@@ -132,11 +133,6 @@ class Grouped(Embedded):
 
 def members_of(buffer: LiveCollection) -> Singles:
     return buffer.members if isinstance(buffer, Grouped) else Singles(buffer.index)
-
-
-async def drawn_with_groups(buffer: LiveCollection, positions: Array, use: bool) -> Drawn:
-    groups = buffer.members.groups_of(positions).tobytes() if isinstance(buffer, Grouped) else b""
-    return Drawn((await buffer.deliver(positions, use)).pack(), groups=groups)
 
 
 def _check_count(rows: int) -> None:

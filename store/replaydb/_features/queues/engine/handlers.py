@@ -14,7 +14,7 @@ from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
 from replaydb._features.queues import messages as m
-from replaydb._features.queues.engine.collection import Grouped, drawn_with_groups, members_of
+from replaydb._features.queues.engine.collection import Grouped, members_of
 from replaydb._features.queues.engine.grants import Grant, Leases
 from replaydb._features.queues.engine.leasable import Leasable
 from replaydb._features.queues.engine.moves import (
@@ -113,7 +113,9 @@ async def lease_rows(call: Call, request: m.LeaseRows) -> p.Drawn | p.Held | m.D
         buffer, allowed = await _passing(call, request, request.filter)
         if not isinstance(chosen := _lease(call, buffer, request, allowed), p.Held):
             call.reply_when_kept()
-            return await drawn_with_groups(buffer, chosen, use=False)
+            leasable = _leases(call).leasable(buffer)
+            groups = buffer.members.groups_of(chosen).tobytes() if isinstance(buffer, Grouped) else b""
+            return p.Drawn(buffer.decoded(await leasable.fetch(chosen)).pack(), groups=groups)
         if (left := deadline - time.monotonic()) <= 0:
             return dropped if isinstance(dropped, p.Held) else chosen
         unchanged = request.filter is None or version == store.committer.version

@@ -6,10 +6,12 @@ import numpy as np
 
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.rows.fields import Path
+from replaydb._core.rows.layout import Rows
 from replaydb._features.queues.engine.collection import members_of
 from replaydb._features.queues.engine.members import by_group
 from replaydb._kernel.collection import LiveCollection
-from replaydb._kernel.index import IndexColumn
+from replaydb._kernel.index import UNCACHED, IndexColumn
+from replaydb._kernel.lock import in_one_hold
 from replaydb._kernel.rows.rowset import Watcher
 
 _FREE = IndexColumn(np.bool_)  # live, and not leased
@@ -59,6 +61,16 @@ class Leasable(Watcher):
     def unleased(self, positions: Array) -> Array:
         free: Array = positions[self._index[_FREE][positions]]
         return free
+
+    async def fetch(self, positions: Array) -> Rows:
+        """If the file must be read, the rows that are likely to be taken next come too, for little more."""
+        index, rows, ahead = self._index, self._rows, NO_POSITIONS
+        if (index.slot[positions] == UNCACHED).any():
+            fitting = self.collection.context.memory.limit // 8 * len(rows) // rows.nbytes
+            start = int(positions.max()) + 1
+            stop = min(start + max(min(rows.chunk_rows(), fitting) - len(positions), 0), index.end)
+            ahead = start + np.flatnonzero(index[_FREE][start:stop] & (index.slot[start:stop] == UNCACHED))
+        return (await rows.fetch(np.concatenate([positions, ahead]))).between(0, len(positions))
 
     def oldest(self, count: int, required: Sequence[tuple[Path, ...]], allowed: Array | None) -> Array:
         """The heads of up to `count` free and complete groups.
@@ -113,7 +125,7 @@ class Leasable(Watcher):
         positions, sizes, step = self.members.of(heads), self.members.sizes(heads), self._rows.chunk_rows()
         absent = np.zeros((len(required), len(positions)), bool)
         for start in range(0, len(positions), step):
-            rows = self._rows.read(positions[start : start + step])
+            rows = in_one_hold(self.fetch(positions[start : start + step]))
             for gaps, paths in zip(absent, required, strict=True):
                 gaps[start : start + step] = np.logical_and.reduce([rows.lacks(path) for path in paths])
         complete = np.ones(len(heads), bool)
