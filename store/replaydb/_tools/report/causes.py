@@ -34,6 +34,7 @@ class Effects:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
+        self._goal: str
         if subject.kind == "study":
             study = subject.study
             self._noun, self._goal, self._key = study.value_columns[0], study.directions[0], "number"

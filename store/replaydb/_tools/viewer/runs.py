@@ -73,7 +73,7 @@ class Run:
 
     @property
     def location(self) -> str:
-        return str(self._place) if isinstance(self._place, Path) else self._place._connection.address.location
+        return str(self._place) if isinstance(self._place, Path) else self._place.address.location
 
     def contents(self) -> dict[str, tuple[Stats, Description]]:
         with self._lock:
