@@ -37,8 +37,9 @@ def test_a_search_is_exported_and_imported_whole(db, tmp_path):
     path = tmp_path / "s.parquet"
     assert db.export("s", path) == 8
     db.import_file(path, "copy")
-    query = "SELECT action_str, score, repeats, parents FROM history.{} ORDER BY _time"
-    assert db.sql(query.format("copy")) == db.sql(query.format("s"))
+    for column in "action_str", "score", "repeats":
+        assert db["copy"].history()[column].tolist() == search.history()[column].tolist()
+    assert db["copy"].lineage(7)["action"].tolist() == [7, 6, 5, 4, 3, 2, 1, 0]
     assert db.import_file(path, "copy").already
     db.drop("copy")
     db.search("copy", goal="min")

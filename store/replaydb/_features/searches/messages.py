@@ -148,6 +148,19 @@ class ListResults(Request[Listed]):
     filter: Filter | None = None
 
 
+class Rarities(Message):
+    """For each of a few columns of the history, the values by id of the results that have one."""
+
+    columns: dict[str, dict[int, str | bool]]
+
+
+class ListRarities(Request[Rarities]):
+    """What an export needs beside `Results`. It is a request of its own since shards have no history view in common."""
+
+    slow = True
+    name: str
+
+
 class RankedAtLeast(Shape, frozen=True):
     rank: float
 

@@ -57,6 +57,15 @@ def list_results(router: Router, request: m.ListResults) -> m.Listed:
     return m.Listed(joined_values([part.digests for part in parts], "V16")[order].tobytes(), times[order].tobytes())
 
 
+@routes(m.ListRarities)
+def list_rarities(router: Router, request: m.ListRarities) -> m.Rarities:
+    whole, *others = router.group.all(request)
+    for part in others:
+        for column, values in part.columns.items():
+            whole.columns[column] |= values
+    return whole
+
+
 @routes(m.GetResults)
 def get_results(router: Router, request: m.GetResults) -> m.Results:
     offsets = _by_shard(router, digests := split_digests(request.digests))

@@ -17,7 +17,7 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import FORM
-from replaydb._core.sql_text import quote, view_name
+from replaydb._core.sql_text import view_name
 from replaydb._features.searches import batches
 from replaydb._features.searches import messages as search_messages
 from replaydb._features.searches.columns import added_names
@@ -67,7 +67,7 @@ def export_results(
     names = added_names(layout.specs)
     taken = [*names.values(), *(spec.path[0] for spec in layout.specs)]
     names |= zip(["finished", "any_spelling"], distinct(["finished", "any_spelling"], taken), strict=True)
-    rare = _rare_details(search, names)
+    rare = call(search_messages.ListRarities(search.name)).columns
     kinds = {"finished": "text", "parents": "text", "lookup_only": "bool", "program": "text", "any_spelling": "bool"}
     wanted = {"finished", "any_spelling", *(column for column, values in rare.items() if values)}
     added = {column: Spec((names[column],), dtype) for column, dtype in kinds.items() if column in wanted}
@@ -100,20 +100,6 @@ def export_results(
 
     columns = [*of_batch, *added.values(), *of_results, *parameters, *as_given]
     return _write(search, path, columns, pieces(), len(listed.digests) // DIGEST_BYTES, format, progress)
-
-
-def _rare_details(search: Search, names: dict[str, str]) -> dict[str, dict[int, Any]]:
-    """For each of these columns, the values by id of the results that have one."""
-    rare = ("parents", "lookup_only", "program", "feasible")
-    parents, lookup, program, feasible = (quote(names[name]) for name in rare)
-    query = f"""SELECT _id, array_to_string({parents}, ' '), {lookup}, {program}, NOT {feasible}
-        FROM history.{quote(search.sql_name)}
-        WHERE len({parents}) > 0 OR {lookup} OR {program} IS NOT NULL OR NOT {feasible}"""
-    ids, *columns = (c.to_pylist() for c in run_query(search._connection, query, None, None, None).read_all())
-    return {
-        name: {row_id: value for row_id, value in zip(ids, values, strict=True) if value}
-        for name, values in zip(rare, columns, strict=True)
-    }
 
 
 def _chunk(batch: Batch, columns: list[Spec]) -> Chunk:

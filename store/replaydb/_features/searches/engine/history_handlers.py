@@ -57,6 +57,18 @@ async def list_results(call: Call, request: m.ListResults) -> m.Listed:
     return m.Listed(b"".join(digests), times.tobytes())
 
 
+@handles(m.ListRarities)
+async def list_rarities(call: Call, request: m.ListRarities) -> m.Rarities:
+    entry, rare = search_of(call, request.name).entry, ("parents", "lookup_only", "program", "feasible")
+    parents, lookup, program, feasible = (quote(added_names(entry.specs)[name]) for name in rare)
+    query = f"""SELECT _id, array_to_string({parents}, ' '), {lookup}, {program}, NOT {feasible}
+        FROM {history_view.view_of(entry)}
+        WHERE len({parents}) > 0 OR {lookup} OR {program} IS NOT NULL OR NOT {feasible}"""
+    ids, *columns = (column.to_pylist() for column in (await call.query(query, None)).columns)
+    found = ({row_id: value for row_id, value in zip(ids, values, strict=True) if value} for values in columns)
+    return m.Rarities(dict(zip(rare, found, strict=True)))
+
+
 @handles(m.BestResults)
 async def best_results(call: Call, request: m.BestResults) -> p.Drawn:
     search, flags = search_of(call, request.name), COUNTS | REPLAYS * request.to_replay
