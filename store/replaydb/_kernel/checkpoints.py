@@ -44,11 +44,7 @@ class Checkpoints:
         first, last = number_of(self.numbers, neighbours[0]), self.numbers[neighbours[-1]]
         for name in neighbours:
             del self.numbers[name]
-        before = max((number for number in self.numbers.values() if number < first), default=0)
-        after = min((number for number in self.numbers.values() if number > last), default=self._last + 1)
-        freed = f"SELECT sum(bytes) FROM {_LOTS} WHERE since >= ? AND until < ?"
         self._committer.record(CheckpointsDropped(first, last))
-        self._committer.pending.freed_bytes += self._committer.read(lambda c: c.one(freed, [before, after])) or 0
 
     def kept_bytes(self, collection: int) -> int:
         """As far as the tables have come."""
