@@ -3,7 +3,7 @@
 import pytest
 
 import replaydb
-from frozen import format_0001, format_0002, killed_0001, surface
+from frozen import format_0001, format_0002, format_0003, killed_0001, surface
 from support import contents
 
 
@@ -68,15 +68,16 @@ def test_a_killed_store_of_the_first_format_opens_whole(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stores", [format_0002, format_0003], ids=["0002", "0003"])
 @pytest.mark.parametrize("name", ["closed", "killed"])
-def test_a_store_of_the_second_format_reads_the_same_and_takes_more(tmp_path, name):
-    path = format_0002.copy_to(tmp_path, name)
+def test_a_store_of_a_later_format_reads_the_same_and_takes_more(tmp_path, stores, name):
+    path = stores.copy_to(tmp_path, name)
     before = contents(tmp_path)
     assert (f"{path.name}.commits" in before) == (name == "killed")
     with replaydb.open(path, readonly=True, in_process=True) as db:
-        format_0002.verify(db)
+        stores.verify(db)
     assert contents(tmp_path) == before
     with replaydb.open(path, in_process=True) as db:
-        format_0002.verify(db)
-        format_0002.write_more(db)
+        stores.verify(db)
+        stores.write_more(db)
     assert list(contents(tmp_path)) == [path.name]

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from replaydb._core.families import any_of
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 MAX_BATCH_BYTES = 2**30  # the rows of one call
 MAX_MESSAGE_BYTES = MAX_BATCH_BYTES + 2**29  # with the uncommitted writes that may be sent again beside them
 MAX_DRAWS = 2**26
