@@ -154,12 +154,14 @@ def test_sql_shows_values_of_any_type(viewer):
     assert viewer.error("/sql", q="EXPLAIN FROM ties") == ""
 
 
-def test_a_slow_page_says_at_once_that_it_is_still_working(viewer):
-    response = viewer.ask(viewer.link("/sql", q="SELECT sum(hash(i)) FROM range(20_000_000) t(i)"))
-    first = b""
-    while b"Still working" not in first:
-        first += response.read1()
-    assert b'id="result"' not in first and b'id="result"' in response.read()
+def test_an_endless_page_says_that_it_is_still_working_and_the_command_still_ends_cleanly(viewing, store):
+    with viewing(store) as viewer:
+        response = viewer.ask(viewer.link("/sql", q="SELECT sum(hash(i)) FROM range(10_000_000_000_000) t(i)"))
+        sent = b""
+        while b'id="views"' not in sent:
+            sent += response.read1()
+        assert viewer.error("/rows", name="ties") == ""
+        assert b"Still working" in sent and b'id="result"' not in sent
 
 
 def test_looking_does_not_count_as_use_and_a_closed_store_is_not_read_again(viewing, tmp_path):

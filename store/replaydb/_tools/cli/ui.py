@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -38,11 +39,14 @@ def ui(
 
     with connect(stores, memory_limit=memory_limit) as connection:
         token = _kept_token(token_file) if token_file else secrets.token_urlsafe(24)
-        with _listen(port) as listener, suppress(KeyboardInterrupt):
+        Viewer(connection, token).start(listener := _listen(port))
+        with suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary copies are removed
             print(f"http://127.0.0.1:{listener.getsockname()[1]}/?{urlencode({'token': token})}", flush=True)
             warn("Open that address in a browser. Whoever has it, on this machine, can read the stores.")
-            Viewer(connection, token).serve(listener)
+            while True:
+                time.sleep(3600)
+    os._exit(0)  # a query may still be running, and DuckDB aborts if Python ends around it
 
 
 def _kept_token(file: Path) -> str:

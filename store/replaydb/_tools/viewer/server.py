@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import logging
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -76,11 +77,12 @@ class Viewer:
     def __init__(self, connection: Connection, token: str) -> None:
         self._runs, self._token = Runs(connection), token
 
-    def serve(self, listener: socket.socket) -> None:
-        """Until Ctrl-C."""
+    def start(self, listener: socket.socket) -> None:
+        """It answers in the background for as long as the process lasts."""
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         # The lookahead lets a page that is waiting its turn notice that its reader has gone.
-        create_server(self, sockets=[listener], threads=16, channel_request_lookahead=1, ident="").run()
+        server = create_server(self, sockets=[listener], threads=16, channel_request_lookahead=1, ident="")
+        threading.Thread(target=server.run, name="replaydb-ui", daemon=True).start()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         response = self._respond(Request(environ))
