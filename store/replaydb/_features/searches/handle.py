@@ -89,7 +89,8 @@ class Search(SearchReading):
         """Like `evaluate`, for a coroutine function. It never blocks the loop, and a task that waits needs no thread.
 
         If the task is cancelled its claim is given back, and a result that `fn` has returned is still recorded.
-        `fields`, `on_policy`, `replay`, `state`, `timeout`, `repeats`, `parents` and the errors are as in `evaluate`.
+        `action`, `fields`, `on_policy`, `replay`, `state`, `timeout`, `repeats`, `parents` and the errors are as in
+        `evaluate`.
 
         >>> import asyncio
         >>> async def judge(action):
@@ -362,7 +363,7 @@ class Search(SearchReading):
         self, fn: Callable[[Any], Awaitable[Score | Result]], *, concurrency: int = 32, timeout: float | None = None,
         patience: float | None = PATIENCE,
     ) -> int:  # fmt: skip
-        """Like `work`, for a coroutine function, with up to `concurrency` evaluations at once.
+        """Like `work`, for a coroutine function `fn`, with up to `concurrency` evaluations at once.
 
         If it is cancelled, so are they, and their actions go back to the queue. `timeout`, `patience` and the errors
         are as in `work`.

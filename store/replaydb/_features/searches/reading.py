@@ -347,7 +347,7 @@ class SearchReading(Similar):
         """The mean rank that a policy gradient should beat, or the mean score if there is no reference.
 
         It is 0.0 with no on-policy record. When `epoch` is 0, or nothing can be replayed, it is taken over the
-        on-policy window. Later it is taken over the max(2, 2n - 1) results that a greedy `replay` would take first.
+        on-policy window. Later it is taken over the max(2, 2 * n - 1) results that a greedy `replay` takes first.
 
         >>> search = db.search("tuning")
         >>> search.record_many(["a", "b", "c"], [1, 2, 6], on_policy=True)
