@@ -230,3 +230,31 @@ def test_work_async_keeps_to_its_concurrency_and_gives_back_what_is_cancelled(db
         return await search.work_async(square)
 
     assert asyncio.run(main()) == 10 and search.stats().queued == 0
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_results_are_not_matched_to_a_list_that_fn_has_reordered(db, lazily):
+    search, prompts = db.search("s"), ["three", "a", "to"]
+
+    def by_length(unknown):
+        unknown.sort(key=len)
+        yield from map(len, unknown[:2])
+        if lazily:
+            raise OSError("the server went away")
+        yield len(unknown[2])
+
+    with pytest.raises(OSError if lazily else replaydb.InvalidInput, match=r"went away|reordered"):
+        search.evaluate_many(prompts, by_length)
+    assert scores(search, prompts) == [None] * 3
+    assert search.evaluate_many(prompts, lambda unknown: [len(unknown.pop(0)) for _ in range(3)]) == [5, 1, 2]
+
+
+def test_a_set_of_scores_is_refused(db):
+    search = db.search("s")
+    with pytest.raises(replaydb.InvalidType, match="no order"):
+        search.evaluate_many([2, 1], lambda unknown: {float(x) for x in unknown})
+    with pytest.raises(replaydb.InvalidType, match="no order"):
+        search.record_many([2, 1], {2.0, 1.0})
+    with pytest.raises(replaydb.InvalidType, match="no order"):
+        search.record_many([2, 1], [2.0, 1.0], feasible={True, False})
+    assert scores(search, [2, 1]) == [None, None]

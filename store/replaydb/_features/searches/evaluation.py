@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from operator import is_
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from replaydb._core.errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.job import Job
-from replaydb._features.searches.recorder import Recorder, many_of, parent_digests, parents_of_each
+from replaydb._features.searches.recorder import Recorder, many_of, one_each, parent_digests, parents_of_each
 from replaydb._features.searches.result import Result, Score
 from replaydb._features.searches.versions import key_of
 from replaydb._kernel import protocol as p
@@ -191,6 +192,10 @@ class Evaluation(_Paying):
         return False
 
 
+def _is_reordered(now: list[Any], before: list[Any]) -> bool:
+    return not all(map(is_, now, before)) and sorted(map(id, now)) == sorted(map(id, before))
+
+
 class Population(_Paying):
     """It never waits for others while it holds a claim, so two that overlap cannot deadlock."""
 
@@ -265,15 +270,21 @@ class Population(_Paying):
                 given = self._recorder.of_columns(dict(given.items()))
             if getattr(given, "ndim", 0) == 1 and hasattr(given, "tolist"):
                 given = given.tolist()
-            for result in many_of("What fn returns", given):
+            for result in one_each("What fn returns", given):
                 results.append(result)
                 if isinstance(given, Iterator) and len(results) > len(mine):
                     break
 
+        asked = [self._actions[place] for place in mine]
         try:
-            self._call(collect, [self._actions[place] for place in mine], [self._texts[place] for place in mine])
+            self._call(collect, lent := asked.copy(), [self._texts[place] for place in mine])
         except BaseException as error:
-            return results[: len(mine)], error
+            return [] if _is_reordered(lent, asked) else results[: len(mine)], error
+        if _is_reordered(lent, asked):
+            raise InvalidInput(
+                "fn reordered the list that it was given, so its results cannot be matched, and none was recorded. "
+                f"Sort or shuffle a copy, and return the results in the first order. They were {results!r:.12000}"
+            )
         if len(results) != len(mine):
             raise InvalidInput(
                 f"fn was given the {len(mine):,} actions that were unknown, and must return a result for each; "

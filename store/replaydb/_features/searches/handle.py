@@ -13,7 +13,7 @@ from replaydb._features.searches import messages as m
 from replaydb._features.searches.evaluation import MOST_REPEATS, Evaluation, Population, refuse_asynchronous, with_token
 from replaydb._features.searches.job import Job
 from replaydb._features.searches.reading import SearchReading
-from replaydb._features.searches.recorder import Recorder, many_of, parent_digests
+from replaydb._features.searches.recorder import Recorder, many_of, one_each, parent_digests
 from replaydb._features.searches.result import Result, Score, is_feasible
 from replaydb._features.searches.worker import PATIENCE, Worker
 from replaydb._kernel import protocol as p
@@ -199,7 +199,7 @@ class Search(SearchReading):
         request = self._recorder.many(actions, scores, fields, on_policy, parents)
         request.replay, request.state, request.repeat = bool(replay), entries, repeat
         if feasible is not None:
-            request.infeasible = [not is_feasible(value) for value in many_of("feasible", feasible)]
+            request.infeasible = [not is_feasible(value) for value in one_each("feasible", feasible)]
             if len(request.infeasible) != len(request.rows):
                 raise InvalidInput(f"feasible must have a bool for each action; got {len(request.infeasible)}.")
         self._recorder.note(self._connection.call(request))

@@ -176,18 +176,18 @@ class Recorder:
 
     def _score_columns(self, scores: Any) -> Values:
         if not (names := self.objectives):
-            return {("score",): np.array([score_of(score) for score in many_of("scores", scores)])}
+            return {("score",): np.array([score_of(score) for score in one_each("scores", scores)])}
         if isinstance(scores, Mapping) or hasattr(scores, "columns"):
             self._check_objectives(scores.keys())
-            columns = {name: [_objective(name, value) for value in many_of(name, scores[name])] for name in names}
+            columns = {name: [_objective(name, value) for value in one_each(name, scores[name])] for name in names}
         else:
-            each: list[Any] = [self.score(score) for score in many_of("scores", scores)]
+            each: list[Any] = [self.score(score) for score in one_each("scores", scores)]
             columns = {name: [score[name] for score in each] for name in names}
         return {(name,): np.array(column) for name, column in (columns | {"score": columns[names[0]]}).items()}
 
     def of_columns(self, scores: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Objectives that were given as columns."""
-        columns = [list(many_of(f"The objective {name!r}", column)) for name, column in scores.items()]
+        columns = [list(one_each(f"The objective {name!r}", column)) for name, column in scores.items()]
         if len(set(map(len, columns))) > 1:
             raise InvalidInput(f"The objectives must have equally many values; got {dict(scores)!r:.12000}")
         return [dict(zip(scores, values, strict=True)) for values in zip(*columns, strict=True)]
@@ -232,7 +232,7 @@ def _objective(name: str, value: Any) -> float:
 def parents_of_each(parents: Iterable[Iterable[Any] | None] | None, children: list[bytes]) -> list[bytes]:
     if parents is None:
         return []
-    if len(lists := list(many_of("parents", parents))) != len(children):
+    if len(lists := list(one_each("parents", parents))) != len(children):
         raise InvalidInput(f"parents must have a list for each action; got {len(lists)} for {len(children)}.")
     return list(map(parent_digests, lists, children))
 
@@ -247,13 +247,20 @@ def parent_digests(parents: Iterable[Any] | None, child: bytes) -> bytes:
     return b"".join([digest(text) for text in texts if text != child])
 
 
-def many_of(name: str, values: Any) -> Iterable[Any]:
+def one_each(name: str, values: Any) -> Iterable[Any]:
+    """Values that are matched to actions by their order."""
+    if isinstance(values, set | frozenset):
+        raise InvalidType(f"{name} is a set, which has no order. Give a list, in the order of the actions.")
+    return many_of(name, values, "a list with an entry for each action, in their order")
+
+
+def many_of(name: str, values: Any, expected: str = "a list of them, even for one") -> Iterable[Any]:
     if type(values) is list:
         return values
     if hasattr(values, "columns"):
         raise InvalidType(f"{name} is a table. Give its rows, as with .to_dict('records'), or one of its columns.")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise InvalidType(f"{name} must be a list of them, even for one; got {arguments.brief(values)}.")
+        raise InvalidType(f"{name} must be {expected}; got {arguments.brief(values)}.")
     if hasattr(values, "present"):
         raise InvalidType(f"{name} is a Batch. Give one of its columns, such as batch['action'].")
     return values
