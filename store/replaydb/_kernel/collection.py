@@ -139,7 +139,10 @@ class LiveCollection:
 
     def check_known(self, rows: Rows) -> None:
         if unknown := rows.layout.number.keys() - self.layout.number.keys():
-            raise InvalidInput(f"{self.entry.name!r} has no field {'.'.join(min(unknown))!r}; it was made anew.")
+            raise InvalidInput(
+                f"{self.entry.name!r} no longer has the field {'.'.join(min(unknown))!r}, since it was rewound, "
+                "restored or made anew. The rows that had it were not stored. Write them again if they still belong."
+            )
 
     def encoded(self, rows: Rows) -> Rows:
         """Users' rows as they are stored."""

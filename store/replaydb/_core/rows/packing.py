@@ -17,13 +17,14 @@ from replaydb._core.rows.layout import Layout, Rows
 Values = dict[Path, Any]
 
 _GAP_TYPES = frozenset(["NAType", "NaTType", "MaskedConstant"])  # by name, so that pandas need not be imported
+_ROWS_ADVICE = " Turn a list of rows into columns, as with {name: [row[name] for row in rows] for name in rows[0]}."
 
 
 def values_of(argument: str, given: Any, json_paths: Container[Path] = (), *, keep_absent: bool = False) -> Values:
     """A row or a set of columns by field path, as a rule without the absent ones. A JSON field's dict is one value."""
     if not isinstance(given, Mapping):
         if not (hasattr(given, "items") and hasattr(given, "__array__")):  # a pandas DataFrame or Series
-            advice = " For a list of rows, call add() on each." * (argument == "columns" and isinstance(given, list))
+            advice = _ROWS_ADVICE * (argument == "columns" and isinstance(given, list))
             raise InvalidType(f"{argument} must be a dict from field names to values; got {brief(given)}.{advice}")
         gaps = given.isna().tolist() if hasattr(given, "isna") and given.ndim == 1 else []
         given = {name: None if gaps and gaps[n] else value for n, (name, value) in enumerate(given.items())}

@@ -42,7 +42,7 @@ _RETEST_SECONDS = 1.0  # that an update waits for a condition which earlier upda
 _CLAUSES = ("modifiers", "qualify", "having", "group_expressions", "group_sets", "sample")
 _STORED_COLUMN = re.compile(r"\b(\w+)\.(\w+)\b(?!\()")  # in the expression of a view's column
 _PASSING = quote("rows that pass")
-_HAVING_ADVICE = "having= takes aggregates such as max(reward). A condition on each row goes in where=."
+_HAVING_ADVICE = "A buffer's having= takes aggregates such as max(reward). A condition on each row goes in where=."
 _ADVICE = (
     "A field can be named once a row has had a value for it, or if it is declared with fields=. "
     "In a search, an action's parameter is params.NAME."
@@ -292,6 +292,6 @@ async def unless_too_early(run: Callable[[], Awaitable[T]], too_early: Callable[
     except QueryFailed as error:
         if "Referenced column" in str(error):
             raise QueryFailed(f"{error}\n{_ADVICE}") from None
-        if "GROUP BY clause" in str(error):
+        if "GROUP BY clause" in str(error) or "WHERE clause cannot contain aggregates" in str(error):
             raise QueryFailed(f"{error}\n{_HAVING_ADVICE}") from None
         raise

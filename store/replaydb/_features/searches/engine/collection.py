@@ -358,8 +358,8 @@ class LiveSearch(Embedded):
         if lost := [path for path in doubtful if evicted.any_absent(path)]:
             raise InvalidInput(
                 f"Nothing was pinned: one of these results did not fit the limits of {self.entry.name!r} and has been "
-                f"evicted, and the history does not have its {'.'.join(lost[0])!r}. Pin a result sooner, raise the "
-                "limits, or use history='full'."
+                f"evicted. The history has no {'.'.join(lost[0])!r} for it, and cannot tell whether one was left out. "
+                "Record it again with its fields and then pin it, or use history='full' from now on."
             )
         evicted.assign(ON_POLICY, evicted.stored(ON_POLICY))
         self.pins.check_room(count, nbytes + evicted.conformed(self.rows.layout).nbytes)
