@@ -88,7 +88,7 @@ class Grouped(Embedded):
         doomed, sizes = self.members.listed(heads[np.sort(np.unique(heads, return_index=True)[1])])
         ends = sizes.cumsum()
         is_short = (ends < excess_rows) | (self.rows.sizes(doomed).cumsum()[ends - 1] < excess_bytes)
-        super().evict(doomed[: ends[min(np.count_nonzero(is_short), len(ends) - 1)]])
+        super().evict(doomed[: ends[min(int(is_short.sum()), len(ends) - 1)]])
 
     def editor(self) -> Editor["Grouped"]:
         return _GroupEditor(self)
