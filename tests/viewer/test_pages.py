@@ -186,7 +186,7 @@ def test_work_on_a_live_run_is_held_to_its_share_of_the_time(monkeypatch):
         now += pace.wait(following=False)
         with pace.charging():
             now += 0.3
-    assert 0.03 < 300 / now < 0.05
+    assert 0.02 < 300 / now < 0.03
     now += pace.wait(following=True)
     with pace.charging():
         now += 0.3

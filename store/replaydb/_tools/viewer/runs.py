@@ -15,7 +15,7 @@ from replaydb._tools.report.monitor import added
 from replaydb._tools.viewer.columns import Column
 from replaydb.dbapi import Connection
 
-_SHARE = 1 / 25  # of a live run's time, at most, is spent on drawing its pages
+_SHARE = 1 / 40  # of a live run's time, at most, is spent on drawing its pages
 _SAVED_SECONDS = 2.0  # of drawing that may be saved up, so that a reader seldom waits
 _RATE_SECONDS = 10.0
 
