@@ -14,15 +14,15 @@ revision = "0003"
 down_revision = "0002"
 
 _COLUMNS = [
-    ("attempts", "on_policy", sa.Boolean),
-    ("attempts", "old_spelling", sa.String),
-    ("queue", "old_spelling", sa.String),
     ("attempts", "version", sa.String),
     ("attempts", "feasible", sa.Boolean),
     ("attempts", "excused", sa.Boolean),
     ("attempts", "annotated", sa.BigInteger),
     ("claims", "version", sa.String),
     ("queue", "version", sa.String),
+    ("attempts", "on_policy", sa.Boolean),
+    ("attempts", "old_spelling", sa.String),
+    ("queue", "old_spelling", sa.String),
     ("claims", "doubts", sa.LargeBinary),
     ("fields", "late", sa.String),
     ("receipts", "answer", sa.BigInteger),

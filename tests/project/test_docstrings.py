@@ -10,6 +10,7 @@ import pytest
 
 import replaydb
 from frozen.surface import MODULES, NOT_BUILT_BY_USERS
+from support import check_and_empty
 
 
 def is_ours(value):
@@ -82,7 +83,5 @@ def test_the_examples_are_right(module, db, tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
         names = {"db": db, "np": np, "replaydb": replaydb}
         runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, 0), out=report.append)
-        for collection in db:
-            db.drop(collection)
-        db.state.clear()
+        check_and_empty(db)
     assert not report, "".join(report)
