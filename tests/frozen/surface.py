@@ -50,6 +50,7 @@ NOT_BUILT_BY_USERS = {
     "Search",
     "State",
     "Store",
+    "VectorWriter",
 }
 
 
