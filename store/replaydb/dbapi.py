@@ -142,8 +142,8 @@ class Connection:
                 if _is_address(each):
                     each = opened.enter_context(opening.open(each, readonly=True, token=token, tls=tls))
                 self._sources.append(each._connection if isinstance(each, Store) else runs.source_of(each))
-            self._runs = runs.Runs(memory_bytes(memory_limit))
-            opened.callback(self._runs.close)
+            self._reader = runs.StoreReader(memory_bytes(memory_limit))
+            opened.callback(self._reader.close)
             if is_one and not isinstance(self._sources[0], runs.Glob):
                 self._only = self._sources[0]
             if len(self._places()) <= _CHECKED_AT_ONCE:
@@ -199,7 +199,7 @@ class Connection:
         return {name: [stats for stats, _ in contents] for name, contents in self._contents().items()}
 
     def _contents(self) -> dict[str, Contents]:
-        return self._runs.contents(self._places(), arguments.seconds("timeout", self._timeout))
+        return self._reader.contents(self._places(), arguments.seconds("timeout", self._timeout))
 
     def sql(
         self, query: str, params: Params = None, *, tables: Mapping[str, Any] | None = None,
@@ -226,7 +226,9 @@ class Connection:
         timeout = self._timeout if timeout is ... else timeout
         request = query_of(query, params, tables, timeout, self._spill_limit if spill_limit is ... else spill_limit)
         places = self._places()
-        return self._runs.query_all(places, request) if self._only is None else self._runs.query(self._only, request)
+        return (
+            self._reader.query_all(places, request) if self._only is None else self._reader.query(self._only, request)
+        )
 
     def cursor(self) -> Cursor:
         """A new cursor.
@@ -247,7 +249,7 @@ class Connection:
 
     def commit(self) -> None:
         """There is never anything to commit."""
-        if self._closed or not self._runs.close.alive:
+        if self._closed or not self._reader.close.alive:
             raise errors.Closed("The connection is closed.")
 
     def rollback(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,11 @@ def brief(value: object) -> str:
     except Exception:  # the error that is being worded matters more than a broken __repr__
         shown = object.__repr__(value)
     return shown if len(shown) <= 80 else shown[:77] + "..."
+
+
+def first_few(names: Collection[str]) -> str:
+    """For a message that says what there is. It is empty if there is nothing."""
+    return ", ".join(map(repr, list(names)[:10])) + ", ..." * (len(names) > 10)
 
 
 def whole(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
@@ -94,6 +99,12 @@ def label(name: str, value: Any) -> str:
     if not 0 < len(checked) <= MAX_NAME_LENGTH or "\0" in checked:
         raise InvalidInput(f"{name} must have 1 to {MAX_NAME_LENGTH} characters and no NUL; got {brief(value)}.")
     return checked
+
+
+def field_names(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InvalidType(f"{name} must be a list of field names; got {brief(value)}.")
+    return tuple(label("A field's name", item) for item in value)
 
 
 def seconds(name: str, value: Any) -> float:

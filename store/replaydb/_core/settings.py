@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from replaydb._core.arguments import brief, flag, label, number, one_of, positive, whole
+from replaydb._core.arguments import brief, field_names, flag, label, number, one_of, positive, whole
 from replaydb._core.embedding import vector_spec
 from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
@@ -28,9 +28,7 @@ class _Rule:
 
 
 def _names(name: str, value: Any) -> tuple[str, ...]:
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        raise InvalidType(f"{name} must be a list of field names; got {brief(value)}.")
-    return tuple(sorted({label("A field's name", item) for item in value}))
+    return tuple(sorted(set(field_names(name, value))))
 
 
 def _niche(name: str, value: Any) -> tuple[str, ...]:

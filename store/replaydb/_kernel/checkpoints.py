@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from replaydb._core.arguments import first_few
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.sql_text import fold, literal
 from replaydb._kernel.commit.changes import CheckpointMade, CheckpointsDropped, CounterSet, now
@@ -66,7 +67,7 @@ def number_of(numbers: dict[str, int], name: str) -> int:
     return numbers[name]
 
 
-class Rewind:
+class Rewinder:
     """It is checked when it is made, and works on the tables alone, so that a backup can be rewound too.
 
     Attributes:
@@ -84,7 +85,7 @@ class Rewind:
                     "Pass names= without it."
                 )
             if name not in then.values():
-                held = ", ".join(map(repr, list(then.values())[:10])) + ", ..." * (len(then) > 10)
+                held = first_few(then.values())
                 raise NotFound(f"The checkpoint {checkpoint!r} has nothing named {name!r}. It has {held or 'nothing'}.")
         if names is not None and not names:
             raise InvalidInput("names is empty. Name the collections to take back, or leave it out for all.")
@@ -128,5 +129,5 @@ def import_prefix(name: str) -> str:
 
 def branch(cursor: Cursor, checkpoint: str) -> None:
     """Make a copy of the store as it was at the checkpoint, which is then the only one that it has."""
-    Rewind(cursor, checkpoint, None).run()
+    Rewinder(cursor, checkpoint, None).run()
     kept.drop_checkpoints(cursor, 0, stored(cursor)[checkpoint] - 1)

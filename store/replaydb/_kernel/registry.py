@@ -7,11 +7,11 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from replaydb._core import settings as settings_rules
-from replaydb._core.arguments import label
+from replaydb._core.arguments import first_few, label
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.rows.fields import Spec, check_specs, merge, stretched
 from replaydb._core.settings import OWN_FIELDS, Kind, Settings, objective_fields, shown_fields
-from replaydb._kernel.checkpoints import Checkpoints, Rewind
+from replaydb._kernel.checkpoints import Checkpoints, Rewinder
 from replaydb._kernel.collection import LiveCollection
 from replaydb._kernel.commit.changes import Mark
 from replaydb._kernel.holds import SORTS, Holdings
@@ -61,8 +61,9 @@ class Registry:
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
-            names = ", ".join(map(repr, list(self.entries)[:10])) + ", ..." * (len(self.entries) > 10)
-            raise NotFound(f"The store has nothing named {name!r}. It holds {names or 'nothing yet'}.")
+            raise NotFound(
+                f"The store has nothing named {name!r}. It holds {first_few(self.entries) or 'nothing yet'}."
+            )
         return self.entries[name]
 
     def get(self, name: str) -> LiveCollection:
@@ -202,14 +203,14 @@ class Registry:
     def _end_holds(self, entry: Entry) -> list[Callable[[Entry], None]]:
         return [heir for holdings in self.holdings.values() if (heir := holdings.dropped(entry))]
 
-    def rewind(self, cursor: Cursor, rewind: Rewind) -> None:
+    def rewind(self, cursor: Cursor, rewinder: Rewinder) -> None:
         committer = self.context.committer
-        for entry in rewind.affected:
+        for entry in rewinder.affected:
             self._end_holds(entry)
             self._unload(entry.name)
         committer.spill(always=True)
         committer.pending.freed_bytes += sum(kept_bytes(cursor).values())  # as a guess at what took their place
-        rewind.run()
+        rewinder.run()
         rewound = catalog.load(cursor)
         self.entries.clear()
         self.entries.update(rewound)

@@ -52,11 +52,9 @@ class Mixture:
         shares = np.array([arguments.number(f"The share of {source.name!r}", share, 0) for source, share in pairs])
         if not shares.any():
             raise InvalidInput("A mixture needs at least one source whose share is above 0.")
-        if fields is not None and (isinstance(fields, str) or not isinstance(fields, Iterable)):
-            raise InvalidType(f"fields must be a list of names; got {arguments.brief(fields)}.")
         shares /= shares.max()  # whose sum cannot overflow
         self.sources, self.shares = tuple(source for source, _ in pairs), tuple((shares / shares.sum()).tolist())
-        self._fields = None if fields is None else tuple(arguments.label("A field's name", name) for name in fields)
+        self._fields = None if fields is None else arguments.field_names("fields", fields)
         self._used: list[int] = np.flatnonzero(shares).tolist()
         self._agreed: tuple[object, bytes] = None, b""  # the layouts that were last found to agree, and the common one
         self._origins: dict[int, Array] = {}  # by the identity of each living batch's ids

@@ -112,7 +112,7 @@ def _labels_of(location: str) -> list[str]:
     return ["/".join([*folders[n:], last]) for last in (os.path.splitext(name)[0], name) for n in depths]
 
 
-class Runs:
+class StoreReader:
     """Threads may share it. It keeps only the copies, each for as long as its store stays as it is."""
 
     def __init__(self, memory_limit: int, within: Path | None = None) -> None:
@@ -145,9 +145,9 @@ def _remove(folder: Path, maker: int) -> None:
 class _Copy:
     """Its folder goes once nothing uses it."""
 
-    def __init__(self, runs: Runs, path: Path) -> None:
+    def __init__(self, reader: StoreReader, path: Path) -> None:
         self._state = _state_of(path, *store_file.logs_of(path))
-        self.file = Path(tempfile.mkdtemp(dir=runs.folder)) / path.name
+        self.file = Path(tempfile.mkdtemp(dir=reader.folder)) / path.name
         weakref.finalize(self, _remove, self.file.parent, os.getpid())
 
     def is_of(self, path: Path) -> bool:
@@ -186,9 +186,9 @@ class _OnFiles(Protocol):
 class _Reading:
     """One query, from its start to its spooled result. One thread does the work, and another watches over it."""
 
-    def __init__(self, runs: Runs, places: dict[str, Place], query: p.Query) -> None:
-        runs.folder.mkdir(mode=0o700, exist_ok=True)  # a notebook may outlast a cleaning of /tmp
-        self._runs, self._query = runs, query
+    def __init__(self, reader: StoreReader, places: dict[str, Place], query: p.Query) -> None:
+        reader.folder.mkdir(mode=0o700, exist_ok=True)  # a notebook may outlast a cleaning of /tmp
+        self._reader, self._query = reader, query
         self._places = places
         self._deadline = time.monotonic() + query.timeout
         self._stopped: Error | None = None
@@ -249,9 +249,9 @@ class _Reading:
     @property
     def bench(self) -> Workbench:
         if self._bench is None:
-            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._runs.folder))
+            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._reader.folder))
             files = [place for place in self._places.values() if isinstance(place, Path)]
-            bench = Workbench(self._runs.folder, Path(scratch), files, self._runs.memory_limit)
+            bench = Workbench(self._reader.folder, Path(scratch), files, self._reader.memory_limit)
             self._bench = self._cleanup.enter_context(closing(bench))
         return self._bench
 
@@ -321,7 +321,7 @@ class _Reading:
         return found
 
     def private_copies(self) -> dict[str, Path]:
-        files = {label: Path(tempfile.mkdtemp(dir=self._runs.folder)) / "copy.duckdb" for label in self._places}
+        files = {label: Path(tempfile.mkdtemp(dir=self._reader.folder)) / "copy.duckdb" for label in self._places}
 
         def on_owner(run: _Run, owner: Caller) -> None:
             files[run.label].unlink(missing_ok=True)
@@ -338,7 +338,7 @@ class _Reading:
                     time.sleep(_WATCH_SECONDS)
             if run.copy:
                 files[label] = run.copy.file.parent.rename(files[label]) / run.copy.file.name  # with any log
-                self._runs.copies.pop(run.seat.path, None)
+                self._reader.copies.pop(run.seat.path, None)
         return files
 
     # Reaching the stores
@@ -393,19 +393,19 @@ class _Reading:
             finally:
                 guest.leave()
         run.live |= bool(role)
-        if run.live or run.needs_copy or store_file.has_logs(path) or path in self._runs.copies:
+        if run.live or run.needs_copy or store_file.has_logs(path) or path in self._reader.copies:
             self._copy(run)
         return False
 
     def _copy(self, run: _Run) -> None:
-        seat, path, copies = run.seat, run.seat.path, self._runs.copies
+        seat, path, copies = run.seat, run.seat.path, self._reader.copies
         if (kept := copies.get(path)) and kept.is_of(path) and kept.file.exists() and not run.live:
             run.copy = kept
             return
         run.copy = None
         if copies.pop(path, None) and not run.needs_copy:
             raise _Changed  # it may need none now
-        copy, holder = _Copy(self._runs, path), seat.holder()
+        copy, holder = _Copy(self._reader, path), seat.holder()
 
         def proceed() -> None:
             self._proceed()
@@ -419,7 +419,7 @@ class _Reading:
                 proceed()
                 if not snapshot.copy(path, copy.file.parent, proceed):
                     raise BadFile
-            snapshot.settle(copy.file, path, self._runs.memory_limit)
+            snapshot.settle(copy.file, path, self._reader.memory_limit)
         except BadFile:
             if copy.is_of(path):
                 raise

@@ -143,7 +143,7 @@ class Storage(BaseStorage):
     def get_study_id_from_name(self, study_name: str) -> int:
         ids = self._connection.call(study_messages.ListStudies()).by_name
         if study_name not in ids:
-            names = ", ".join(map(repr, list(ids)[:10])) + ", ..." * (len(ids) > 10)
+            names = arguments.first_few(ids)
             raise NotFound(f"The store has no study named {study_name!r}. Its studies are: {names or 'none yet'}.")
         return ids[study_name]
 

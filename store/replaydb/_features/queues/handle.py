@@ -14,7 +14,7 @@ from replaydb._client.params import Params, filter_of
 from replaydb._client.waiting import DEFAULT_TIMEOUT, off_loop, wait_for, wait_for_async
 from replaydb._core import arguments
 from replaydb._core.arrays import Array, from_bytes
-from replaydb._core.errors import Error, InvalidInput, InvalidType
+from replaydb._core.errors import Error, InvalidInput
 from replaydb._core.priorities import checked_priorities
 from replaydb._core.rows import packing
 from replaydb._core.rows.fields import Spec, stretched
@@ -191,9 +191,7 @@ class Consumable(Editable):
         drop: bool | Collection, fields: Mapping[str, Any] | None,
     ) -> Callable[[float], Lease | p.Held]:  # fmt: skip
         count, filter = arguments.whole("n", n, 1, p.MAX_DRAWS), filter_of(where, params, having)
-        if isinstance(require, str) or not isinstance(require, Iterable):
-            raise InvalidType(f"require must be a list of field names; got {arguments.brief(require)}.")
-        names = [arguments.label("A field's name", name) for name in require]
+        names = list(arguments.field_names("require", require))
         into = destination(self, None if isinstance(drop, bool) else drop, fields, None, "drop")
         if drop and filter is None:
             raise InvalidInput("drop= drops the groups that fail where= or having=, so it needs one of them.")

@@ -14,6 +14,7 @@ from pathlib import Path
 import duckdb
 import sqlalchemy as sa
 
+from replaydb._core.arguments import first_few
 from replaydb._core.errors import BadFile, Error, InvalidInput, NotFound, StorageFailed
 from replaydb._core.sql_text import distinct_name, fold, quote
 from replaydb._kernel.checkpoints import import_prefix
@@ -43,8 +44,9 @@ class AttachedBackup:
 
     def chosen(self, names: Sequence[str] | None) -> list[Entry]:
         if missing := [name for name in names or () if name not in self.entries]:
-            held = ", ".join(map(repr, list(self.entries)[:10])) + ", ..." * (len(self.entries) > 10)
-            raise NotFound(f"{self.path} has nothing named {missing[0]!r}. It holds {held or 'nothing'}.")
+            raise NotFound(
+                f"{self.path} has nothing named {missing[0]!r}. It holds {first_few(self.entries) or 'nothing'}."
+            )
         return [entry for name, entry in self.entries.items() if names is None or name in names]
 
 

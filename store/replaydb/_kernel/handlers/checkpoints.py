@@ -3,7 +3,7 @@
 import shutil
 
 from replaydb._kernel import protocol as p
-from replaydb._kernel.checkpoints import Rewind, number_of
+from replaydb._kernel.checkpoints import Rewinder, number_of
 from replaydb._kernel.dispatch import Call, handles
 from replaydb._kernel.handlers.whole_store import restore_from
 from replaydb._kernel.lock import unlocked
@@ -39,7 +39,7 @@ async def rewind(call: Call, request: p.Rewind) -> None:
     store = call.store
 
     def change(cursor: Cursor) -> None:
-        store.registry.rewind(cursor, Rewind(cursor, request.checkpoint, request.names))
+        store.registry.rewind(cursor, Rewinder(cursor, request.checkpoint, request.names))
 
     def from_a_copy() -> None:
         (folder := store.database.scratch / p.new_token()).mkdir()

@@ -64,7 +64,7 @@ def import_store(
     if not paths:
         raise InvalidInput(f"Give the path of at least one store other than {own} itself.")
     scratch = platform.scratch_of(own)
-    reader = runs.Runs(memory_bytes(p.DEFAULT_MEMORY_LIMIT), scratch if os.access(scratch, os.W_OK) else None)
+    reader = runs.StoreReader(memory_bytes(p.DEFAULT_MEMORY_LIMIT), scratch if os.access(scratch, os.W_OK) else None)
     try:
         return _Import(connection, reader, request).run({str(path): path for path in paths}, progress)
     finally:
@@ -107,11 +107,13 @@ class _Import:
         files = self._reader.private_copies(places)
         found = self._found(files, notes)
         read = sum(stats.evaluated if stats.kind == "search" else stats.rows for stats in found.values())
-        (progress or max)(0, read)
+        if progress:
+            progress(0, read)
         request.files = {path: str(files[path]) for path in found}
         request.receipts = {self._key(path): msgspec.json.encode(marks[path]) for path in found}
         first_id = call(request)
-        (progress or max)(read, read)
+        if progress:
+            progress(read, read)
         after, kept = call(p.GetStats(request.name)), read
         if after.kind != "study":
             newer = f"SELECT count(*) FROM {view_name(call(p.Open(after.name)).sql_name)} WHERE _id >= ?"
@@ -135,10 +137,9 @@ class _Import:
         found = {path: stats for path, each in contents.items() for stats, _ in each if stats.name == source}
         if not found:
             names = list(dict.fromkeys(stats.name for each in contents.values() for stats, _ in each))
-            listed = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)
             raise NotFound(
                 f"There is nothing named {source!r} in {next(iter(files))}{' or the others' * (len(files) > 1)}, but "
-                f"{listed or 'nothing at all'}. Name the one to copy with source= (--source)."
+                f"{arguments.first_few(names) or 'nothing at all'}. Name the one to copy with source= (--source)."
             )
         notes += [f"{Path(path).name} has nothing named {source!r}." for path in files if path not in found]
         return found

@@ -16,6 +16,7 @@ import typer
 import replaydb
 from replaydb._client import display
 from replaydb._client.params import Params, expression
+from replaydb._core.arguments import first_few
 from replaydb._core.sizes import format_size
 from replaydb._core.sql_text import quote
 from replaydb._features.studies.stored import StoredStudy
@@ -233,8 +234,9 @@ def _only_scored(db: replaydb.Connection) -> str:
     if not names:
         raise replaydb.NotFound("The store holds no search, and no buffer with a score. See `replaydb info`.")
     if len(names) > 1:
-        some = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)
-        raise replaydb.InvalidInput(f"The store has {len(names):,} collections with scores. Name one: {some}.")
+        raise replaydb.InvalidInput(
+            f"The store has {len(names):,} collections with scores. Name one: {first_few(names)}."
+        )
     return names[0]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._core.arguments import first_few
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.fronts import costs, front_of
@@ -141,9 +142,8 @@ def subject_of(con: Connection, contents: Contents, name: str) -> Subject:
     runs = {run: held for run, each in contents.items() for held in each if held[0].name == name}
     if not runs:
         names = list(dict.fromkeys(stats.name for each in contents.values() for stats, _ in each))
-        listed = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)
         whose = ("The stores have", "They hold") if len(contents) > 1 else ("The store has", "It holds")
-        raise NotFound(f"{whose[0]} nothing named {name!r}. {whose[1]} {listed or 'nothing yet'}.")
+        raise NotFound(f"{whose[0]} nothing named {name!r}. {whose[1]} {first_few(names) or 'nothing yet'}.")
     (first, held), *others = runs.items()
     subject = Subject(con, *held)
     for run, (_, other) in others:
