@@ -128,6 +128,13 @@ def test_a_remote_update_is_synced_since_its_client_can_outlive_a_power_cut(tmp_
         assert not db._connection._outbox.uncommitted
 
 
+def test_a_local_update_is_synced_if_it_has_state(db):
+    rows = db.buffer("b")
+    for step in range(5):
+        rows.update([rows.add({"x": 0})], {"x": [1]}, state={"step": step})
+        assert not db._connection._outbox.uncommitted
+
+
 # Files
 
 

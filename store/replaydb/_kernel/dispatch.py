@@ -31,7 +31,7 @@ class Call:
     along: Callable[[], None] | None = None  # what commits together with the change that is made `once`
 
     def reply_when_durable(self) -> None:
-        self.awaited_commit = self.store.committer.latest
+        self.awaited_commit, self.needs_sync = self.store.committer.latest, True
 
     def reply_when_kept(self) -> None:
         """The next owner must know of the changes so far. A power cut ends a local client too, so it needs no sync."""
