@@ -258,3 +258,16 @@ def test_a_set_of_scores_is_refused(db):
     with pytest.raises(replaydb.InvalidType, match="no order"):
         search.record_many([2, 1], [2.0, 1.0], feasible={True, False})
     assert scores(search, [2, 1]) == [None, None]
+
+
+def test_scores_that_pandas_has_grouped_go_by_their_labels(db):
+    pandas = pytest.importorskip("pandas")
+    search = db.search("s")
+
+    def mean_length(prompts):
+        return pandas.DataFrame({"prompt": prompts * 2, "n": list(map(len, prompts * 2))}).groupby("prompt").n.mean()
+
+    assert search.evaluate_many(["zzz", "a"], mean_length) == [3, 1]
+    search.record_many(["yyyy", "bb"], mean_length(["yyyy", "bb"]))
+    search.record_many([1.0, 0.0], pandas.Series([5, 6]))
+    assert scores(search, ["zzz", "a", "yyyy", "bb", 1.0, 0.0]) == [3, 1, 4, 2, 5, 6]

@@ -17,7 +17,7 @@ from replaydb._core.errors import ClaimLost, Error, InvalidInput, InvalidType
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.job import Job
-from replaydb._features.searches.recorder import Recorder, many_of, one_each, parent_digests, parents_of_each
+from replaydb._features.searches.recorder import Recorder, by_labels, many_of, one_each, parent_digests, parents_of_each
 from replaydb._features.searches.result import Result, Score
 from replaydb._features.searches.versions import key_of
 from replaydb._kernel import protocol as p
@@ -265,7 +265,7 @@ class Population(_Paying):
         results: list[Any] = []
 
         def collect(actions: list[Any]) -> None:
-            given = check_result(job, fn(actions), "evaluate_many")
+            given = by_labels(check_result(job, fn(actions), "evaluate_many"), actions)
             if (isinstance(given, Mapping) or hasattr(given, "columns")) and self._recorder.objectives:
                 given = self._recorder.of_columns(dict(given.items()))
             if getattr(given, "ndim", 0) == 1 and hasattr(given, "tolist"):

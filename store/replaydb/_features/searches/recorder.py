@@ -141,7 +141,8 @@ class Recorder:
         return m.Record(self.name, new_token(), rows, state=entries, program=self.program, infeasible=infeasible), score
 
     def many(self, actions: Sequence[Any], scores: Any, fields: Fields, on_policy: bool, parents: Any) -> m.Record:
-        values, given = self.fields(fields), [spelled(action) for action in many_of("actions", actions)]
+        actions = list(many_of("actions", actions))
+        values, given, scores = self.fields(fields), list(map(spelled, actions)), by_labels(scores, actions)
         digests = parents_of_each(parents, [text for text, _ in given])
         return m.Record(self.name, new_token(), self._rows(given, values, scores, on_policy), parents=digests)
 
@@ -245,6 +246,16 @@ def parent_digests(parents: Iterable[Any] | None, child: bytes) -> bytes:
     if len(texts) > m.MAX_PARENTS:
         raise InvalidInput(f"An action has at most {m.MAX_PARENTS:,} parents; got {len(texts):,}.")
     return b"".join([digest(text) for text in texts if text != child])
+
+
+def by_labels(scores: Any, actions: list[Any]) -> Any:
+    """pandas sorts what it groups, so scores whose labels are the actions go by those. Integers may be row numbers."""
+    if hasattr(scores, "loc") and all(isinstance(action, str | float) for action in actions):
+        labels = scores.index.tolist()
+        is_labelled = all(isinstance(label, str | float) for label in labels) and set(labels) == set(actions)
+        if is_labelled and scores.index.is_unique:
+            return scores.loc[actions]
+    return scores
 
 
 def one_each(name: str, values: Any) -> Iterable[Any]:
