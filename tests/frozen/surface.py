@@ -42,6 +42,7 @@ _PUBLIC_DUNDERS = {"__call__", "__contains__", "__enter__", "__getitem__", "__it
 NOT_BUILT_BY_USERS = {
     "Batch",
     "Buffer",
+    "Connection",
     "EpisodeWriter",
     "Episodes",
     "Job",
