@@ -123,6 +123,8 @@ def slowing(folder: Path, rows: int, seconds: float, results: Results) -> None:
                 rates[is_watched].append(rate())
                 stop.set()
     print(f"While it was watched, {sum(drawn):,} parts of pages were sent.\n")
+    turns = ([label, ", ".join(f"{n:,.0f}" for n in rates[on])] for label, on in (("Alone", False), ("Watched", True)))
+    table(["The run", "Steps a second in each turn"], turns)
     results.target("A step of a run while it is watched / alone", sum(rates[False]) / sum(rates[True]), at_most=1.05)
 
 
