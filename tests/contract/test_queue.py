@@ -371,3 +371,12 @@ def test_shards_refuse_each_call_by_name(db):
     for named, call in calls.items():
         with pytest.raises(replaydb.InvalidInput, match=named):
             call()
+
+
+def test_a_full_queue_holds_writers_back_unless_a_policy_was_chosen(db):
+    queue, chosen = db.buffer("q", capacity=4), db.buffer("chosen", capacity=4, evict="lru")
+    for buffer in (queue, queue, chosen, chosen, chosen):
+        buffer.add_group({"n": [1, 2]})
+    with pytest.raises(replaydb.Timeout):
+        queue.add_group({"n": [3, 4]}, timeout=0)
+    assert (queue.stats().evicted, chosen.stats().evicted) == (0, 2)

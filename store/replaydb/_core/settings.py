@@ -63,6 +63,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     budget: Annotated[int | None, _Rule(parse_size)] = None
     capacity: Annotated[int | None, _Rule(whole, least=1)] = None
     evict: Annotated[str, _Rule(one_of, choices=("lru", "fifo", "worst", "none"))] = "lru"
+    # "lru" was asked for, and is not merely the default.
+    lru_chosen: Annotated[bool, _Rule(flag)] = False
     score: Annotated[str | None, _Rule(label, fixed=True)] = None
     goal: Annotated[str, _Rule(one_of, choices=("max", "min"), fixed=True)] = "max"
     keep_best: Annotated[int, _Rule(whole)] = 0
@@ -157,6 +159,8 @@ def changed(
     """The settings after these changes to a stored collection, which has the fields `specs`, or to a new one."""
     if stored is None and checked(changes).get("group_by") is not None and "evict" not in checked(changes):
         changes = {**changes, "evict": "none"}  # a group that nobody has taken yet is not for eviction
+    if kind == "buffer" and changes.get("evict") == "lru" and (stored is None or stored.evict != "lru"):
+        changes = {**changes, "lru_chosen": True}
     settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
     if "versions" in changes:
         settings = msgspec.structs.replace(settings, versions=_with_versions(stored, settings.versions))

@@ -78,7 +78,9 @@ async def lease_room(call: Call, request: m.LeaseRoom) -> p.Held | None:
 async def add_group(call: Call, request: m.AddGroup) -> None:
     def add(cursor: Cursor | None) -> None:
         if cursor:
-            call.store.registry.change(cursor, grouping(request.name))
+            settings = buffer_named(call, request.name).settings
+            is_default = settings.evict == "lru" and not settings.lru_chosen  # so nobody asked to lose groups
+            call.store.registry.change(cursor, grouping(request.name, evict="none" if is_default else settings.evict))
         buffer = buffer_named(call, request.name)
         assert isinstance(buffer, Grouped)
         if not len(rows := buffer.conformed(received(call, buffer, request.rows))):

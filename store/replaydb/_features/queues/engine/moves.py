@@ -33,9 +33,9 @@ def buffer_named(call: Call, name: str) -> LiveCollection:
     return buffer
 
 
-def grouping(name: str) -> p.Open:
+def grouping(name: str, **settings: str) -> p.Open:
     """The change that a buffer needs before its first group of any size."""
-    return p.Open(name, "buffer", {"grouped": True})
+    return p.Open(name, "buffer", {"grouped": True, **settings})
 
 
 def check_fit(buffer: LiveCollection, count: int, nbytes: int) -> None:
