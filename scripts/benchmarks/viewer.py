@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from http.client import HTTPResponse
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -97,7 +97,7 @@ def slowing(folder: Path, rows: int, seconds: float, results: Results) -> None:
 
         def look(pages: list[str], rest: float, stop: threading.Event, **headers: str) -> None:
             for page in itertools.cycle(pages):
-                with suppress(TimeoutError), fetch(page, **headers) as response:
+                with suppress(OSError, HTTPException), fetch(page, **headers) as response:  # it ends under a reader
                     while not stop.is_set() and (piece := response.read1()):
                         drawn.append(piece.count(b"data-seconds="))
                 if stop.wait(rest):
