@@ -59,7 +59,7 @@ def test_a_filter_on_the_clock_is_asked_afresh(db):
 
 MISTAKES = [
     (lambda db: db["b"].add({"x": np.zeros((3, 4))}), "use extend"),
-    (lambda db: db["b"].extend([{"x": np.zeros(4)}]), "add"),
+    (lambda db: db["b"].extend([{"x": np.zeros(4)}]), "Turn a list of rows"),
     (lambda db: db["b"].set_priorities(db["b"].ids(), -0.5), "got -0.5"),
     (lambda db: db.search("s").record(1, (1.0, {"a": 1})), "Result"),
     (lambda db: db.episodes("e").writer().reset((np.zeros(2), {})), "obs, info"),
