@@ -43,6 +43,8 @@ class Lease:
         dropped: How many groups `take` dropped on the way.
     """
 
+    _ended = True  # for `__del__`, if an interrupt cuts `__init__` short
+
     def __init__(self, buffer: Collection, token: str, batch: Batch, dropped: int) -> None:
         self.batch, self.dropped = batch, dropped
         self._buffer, self._connection, self._token = buffer, buffer._connection, token

@@ -18,6 +18,7 @@ from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.cursor import Cursor
 
 DEFAULT_SILENCE_LIMIT = 60.0
+_LAST_WORDS_SECONDS = 0.2  # what a process sent before it died may still be coming out of its socket
 _RECEIPT_MICROSECONDS = 30 * 86400 * 10**6  # how long a vanished client's receipt is kept
 _ID_RESERVE = 2**22
 _LANE = "/"  # between a client and a lane, in the key of a request's receipt
@@ -132,10 +133,11 @@ class Clients:
 
     def is_alive(self, holder: Holder) -> bool:
         """It may be asked without the lock."""
-        if holder.process:
-            return platform.is_running(holder.process)
         client = self.present.get(holder.client) or self._absent.get(holder.client)
-        return time.monotonic() - (client.last_seen if client else self._started) < self.silence_limit
+        silence = time.monotonic() - (client.last_seen if client else self._started)
+        if holder.process:
+            return platform.is_running(holder.process) or (client is not None and silence < _LAST_WORDS_SECONDS)
+        return silence < self.silence_limit
 
     def lose(self, holder: Holder) -> None:
         if (client := self.present.get(holder.client)) and holder.process:
