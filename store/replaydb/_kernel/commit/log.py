@@ -2,8 +2,8 @@
 
 docs/contributing/format.md gives the bytes of a record.
 
-The file is filled with zeros first, and the room of the commits that have
-reached the tables is used again, because a sync that changes no file size is the cheap one.
+The file is filled with zeros first, and the room of the commits that have reached the tables is used again, because a
+sync that changes no file size is the cheap one.
 """
 
 import os
