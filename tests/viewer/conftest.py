@@ -16,6 +16,8 @@ from support import ROOT
 # These keep Chromium from calling its maker.
 FLAGS = """--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update
     --disable-sync"""
+# A live run's pages wait 40 times as long as they took to draw, which on a slow machine would outlast any timeout.
+UNPACED = "from replaydb._tools import cli; from replaydb._tools.viewer import runs; runs._SHARE = 1; cli.main()"
 
 
 class Viewer:
@@ -54,8 +56,9 @@ def viewing():
     pytest.importorskip("werkzeug")
 
     @contextmanager
-    def start(*arguments):
-        command = [sys.executable, "-m", "replaydb", "ui", "--port", "0", *map(str, arguments)]
+    def start(*arguments, paced=True):
+        program = ["-m", "replaydb"] if paced else ["-c", UNPACED]
+        command = [sys.executable, *program, "ui", "--port", "0", *map(str, arguments)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             try:
                 yield Viewer(process)
@@ -99,8 +102,11 @@ def page(browser):
     """At a laptop's size. It fails the test on any complaint of the browser's, or any request to another host."""
     page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
     page.set_default_timeout(60_000)
+    # A part rests for 100 times as long as it took to draw, before it is followed.
+    page.add_init_script("Date.now = (now => () => 1000 * now())(Date.now)")
     page.on("pageerror", problems.append)
-    page.on("console", lambda message: "ERR_CONNECTION" in message.text or problems.append(message.text))
+    # The viewer may be ended while a page is asking it for more.
+    page.on("console", lambda message: "net::ERR_" in message.text or problems.append(message.text))
     page.on("request", lambda asked: asked.url.startswith("http://127.0.0.1:") or problems.append(asked.url))
     yield page
     page.close()

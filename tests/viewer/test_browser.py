@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 @pytest.fixture(scope="module")
 def viewer(viewing, examples):
-    with viewing(examples / "*.duckdb") as viewer:
+    with viewing(examples / "*.duckdb", paced=False) as viewer:
         yield viewer
 
 
@@ -160,7 +160,7 @@ def test_a_table_is_sorted_filtered_paged_and_gone_back_to(page, viewer, ask):
     page.get_by_label("Where").fill("action != 1")
     press(page, "Enter")
     expected = [str(n) for (n,) in ask("lake", "SELECT _id FROM lake WHERE action != 1 ORDER BY obs DESC, _id DESC")]
-    expect(page.get_by_text(f"{len(expected)} found.")).to_be_visible()
+    expect(page.get_by_text(f"{len(expected):,} found.")).to_be_visible()
     press(page, "ArrowRight")
     assert column(page, "_id") == expected[50:100]
     press(page, "j", "j", "Enter")
@@ -195,6 +195,7 @@ def test_an_archive_is_read_by_step_then_prompt_then_answer(page, viewer, ask):
 
 def test_sql_has_columns_at_hand_a_clear_error_and_a_csv(page, viewer, ask):
     visit(page, viewer, "/sql", run="tour")
+    expect(page.get_by_label("Query")).to_be_focused()
     page.keyboard.type("SELECT rewrd FROM ")
     page.get_by_role("button", name="archive", exact=True).click()
     with page.expect_navigation():
@@ -211,7 +212,7 @@ def test_sql_has_columns_at_hand_a_clear_error_and_a_csv(page, viewer, ask):
 
 def test_a_live_run_is_followed_without_losing_the_readers_place(page, viewing, tmp_path):
     replaydb.open(path := tmp_path / "run.duckdb").close()
-    with viewing(path) as viewer:
+    with viewing(path, paced=False) as viewer:
         go(page, lambda: page.goto(viewer.address))
         expect(page.get_by_text("This store is empty")).to_be_visible()
         with replaydb.open(path) as db:

@@ -167,7 +167,7 @@ def test_an_endless_page_says_that_it_is_still_working_and_the_command_still_end
 def test_looking_does_not_count_as_use_and_a_closed_store_is_not_read_again(viewing, tmp_path):
     with replaydb.open(path := tmp_path / "run.duckdb") as db:
         first, second = db.buffer("b", capacity=2, evict="lru").extend({"x": [1, 2]})
-    with viewing(path, "--token-file", tmp_path / "token") as viewer:
+    with viewing(path, "--token-file", tmp_path / "token", paced=False) as viewer:
         assert viewer.token == (tmp_path / "token").read_text().strip()
         state = re.search('data-state="([^"]*)"', viewer.get("/"))[1]
         assert viewer.ask(viewer.link("/"), Follow=state).status == 204
@@ -176,6 +176,30 @@ def test_looking_does_not_count_as_use_and_a_closed_store_is_not_read_again(view
             third = db["b"].add({"x": 3})
             assert db["b"].ids().tolist() == [second, third]
         assert b'id="totals" data-seconds' in viewer.ask(viewer.link("/"), Follow=state).read()
+
+
+def test_a_page_of_a_live_run_shows_at_once_what_has_come_and_gone(viewing, tmp_path):
+    with replaydb.open(path := tmp_path / "run.duckdb") as db, viewing(path) as viewer:
+
+        def rows():
+            db.flush()
+            return viewer.get("/rows", name="b", now=1)
+
+        assert "no collection named" in rows()
+        db.buffer("b").add({"x": 1})
+        assert len(ids_in(rows())) == 1
+        db["b"].add({"x": 2, "note": "a new field"})
+        assert "a new field" in rows()
+        db["b"].add_group({"x": [3, 4]})
+        assert ">_group<" in rows()
+        db.drop("b")
+        assert "no collection named" in rows()
+        db.episodes("b").add_episode([0, 1], [0], [1.0])
+        assert ">next_obs<" in rows()
+
+        pages = []
+        db.search("s").evaluate("a slow action", lambda _: pages.append(viewer.get("/", now=1)) or 1.0)
+        assert "Running now" in pages[0] and "a slow action" in pages[0]
 
 
 def test_work_on_a_live_run_is_held_to_its_share_of_the_time(monkeypatch):

@@ -146,13 +146,17 @@ class _Copy:
     """Its folder goes once nothing uses it."""
 
     def __init__(self, reader: StoreReader, path: Path) -> None:
-        self._state = _state_of(path, *store_file.logs_of(path))
+        self._state = state_of_store(path)
         self.file = Path(tempfile.mkdtemp(dir=reader.folder)) / path.name
         weakref.finalize(self, _remove, self.file.parent, os.getpid())
 
     def is_of(self, path: Path) -> bool:
         """Whether the store is still as it was when the copy was begun."""
-        return self._state == _state_of(path, *store_file.logs_of(path))
+        return self._state == state_of_store(path)
+
+
+def state_of_store(path: Path) -> list[tuple[int, int, int]]:
+    return _state_of(path, *store_file.logs_of(path))
 
 
 def _state_of(*files: Path) -> list[tuple[int, int, int]]:

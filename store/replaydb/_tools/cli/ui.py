@@ -1,5 +1,6 @@
 """The ui command."""
 
+import logging
 import os
 import secrets
 import signal
@@ -46,6 +47,7 @@ def ui(
             warn("Open that address in a browser. Whoever has it, on this machine, can read the stores.")
             while True:
                 time.sleep(3600)
+        logging.disable()  # a page that is cut short now is no fault
     os._exit(0)  # a query may still be running, and DuckDB aborts if Python ends around it
 
 

@@ -1,7 +1,7 @@
 """Readings of a running store, paced so that taking them does not slow the run."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, sleep
@@ -45,12 +45,34 @@ def added(stats: Stats) -> int:
     return stats.evaluated if stats.kind in EVALUATED_KINDS else stats.rows + stats.evicted + stats.staged
 
 
+class Rates:
+    """How fast collections have grown over the last few seconds."""
+
+    def __init__(self) -> None:
+        self._totals: deque[tuple[float, dict[str, tuple[int, int]]]] = deque()
+
+    def note(self, everything: Iterable[Stats], now: float) -> None:
+        self._totals.append((now, {stats.name: (added(stats), stats.evicted) for stats in everything}))
+        while len(self._totals) > 2 and now - self._totals[1][0] >= _RATE_SECONDS:
+            self._totals.popleft()
+
+    @property
+    def seconds(self) -> float:
+        return self._totals[-1][0] - self._totals[0][0]
+
+    def of(self, name: str) -> tuple[float, float]:
+        """What was added and what was evicted in a second."""
+        before, after = (self._totals[n][1].get(name, (0, 0)) for n in (0, -1))
+        new, evicted = (max(0, b - a) / (self.seconds or 1) for a, b in zip(before, after, strict=True))
+        return new, evicted
+
+
 class Monitor:
     """Totals come from the owner's memory. SQL, which makes it commit, runs only for what has changed."""
 
     def __init__(self, db: Store) -> None:
         self._db = db
-        self._history: deque[tuple[float, dict[str, tuple[int, int]]]] = deque()
+        self._rates, self._is_warm = Rates(), False  # the first reading is slower than the others
         self._best: dict[str, tuple[Stats, float | None]] = {}  # with the totals at which it was read
         self._jobs: list[RunningJob] = []
         self._jobs_read = self._next_query = self._next_totals = 0.0
@@ -64,24 +86,20 @@ class Monitor:
     def read(self) -> Observation:
         started = monotonic()
         everything, now = self._db.stats(), monotonic()
-        self._next_totals = now + _REST * (now - started) * bool(self._history)  # the first one warms up
-        self._history.append((now, {stats.name: (added(stats), stats.evicted) for stats in everything}))
-        while len(self._history) > 2 and now - self._history[1][0] >= _RATE_SECONDS:
-            self._history.popleft()
+        self._next_totals = now + _REST * (now - started) * self._is_warm
+        self._rates.note(everything, now)
         running = any(stats.running for stats in everything)
         if now >= self._next_query:
             with suppress(replaydb.QueryFailed, replaydb.Timeout, replaydb.NotFound):  # writers win, and may drop
                 self._query(everything, running)
-            self._next_query = now + min(_REST * (monotonic() - now), 60 if len(self._history) > 1 else 1)
-        progress = [self._progress(stats, now) for stats in everything]
-        return Observation(progress, self._jobs if running else [], max(0.0, now - self._jobs_read))
+            self._next_query = now + min(_REST * (monotonic() - now), 60 if self._is_warm else 1)
+        self._is_warm = True
+        activities = list(map(self._activity, everything))
+        return Observation(activities, self._jobs if running else [], max(0.0, now - self._jobs_read))
 
-    def _progress(self, stats: Stats, now: float) -> Activity:
-        then, totals = self._history[0]
-        before, evicted = totals.get(stats.name, (0, 0))
-        rates = [max(0, n) / (now - then or 1) for n in (added(stats) - before, stats.evicted - evicted)]
+    def _activity(self, stats: Stats) -> Activity:
         best = stats.best if stats.kind in EVALUATED_KINDS else self._best.get(stats.name, (stats, None))[1]
-        return Activity(stats, rates[0], rates[1], best)
+        return Activity(stats, *self._rates.of(stats.name), best)
 
     def _query(self, everything: list[Stats], running: bool) -> None:
         self._jobs, self._jobs_read = [], monotonic()

@@ -100,10 +100,10 @@ def runs(visit: Visit) -> Page:
     shown = every[start : start + _MOST_RUNS]
 
     def totals() -> Markup:
-        listed = [(run, stats) for run in shown for stats, _ in list(run.contents().values())[:_MOST_LISTED]]
+        listed = [(run, stats) for run in shown for stats, _ in list(visit.collections(run).values())[:_MOST_LISTED]]
         listed.sort(key=lambda pair: pair[1].name)
         body = _totals(visit, listed, with_runs=True) if listed else Markup()
-        links = [(run.name, visit.link("/run", run=run.name)) for run in shown if not run.contents()]
+        links = [(run.name, visit.link("/run", run=run.name)) for run in shown if not visit.collections(run)]
         drawn = panel("Collections", body + html.empty_runs(links), wide=True)
         return _turns(visit, start, _MOST_RUNS, len(every)) + drawn
 
@@ -113,7 +113,7 @@ def runs(visit: Visit) -> Page:
 
 def run(visit: Visit) -> Page:
     run, start = visit.run, max(0, visit.whole("from", 0))
-    every = [stats for stats, _ in run.contents().values()]
+    every = [stats for stats, _ in visit.collections(run).values()]
 
     def totals() -> Markup:
         if not (listed := [(run, stats) for stats in every[start : start + _MOST_COLLECTIONS]]):
@@ -165,7 +165,7 @@ def _has_curve(description: Description) -> bool:
 
 def _headlines(visit: Visit) -> dict[str, Part]:
     """The first plot of each of the largest collections."""
-    contents = visit.run.contents()
+    contents = visit.collections(visit.run)
 
     def draw(name: str) -> Markup:
         subject = _linked(visit, Subject(visit.run.connection, *contents[name]))
@@ -180,7 +180,7 @@ def _part_name(name: str) -> str:
 
 
 def _united(visit: Visit, name: str) -> Subject:
-    contents = {run.name: list(run.contents().values()) for run in visit.runs.every()}
+    contents = {run.name: list(visit.collections(run).values()) for run in visit.runs.every()}
     return _linked(visit, subject_of(visit.runs.connection, contents, name))
 
 
@@ -189,7 +189,7 @@ def _across_runs(visit: Visit, shown: list[Run]) -> dict[str, Part]:
         link = visit.link("/compare", name=name)
         return html.headline(name, link, next(page.panels_of(_united(visit, name)))())
 
-    held = [stats for run in shown for stats, description in run.contents().values() if _has_curve(description)]
+    held = [stats for run in shown for stats, description in visit.collections(run).values() if _has_curve(description)]
     runs_with = Counter(stats.name for stats in held)
     names = _plotted(stats for stats in held if runs_with[stats.name] >= min(2, max(runs_with.values())))
     return {_part_name(name): Part(partial(draw, name)) for name in sorted(names[:_MOST_PLOTTED])}

@@ -1,23 +1,21 @@
 """The stores that are being looked at, and the pace that keeps looking from slowing a live one."""
 
 import threading
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import cast
+from typing import NamedTuple, cast
 
-from replaydb import NotFound, Stats
-from replaydb._kernel.protocol import Description
-from replaydb._store.runs import Place
-from replaydb._tools.report.monitor import added
+from replaydb import NotFound
+from replaydb._store.runs import Place, state_of_store
+from replaydb._tools.report.monitor import Rates
+from replaydb._tools.report.subject import Held
 from replaydb._tools.viewer.columns import Column
 from replaydb.dbapi import Connection
 
 _SHARE = 1 / 40  # of a live run's time, at most, is spent on drawing its pages
 _SAVED_SECONDS = 2.0  # of drawing that may be saved up, so that a reader seldom waits
-_RATE_SECONDS = 10.0
 
 
 class Pace:
@@ -46,26 +44,23 @@ class Pace:
             self._now_saved(monotonic() - started)
 
 
+class Contents(NamedTuple):
+    """What a store held at one moment."""
+
+    collections: dict[str, Held]
+    columns: dict[str, list[Column]]  # of the views that have been described since
+
+
 class Run:
     def __init__(self, name: str, place: Place, connection: Connection) -> None:
         self.name, self._place, self.connection = name, place, connection
-        self.described: dict[
-            str, list[Column]
-        ] = {}  # the columns of its views, for as long as its fields stay the same
-        self._contents: dict[str, tuple[Stats, Description]] = {}
-        self._read_at, self._read_state = 0.0, ""
-        self._totals: deque[tuple[float, dict[str, int]]] = deque()
+        self._contents, self._read_state, self._rates = Contents({}, {}), "", Rates()
         self._lock = threading.Lock()
 
     @property
     def state(self) -> str:
         """It is "live" while a process has the store, and otherwise differs once the store has been written to."""
-        if self.is_live:
-            return "live"
-        with suppress(OSError):  # which the next query explains
-            found = cast(Path, self._place).stat()
-            return f"{found.st_ino} {found.st_size} {found.st_mtime_ns}"
-        return "missing"
+        return "live" if self.is_live else str(state_of_store(cast(Path, self._place)))
 
     @property
     def is_live(self) -> bool:
@@ -75,28 +70,19 @@ class Run:
     def location(self) -> str:
         return str(self._place) if isinstance(self._place, Path) else self._place.address.location
 
-    def contents(self) -> dict[str, tuple[Stats, Description]]:
+    def read(self) -> Contents:
+        """A live store is asked each time, since any collection or field may have come or gone."""
         with self._lock:
-            state = self.state
-            if state != self._read_state or (state == "live" and monotonic() - self._read_at > 0.5):
+            if (state := self.state) == "live" or state != self._read_state:
                 (found,) = self.connection._contents().values()
-                contents = {stats.name: (stats, description) for stats, description in found}
-                # A view may also gain a column of the store's own, such as `_group`.
-                is_old = monotonic() // _RATE_SECONDS != self._read_at // _RATE_SECONDS
-                if is_old or [each for _, each in found] != [each for _, each in self._contents.values()]:
-                    self.described = {}
-                self._contents, self._read_at, self._read_state = contents, monotonic(), state
-                self._totals.append((self._read_at, {stats.name: added(stats) for stats, _ in found}))
-                while len(self._totals) > 2 and self._read_at - self._totals[1][0] >= _RATE_SECONDS:
-                    self._totals.popleft()
+                self._contents, self._read_state = Contents({held[0].name: held for held in found}, {}), state
+                self._rates.note((stats for stats, _ in found), monotonic())
             return self._contents
 
     def rate(self, name: str) -> float | None:
-        """New rows or results a second, once a live run has been read twice."""
-        (then, before), (now, after) = self._totals[0], self._totals[-1]
-        if self._read_state != "live" or now == then:
-            return None
-        return max(0, after.get(name, 0) - before.get(name, 0)) / (now - then)
+        """New rows or results a second, once a live run has been watched for a moment."""
+        with self._lock:
+            return self._rates.of(name)[0] if self._read_state == "live" and self._rates.seconds >= 0.5 else None
 
 
 class Runs:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -10,11 +10,10 @@ from markupsafe import Markup
 
 from replaydb import InvalidInput, NotFound, Stats
 from replaydb._core.sql_text import literal
-from replaydb._kernel.protocol import Description
-from replaydb._tools.report.subject import Subject
+from replaydb._tools.report.subject import Held, Subject
 from replaydb._tools.viewer import columns
 from replaydb._tools.viewer.columns import WHOLE, Column, Row
-from replaydb._tools.viewer.runs import Run, Runs
+from replaydb._tools.viewer.runs import Contents, Run, Runs
 from replaydb._tools.viewer.values import Shown
 
 _MOST_DESCRIBED = 1000
@@ -47,6 +46,7 @@ class Visit:
         self.runs, self.path, self._token = runs, path, token
         self.given = {key: value for key, value in given.items() if value != "" and key != "token"}
         self.shown = Shown(self.text("find"))
+        self._contents: Callable[[Run], Contents] = cache(Run.read)
 
     def text(self, key: str) -> str:
         return self.given.get(key, "")
@@ -71,6 +71,10 @@ class Visit:
         """A link to this page, with some other arguments."""
         return self.link(self.path, **self.given | given)
 
+    def collections(self, run: Run) -> dict[str, Held]:
+        """They are read once for the whole page."""
+        return self._contents(run).collections
+
     @cached_property
     def run(self) -> Run:
         return self.runs.named(self.text("run"))
@@ -84,8 +88,8 @@ class Visit:
         return Subject(self.run.connection, *self._found)
 
     @cached_property
-    def _found(self) -> tuple[Stats, Description]:
-        if found := self.run.contents().get(self.text("name")):
+    def _found(self) -> Held:
+        if found := self.collections(self.run).get(self.text("name")):
             return found
         raise NotFound(f"{self.run.name} has no collection named {self.text('name')!r}. It may have been dropped.")
 
@@ -100,11 +104,11 @@ class Visit:
         def describe(selected: str) -> list[tuple[str, str]]:
             return [row[:2] for row in self.rows(f"DESCRIBE SELECT {selected} FROM {source}")]
 
-        known = self.run.described
+        known = self._contents(self.run).columns
         if (found := known.get(source)) is None:
             fields = columns.fields_in_view(self.stats.kind, self.subject.specs) if has_fields else {}
             found = columns.described(describe, fields)
-            if self.stats.kind != "study" and len(known) < _MOST_DESCRIBED:  # a study's parameters are not fields
+            if len(known) < _MOST_DESCRIBED:
                 known[source] = found
         return found
 
