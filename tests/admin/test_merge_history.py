@@ -123,3 +123,40 @@ def test_stores_that_disagree_about_feasibility_conflict(tmp_path):
             db.search("s").record("x", replaydb.Result(1, feasible=feasible))
     with pytest.raises(replaydb.InvalidInput, match="infeasible"):
         replaydb.merge(tmp_path / "out.duckdb", [tmp_path / "a.duckdb", tmp_path / "b.duckdb"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"history": "full"}, {"history": "brief"}, {"embedding": "v"}], ids=str)
+def test_annotations_of_two_copies_add_up_and_the_later_settles_a_clash(tmp_path, settings):
+    a, b, c, out, again = (tmp_path / f"{name}.duckdb" for name in ("a", "b", "c", "out", "again"))
+    weights, east, north = np.arange(100.0), [1.0, 0.0], [0.0, 1.0]
+    with replaydb.open(a, in_process=True) as db:
+        db.search("s", **settings).record("x", 1, {"v": east}), db["s"].record("bare", 0)
+        db.backup(b), db.backup(c)
+    with replaydb.open(b, in_process=True) as db:
+        db["s"].annotate("x", {"acc": 0.5, "who": "b", "weights": weights}), db["s"].pin(["x"])
+    with replaydb.open(a, in_process=True) as db:
+        db["s"].annotate("x", {"loss": 2.0, "who": "a", "v": north}), db["s"].annotate("bare", {"who": "a"})
+    with replaydb.open(c, in_process=True) as db:
+        db["s"].annotate("x", {"seen": 1.0})
+
+    def compare(db):
+        assert db.sql("SELECT acc, loss, who, v FROM history.s ORDER BY score").to_pylist() == [
+            {"acc": None, "loss": None, "who": "a", "v": None},
+            {"acc": 0.5, "loss": 2.0, "who": "a", "v": east if "seen" in db["s"].fields else north},
+        ]
+        best = db["s"].top_k(1)
+        assert (best["acc"][0], best["loss"][0], best["who"][0]) == (0.5, 2.0, "a")
+        assert (best["weights"][0] == weights).all() and db["s"].stats().pinned == 1 and db.check() == []
+
+    replaydb.merge(out, [a, b])
+    replaydb.merge(again, [out, c])
+    for merged in (out, again):
+        with replaydb.open(merged, in_process=True) as db:
+            compare(db)
+    with replaydb.open(a, in_process=True) as db:
+        db.import_file(b, "s")
+        compare(db)
+        if "embedding" in settings:
+            assert db["s"].nearest(north, 1).similarities[0] > 0.99
+        db["s"].clear()
+        assert (db["s"].lookup("x").fields or {}).get("acc") == (None if settings.get("history") == "brief" else 0.5)

@@ -5,16 +5,22 @@ import math
 
 from msgspec.structs import replace
 
+from replaydb._core.embedding import CODE
+from replaydb._core.rows.layout import ROW_OVERHEAD
+from replaydb._core.settings import objective_fields
+from replaydb._core.sql_text import literal
 from replaydb._features.embeddings.engine.copying import EmbeddedCopier
-from replaydb._features.searches.engine import history_view, reconciling, tables
+from replaydb._features.searches.engine import history_view, ledger, reconciling, tables
 from replaydb._kernel.check import recounted
 from replaydb._kernel.copying.plan import SourcePart
 from replaydb._kernel.copying.sources import InputStore
 from replaydb._kernel.storage import catalog, schema
+from replaydb._kernel.storage.columns import variable_size
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.entry import Entry
 
 _ACTIONS = "temp.main.merged_actions"  # source, id, new_id, score and recency
+_FIELDS = "temp.main.merged_fields"  # of annotated results, for the history (h_...) and for the pool (p_...)
 _RECENT = "t.part IS NOT DISTINCT FROM 'recent'"
 
 
@@ -31,16 +37,11 @@ class SearchCopier(EmbeddedCopier):
         same_id = one.counters.get(schema.STORE_ID) == other.counters.get(schema.STORE_ID)
         if not same_id and (schema.IS_MERGED in one.counters or schema.IS_MERGED in other.counters):
             return False  # a store may be merged again into what was made from it
-        mine, theirs = (f"SELECT token, withdrawal, annotated FROM {s.table(tables.attempts)}" for s in (one, other))
         is_marked = same_id and (schema.IS_BACKUP in one.counters or schema.IS_BACKUP in other.counters)
-        if not is_marked and not cursor.all(
-            f"SELECT token FROM ({mine}) INTERSECT SELECT token FROM ({theirs}) LIMIT 1"
-        ):
+        shared = " INTERSECT ".join(f"SELECT token FROM {store.table(tables.attempts)}" for store in (one, other))
+        if not is_marked and not cursor.all(f"{shared} LIMIT 1"):
             return False
-        news = "FROM ({}) a ANTI JOIN ({}) b ON a.token = b.token"
-        news += " AND (a.withdrawal IS NULL OR a.withdrawal = b.withdrawal)"
-        news += " AND (a.annotated IS NULL OR a.annotated <= b.annotated)"
-        return not all(cursor.all(news.format(*pair) + " LIMIT 1") for pair in ((mine, theirs), (theirs, mine)))
+        return not (_has_news(cursor, one, other) and _has_news(cursor, other, one))
 
     def copy(self) -> Entry:
         cursor, entry = self.cursor, super().copy()
@@ -48,12 +49,56 @@ class SearchCopier(EmbeddedCopier):
             unranked = dataclasses.replace(entry, settings=replace(entry.settings, reference=None))
             catalog.save(cursor, unranked, entry.settings, entry.specs)
         reconciling.align_objectives(cursor, entry)
+        if len(self.parts) > 1 and cursor.all(f"FROM {reconciling.ANNOTATED} LIMIT 1"):
+            self._unite_annotations()
         if (versions := self._versions()) != entry.settings.versions:
             entry = catalog.save(cursor, entry, replace(entry.settings, versions=versions), entry.specs)
         # One that has just been upgraded may be a little over its budget, and a merge keeps every row.
         if entry.settings.budget and (held := recounted(cursor, [entry])[entry.name].bytes) > entry.settings.budget:
             return catalog.save(cursor, entry, replace(entry.settings, budget=held), entry.specs)
         return entry
+
+    def _unite_annotations(self) -> None:
+        """Each field of a result comes from the copy that was annotated last, of those that have a value for it."""
+        cursor, entry, history = self.cursor, self.entry, history_view.TABLE
+        fields = history_view.field_columns(entry)
+        names = [column.name for column in fields if column.spec not in objective_fields(entry.settings)]
+        either = {name: f"coalesce(h.{name}, p.{name})" for name in names}
+        in_pool = dict(either)
+        for column in entry.stored_columns:
+            if column.spec.path in (CODE, (entry.settings.embedding,)):  # a vector stays with its code
+                in_pool[column.name] = f"p.{column.name}"
+        if not in_pool:
+            return
+        values = {name: f"t.{name}" for name in ("source", "id", *in_pool)}
+        rows = super()._chosen(f"({self.union(self._stored)}) t", values)
+        pools = f"SELECT {', '.join(f'{value} AS {name}' for name, value in values.items())} FROM {rows}"
+        latest = [f"arg_max({value}, turn) AS p_{name}" for name, value in in_pool.items()]
+        latest += [f"arg_max_null(h.{name}, turn) FILTER ({either[name]} IS NOT NULL) AS h_{name}" for name in names]
+        cursor.execute(
+            f"""CREATE OR REPLACE TEMP TABLE {_FIELDS} AS
+            SELECT standing, new_id, max(annotated) AS moment, {", ".join(latest)} FROM {reconciling.ANNOTATED} a
+            LEFT JOIN {history} h ON h.collection = {entry.id} AND h.seq = a.number
+            LEFT JOIN ({pools} WHERE t.part IS NULL) p ON (p.source, p.id) = (a.source, a.id)
+            GROUP BY standing, new_id"""
+        )
+        samples = f"FROM {_FIELDS} WHERE {entry.table().scope} AND id = new_id"
+        results = f"FROM {_FIELDS} WHERE collection = {entry.id} AND seq = standing"
+        whole = ", ".join(["part = 'whole'", *(f"{name} = h_{name}" for name in names)])
+        size = " + ".join([str(ROW_OVERHEAD), *(column.stored_size() for column in fields)])
+        for statement in (
+            f"UPDATE {entry.table_name} SET {', '.join(f'{name} = p_{name}' for name in in_pool)} {samples}",
+            f"UPDATE {entry.table_name} SET variable_bytes = {variable_size(entry.stored_columns)} {samples}",
+            f"""INSERT INTO {history} (collection, seq, id, tick, time, priority)
+                SELECT {entry.id}, standing, new_id, 0, 0, 1 FROM {_FIELDS}
+                WHERE standing NOT IN (SELECT seq FROM {history} WHERE collection = {entry.id})""",
+            f"UPDATE {history} SET {whole} {results}",
+            f"UPDATE {history} SET variable_bytes = {variable_size(fields)} {results}",
+            f"""UPDATE {name_of(tables.attempts)} SET annotated = moment, kept_bytes = size + {ledger.OWN_BYTES_SQL}
+                FROM (SELECT standing, moment, {size} AS size FROM {_FIELDS} JOIN {history}
+                    ON collection = {entry.id} AND seq = standing) WHERE number = standing""",
+        ):
+            cursor.execute(statement)
 
     def _versions(self) -> tuple[str, ...]:
         """In the order of a store that has them all, or else in that of their first attempts."""
@@ -125,3 +170,30 @@ class SearchCopier(EmbeddedCopier):
             WHERE a.score IS NOT NULL
                 AND new_id NOT IN (SELECT id FROM {self.entry.table_name} WHERE {self.entry.table().scope})
             QUALIFY row_number() OVER (PARTITION BY new_id ORDER BY recency DESC) = 1)"""
+
+
+def _has_news(cursor: Cursor, store: InputStore, other: InputStore) -> bool:
+    """Whether it has an attempt, a withdrawal or an annotation that the other lacks."""
+    later = f"""SELECT 1 FROM {store.table(tables.attempts)} a ANTI JOIN {other.table(tables.attempts)} b
+        ON a.token = b.token AND (a.withdrawal IS NULL OR a.withdrawal = b.withdrawal)
+        AND (a.annotated IS NULL OR a.annotated <= b.annotated)"""
+    fields = f"{_annotated_fields(store)} EXCEPT {_annotated_fields(other)}"
+    return any(cursor.all(f"{news} LIMIT 1") for news in (later, fields))
+
+
+def _annotated_fields(store: InputStore) -> str:
+    """SQL for each result that has been annotated, with the name of each of its fields."""
+    searches = [entry for entry in store.entries.values() if entry.kind == "search"]
+    names = [
+        f"if(a.collection = {entry.id} AND coalesce(h.{c.name}, p.{c.name}) IS NOT NULL, {literal(c.spec.name)}, NULL)"
+        for entry in searches
+        for c in history_view.field_columns(entry)
+    ]
+    if not names:
+        return "SELECT NULL, NULL, NULL WHERE false"
+    return f"""SELECT * FROM (SELECT digest, token, unnest([{", ".join(names)}]) AS field
+        FROM {store.table(tables.attempts)} a
+        LEFT JOIN {store.table(history_view.TABLE)} h ON (h.collection, h.seq) = (a.collection, a.number)
+        LEFT JOIN {store.table(searches[0].table_name)} p
+            ON (p.collection, p.id) = (a.collection, a.row_id) AND p.part IS NULL
+        WHERE annotated IS NOT NULL) WHERE field IS NOT NULL"""

@@ -20,6 +20,7 @@ from replaydb._kernel.storage.cursor import GIVEN, Cursor, name_of
 from replaydb._kernel.storage.entry import Entry
 
 ORIGINS = "temp.main.merged_attempts"  # source, number, id, digest, new_number and new_id of those that gave a result
+ANNOTATED = "temp.main.merged_annotated"  # source, id, new_id, number, annotated, standing and turn
 
 _ATTEMPTS = name_of(tables.attempts)
 
@@ -61,7 +62,7 @@ def reconcile(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart], conflic
     if len(parts) > 1:
         _spread_withdrawals(cursor, entry)
         _settle_conflicts(cursor, entry, parts, conflicts)
-        _prefer_annotated(cursor, entry)
+        _list_annotated(cursor, entry)
         _pool_draws(cursor, entry)
     if len(parts) > 1 and any(part.source.stamp for part in parts):
         upgrade.link_parents(cursor, entry.id)
@@ -165,19 +166,20 @@ def _conflict(entry: Entry, parts: Sequence[SourcePart], refused: list[list[_Sta
     )
 
 
-def _prefer_annotated(cursor: Cursor, entry: Entry) -> None:
-    """Of several copies of a result, or of equal results, the one that was annotated last stands."""
+def _list_annotated(cursor: Cursor, entry: Entry) -> None:
+    """The stores' copies of each standing result, or results equal to it, where one of them has been annotated."""
     cursor.execute(
-        f"""UPDATE {_ATTEMPTS} a SET final = false FROM (
-            SELECT digest, arg_max(w.number, (w.annotated, w.number)) AS number
-            FROM {_ATTEMPTS} w JOIN {history_view.RESULTS} r USING (collection, digest)
-            WHERE collection = {entry.id} AND w.final AND w.annotated > coalesce(r.annotated, 0)
-                AND (if(w.repeats > 1, w.mean, w.score), w.objectives, w.feasible, w.repeats)
-                    IS NOT DISTINCT FROM (r.score, r.objectives, r.feasible, r.repeats)
-                AND (w.token = r.token OR w.repeats IS NULL) AND w.number IN (
-                    SELECT max(new_number) FROM {ORIGINS} GROUP BY digest, source)
-            GROUP BY digest) kept
-        WHERE a.collection = {entry.id} AND a.final AND a.digest = kept.digest AND a.number > kept.number"""
+        f"""CREATE OR REPLACE TEMP TABLE {ANNOTATED} AS
+        SELECT o.source, o.id, o.new_id, w.number, w.annotated, r.number AS standing,
+            row_number() OVER (ORDER BY coalesce(w.annotated, 0), w.number) AS turn
+        FROM {_ATTEMPTS} w JOIN {history_view.RESULTS} r USING (collection, digest)
+        JOIN {ORIGINS} o ON o.new_number = w.number
+        WHERE collection = {entry.id} AND (w.token = r.token OR w.repeats IS NULL)
+            AND (if(w.repeats > 1, w.mean, w.score), w.objectives, w.feasible, w.repeats)
+                IS NOT DISTINCT FROM (r.score, r.objectives, r.feasible, r.repeats)
+            AND w.number IN (SELECT max(new_number) FROM {ORIGINS} o JOIN {_ATTEMPTS} a ON a.number = new_number
+                WHERE a.final GROUP BY o.digest, o.source)
+        WINDOW same AS (PARTITION BY r.number) QUALIFY count(*) OVER same > 1 AND count(w.annotated) OVER same > 0"""
     )
 
 
