@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -43,14 +45,15 @@ class Lease:
         dropped: How many groups `take` dropped on the way.
     """
 
-    _ended = True  # for `__del__`, if an interrupt cuts `__init__` short
-
     def __init__(self, buffer: Collection, token: str, batch: Batch, dropped: int) -> None:
         self.batch, self.dropped = batch, dropped
         self._buffer, self._connection, self._token = buffer, buffer._connection, token
         self._ids = batch.ids.copy()  # the batch's arrays are the caller's to change
         self._client = self._connection.client
-        self._ended = False
+        self._give_back = partial(_give_back, self._connection, self._client, buffer.name, token)
+        # Python drops a Ctrl-C that comes during __del__, so a finished lease must have nothing to run.
+        self._if_dropped = weakref.finalize(self, self._give_back)
+        self._if_dropped.atexit = False
 
     def split(self, n: int, *, by: str | tuple[str, ...] | None = None) -> list[Array]:
         """Deal the groups out to `n` ranks, whole and about evenly, and return each rank's ids for `Buffer.get`.
@@ -124,7 +127,8 @@ class Lease:
         def attempt(left: float) -> Held | None:
             try:
                 answer = self._connection.call(m.FinishLease(target, values, left, self._token))
-                self._ended = not isinstance(answer, Held)
+                if not isinstance(answer, Held):
+                    self._if_dropped.detach()
             except (InvalidInput, NotFound):
                 raise
             except BaseException as error:
@@ -149,11 +153,11 @@ class Lease:
 
     @property
     def _is_held(self) -> bool:
-        return not self._ended and self._client == self._connection.client
+        return self._if_dropped.alive and self._client == self._connection.client
 
     def _end(self) -> None:
-        end_lease(self._connection, self._buffer.name, self._token)
-        self._ended = True
+        self._give_back()
+        self._if_dropped.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -169,11 +173,6 @@ class Lease:
         if self._is_held:
             await off_loop(self._connection, self.__exit__, kind, error, trace)
 
-    def __del__(self) -> None:
-        """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
-        if self._is_held:
-            self._end()
-
     def __reduce__(self) -> Any:
         raise InvalidType(
             "A lease belongs to the process that took it. Send lease.batch or the ids of lease.split, and finish the "
@@ -182,6 +181,12 @@ class Lease:
 
     def __repr__(self) -> str:
         return f"<Lease of {len(self.batch):,} rows of {self._buffer.name!r}>"
+
+
+def _give_back(connection: Connection, client: str, name: str, token: str) -> None:
+    """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
+    if client == connection.client:  # and not in a forked child
+        end_lease(connection, name, token)
 
 
 def end_lease(connection: Connection, name: str, token: str) -> None:
