@@ -157,7 +157,7 @@ class Connection:
         return runs.labelled(self._sources)
 
     @property
-    def is_union(self) -> bool:
+    def _is_union(self) -> bool:
         """Whether it was given a glob or a list, so that its views have the column `_run`."""
         return self._only is None
 
@@ -170,8 +170,8 @@ class Connection:
         """A connection to just the store of that `name` in `runs`. It lasts as long as this one.
 
         >>> con = replaydb.connect([db])
-        >>> con.run(con.runs[0]).is_union
-        False
+        >>> con.run(con.runs[0]).execute("SELECT 1").fetchone()
+        (1,)
         """
         if (place := self._places().get(name)) is None:
             raise errors.NotFound(f"There is no run named {name!r}. The connection's `runs` lists them.")
@@ -179,13 +179,8 @@ class Connection:
         vars(one).update(vars(self), _sources=[place], _only=place, _opened=ExitStack())
         return one
 
-    def is_live(self, name: str) -> bool:
-        """Whether a program has the store of that `name` in `runs` open now.
-
-        >>> con = replaydb.connect(db)
-        >>> con.is_live(con.runs[0])
-        True
-        """
+    def _is_live(self, name: str) -> bool:
+        """Whether a program has the store of that `name` in `runs` open now."""
         place = self.run(name)._only
         return not isinstance(place, Path) or bool(Seat(place).holder()[0])
 

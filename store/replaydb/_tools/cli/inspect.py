@@ -86,7 +86,7 @@ def info(
     stores, wanted = _stores_and_name(store, name)
     with connect(stores) as con:
         contents = con._contents()
-        if wanted is not None and not con.is_union:
+        if wanted is not None and not con._is_union:
             return _describe(subject_of(con, contents, wanted), json)
         listed = [(run, s) for run, each in contents.items() for s, _ in each if wanted in (None, s.name)]
         if wanted is not None and not listed:
@@ -95,15 +95,15 @@ def info(
         sizes = [file_bytes(str(at)) if isinstance(at, Path) else None for at in con._places().values()]
     size = None if None in sizes else sum(filter(None, sizes))
     if json:
-        collections = [({"run": run} if con.is_union else {}) | msgspec.structs.asdict(s) for run, s in listed]
+        collections = [({"run": run} if con._is_union else {}) | msgspec.structs.asdict(s) for run, s in listed]
         return print_json(
             {"file_bytes": size, "collections": collections} | ({"checkpoints": checkpoints} if checkpoints else {})
         )
     on_disk = "" if size is None else f", {format_size(size)} on disk"
-    say(f"{counted(len(contents), 'store') if con.is_union else store}: {counted(len(listed), 'collection')}{on_disk}")
+    say(f"{counted(len(contents), 'store') if con._is_union else store}: {counted(len(listed), 'collection')}{on_disk}")
     if listed:
         shown = listed if every else listed[:_LISTED]
-        _print_totals([({"run": run} if con.is_union else {}) | display.summary(stats) for run, stats in shown])
+        _print_totals([({"run": run} if con._is_union else {}) | display.summary(stats) for run, stats in shown])
     if len(listed) > _LISTED and not every:
         say(f"... and {len(listed) - _LISTED:,} more; --all lists them.")
     if checkpoints:
@@ -173,7 +173,7 @@ def top(
     stores, wanted = _stores_and_name(store, name)
     with connect(stores) as con:
         wanted = _only_scored(con) if wanted is None else wanted
-        if con.is_union:
+        if con._is_union:
             return _print_top_of_runs(subject_of(con, con._contents(), wanted), k, where, params, format)
     with replaydb.open(store, readonly=True) as db:
         if study := StoredStudy.find(db._connection, wanted):

@@ -82,7 +82,7 @@ def report(
     with connect(store, memory_limit=memory_limit) as con:
         runs = con.runs  # the page may be passed on, so it gives no more of a path than it must
         title = f"{runs[0]} and {counted(len(runs) - 1, 'other run')}" if len(runs) > 1 else runs[0]
-        made = Report(con, title if con.is_union or "://" in store[0] else Path(store[0]).name, only or (), k)
+        made = Report(con, title if con._is_union or "://" in store[0] else Path(store[0]).name, only or (), k)
     page = made.html.encode()
     if to_file:
         output.write_bytes(page)

@@ -77,7 +77,7 @@ class Report:
         def total(name: str) -> int:
             return sum(getattr(stats, name) for stats in everything)
 
-        totals = [("Runs", figure(len(self._contents)), "")] * self._con.is_union
+        totals = [("Runs", figure(len(self._contents)), "")] * self._con._is_union
         totals += [("Collections", figure(len(everything)), ""), ("Rows held", figure(total("rows")), "")]
         totals.append(("Size", format_size(total("bytes")), ""))
         totals += [(name.capitalize(), figure(total(name)), "") for name in ("evaluated", "episodes") if total(name)]
@@ -138,7 +138,7 @@ def panels_of(subject: Subject, k: int = 10) -> Iterator[Panel]:
         return
     assert isinstance(subject.reader, Connection)
     yield from compare.curve_panels(subject)
-    yield partial(compare.listing, subject, subject.reader.is_live)
+    yield partial(compare.listing, subject, subject.reader._is_live)
     if subject.kind in ("search", "study"):
         yield from (partial(front.chart, subject, *pair) for pair in front.pairs(subject))
         yield from causes.Effects(subject).panels()

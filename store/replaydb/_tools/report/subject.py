@@ -153,7 +153,7 @@ def subject_of(con: Connection, contents: Contents, name: str) -> Subject:
                     f"{name!r} cannot be compared: its {what} is {own!r} in {first} but {theirs!r} in {run}. "
                     "Give only the runs that agree."
                 )
-    if con.is_union:
+    if con._is_union:
         every = [spec for _, description in runs.values() for spec in _specs_of(description)]
         forms = {(spec.path, spec.numeric, spec.shape == ()) for spec in every}
         alike = {spec.path: spec for spec in every if sum(form[0] == spec.path for form in forms) == 1}

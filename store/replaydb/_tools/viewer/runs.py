@@ -64,7 +64,7 @@ class Run:
 
     @property
     def is_live(self) -> bool:
-        return self.connection.is_live(self.connection.runs[0])
+        return self.connection._is_live(self.connection.runs[0])
 
     @property
     def location(self) -> str:

@@ -25,12 +25,12 @@ _COLUMNS = """SELECT table_schema, table_name, list([column_name, data_type] ORD
 
 def _connection(visit: Visit) -> Connection:
     """Over several stores, and with no run named, each view is their union."""
-    is_one = visit.text("run") or not visit.runs.connection.is_union
+    is_one = visit.text("run") or not visit.runs.connection._is_union
     return visit.run.connection if is_one else visit.runs.connection
 
 
 def page(visit: Visit) -> Page:
-    query, is_union = visit.text("q"), visit.runs.connection.is_union
+    query, is_union = visit.text("q"), visit.runs.connection._is_union
     names = [run.name for run in visit.runs.every()] if is_union else []
     form = html.sql_form(visit.arguments(run=None, name=None), query, names, visit.text("run"))
     parts = {"form": Part(lambda: form, follows=False, paced=False)}
