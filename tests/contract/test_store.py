@@ -79,7 +79,7 @@ def test_state_keeps_values_and_their_types(site):
 def test_state_refuses_what_only_pickle_could_store(db):
     loop = []
     loop.append(loop)
-    for value in (object(), {1, 2}, np.array([None]), loop):
+    for value in (object(), {1, 2}, np.array([None]), np.ma.array([1, 2], mask=[0, 1]), loop):
         with pytest.raises(replaydb.InvalidInput):
             db.state.update(good=1, bad=value)
     assert len(db.state) == 0

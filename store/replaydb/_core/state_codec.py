@@ -12,8 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
-from replaydb._core import arguments
-from replaydb._core.arguments import brief, text
+from replaydb._core.arguments import brief, label, text
 from replaydb._core.arrays import from_npy, to_npy
 from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.extras import needs_extra
@@ -104,6 +103,8 @@ def _as_json(value: Any) -> Any:
 def _portable(value: Any) -> Any:
     if isinstance(value, str):
         return text("The value", value)
+    if hasattr(value, "_mask") and np.ma.is_masked(value):  # np.asarray would show what it hides
+        raise InvalidType("State cannot hold an array's masked entries. Fill them, or store the mask beside it.")
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return Ext(_ARRAY if isinstance(value, np.ndarray) else _SCALAR, to_npy(np.asarray(value)))
     if value is None or type(value) in (bool, float, bytes):
@@ -151,5 +152,5 @@ def _from_extension(code: int, data: memoryview) -> Any:
 
 def encoded_state(state: Fields) -> dict[str, bytes | None]:
     if state is not None and not isinstance(state, Mapping):
-        raise InvalidType(f"state must be a dict of keys of db.state; got {arguments.brief(state)}.")
-    return {arguments.label("A state key", key): encode_value(value) for key, value in (state or {}).items()}
+        raise InvalidType(f"state must be a dict of keys of db.state; got {brief(state)}.")
+    return {label("A state key", key): encode_value(value) for key, value in (state or {}).items()}
