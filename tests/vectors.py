@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from replaydb._features.embeddings.codes.sketch import Sketch
 from support import ROOT
 
 
@@ -30,3 +31,9 @@ def documented_decoder():
         re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing/codes.md").read_text(), re.DOTALL)[-1], namespace
     )
     return namespace["decode"]
+
+
+def sketch_of(codec, codes):
+    sketch = Sketch(codec, len(codes))
+    sketch.put(np.arange(len(codes)), codes)
+    return sketch

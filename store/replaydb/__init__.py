@@ -49,11 +49,10 @@ from replaydb._features.searches.handle import Search
 from replaydb._features.searches.job import Job
 from replaydb._features.searches.result import Result
 from replaydb._kernel.protocol import VERSION, Stats
+from replaydb._store.closed import Repair, merge, repair, upgrade
 from replaydb._store.handle import Checkpoint, Store
-from replaydb._store.merge import merge
 from replaydb._store.mixture import Mixture
 from replaydb._store.opening import open
-from replaydb._store.repair import Repair, repair, upgrade
 from replaydb._store.transfer.imported import Imported
 from replaydb.dbapi import Connection, apilevel, connect, paramstyle, threadsafety
 

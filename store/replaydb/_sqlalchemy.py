@@ -11,12 +11,13 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.engine import reflection
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.sql.compiler import GenericTypeCompiler, IdentifierPreparer, SQLCompiler
+from sqlalchemy.sql.compiler import GenericTypeCompiler, SQLCompiler
 
 from replaydb import dbapi
 from replaydb._core.errors import InvalidInput
 from replaydb._core.sql_text import fold
 from replaydb._kernel.analysis.needs import SCHEMAS
+from replaydb._kernel.storage.dialect import QuoteEverything
 from replaydb._transport.endpoint import DEFAULT_PORT, Endpoint
 
 _TYPES: dict[str, Any] = {
@@ -51,11 +52,6 @@ class Nested(sa.types.UserDefinedType[Any]):
         return list if self.sql.endswith("]") else dict
 
 
-class _Preparer(IdentifierPreparer):
-    def _requires_quotes(self, value: str) -> bool:
-        return True  # DuckDB reserves many words, and ignores case even inside quotes
-
-
 class _Compiler(SQLCompiler):
     def limit_clause(self, select: Any, **kw: Any) -> str:
         """As literals, so that each store is asked for no more than that."""
@@ -74,7 +70,7 @@ class _TypeCompiler(GenericTypeCompiler):
 
 class Dialect(DefaultDialect):
     name, driver = "replaydb", "replaydb"
-    preparer, statement_compiler, type_compiler_cls = _Preparer, _Compiler, _TypeCompiler
+    preparer, statement_compiler, type_compiler_cls = QuoteEverything, _Compiler, _TypeCompiler
     supports_statement_cache = supports_native_boolean = supports_native_decimal = supports_comments = True
     returns_native_bytes = True
     div_is_floordiv = False

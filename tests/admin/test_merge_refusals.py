@@ -97,3 +97,17 @@ def test_copies_that_earlier_releases_wrote_are_refused(tmp_path):
     for pair in ([first, shutil.copy(first, tmp_path / "copy")], second):
         with pytest.raises(replaydb.InvalidInput, match="come from one store"):
             replaydb.merge(tmp_path / "out", pair)
+
+
+@pytest.mark.parametrize("kept", ["keep_best", "pinned rows"])
+def test_rows_that_are_kept_singly_do_not_join_groups(tmp_path, kept):
+    with opened(tmp_path / "groups") as db:
+        db.buffer("b", score="x").add_group({"x": [1.0, 2.0]})
+    with opened(tmp_path / "singles") as db:
+        row_id = db.buffer("b", score="x", keep_best=int(kept == "keep_best")).add({"x": 3.0})
+        if kept == "pinned rows":
+            db["b"].pin([row_id])
+        with pytest.raises(replaydb.InvalidInput, match=f"{kept} in .*singles, and groups"):
+            db.import_file(tmp_path / "groups", "b")
+    with pytest.raises(replaydb.InvalidInput, match=f"{kept} in .*singles, and groups"):
+        replaydb.merge(tmp_path / "out", [tmp_path / "singles", tmp_path / "groups"])

@@ -129,3 +129,30 @@ def test_what_cannot_be_imported_changes_nothing(db, path, seeds):
             db.import_file(*arguments, **options)
     assert db.stats() == before
     job.release()
+
+
+def test_an_import_keeps_to_the_declared_names(db, other, tmp_path):
+    other.buffer("same").add({"x": 2}), other.buffer("more").add({"x": 3, "y": 3})
+    db.buffer("b", fields=["x"]).add({"x": 1})
+    with pytest.raises(replaydb.InvalidInput, match="'y' is not one of the declared names"):
+        db.import_file(tmp_path / "other.duckdb", "b", source="more")
+    db.import_file(tmp_path / "other.duckdb", "b", source="same")
+    assert db["b"].to_dict()["x"].tolist() == [1, 2]
+    with pytest.raises(replaydb.InvalidInput, match="'y' is not one of the"):
+        db["b"].add({"x": 4, "y": 4})
+
+
+@pytest.mark.parametrize("how", ["import", "restore"])
+def test_a_rewind_undoes_all_that_another_store_did_to_the_state(db, other, tmp_path, how):
+    writer = other.episodes("e").writer()
+    writer.reset(0.0)
+    writer.step(0, 1.0, 1.0, True, False)
+    other.state["step"], db.state["step"] = 2, 1
+    other.close()
+    query = "FROM _replaydb.state ORDER BY key"
+    before = db.sql(query).to_pylist()
+    db.checkpoint("before")
+    db.import_file(tmp_path / "other.duckdb", "e") if how == "import" else db.restore(tmp_path / "other.duckdb")
+    assert db.sql(query).to_pylist() != before
+    db.rewind("before")
+    assert db.sql(query).to_pylist() == before

@@ -13,7 +13,7 @@ from replaydb._core.rows.cells import Outgrown
 from replaydb._core.rows.fields import MAX_ROW_BYTES, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Packed, Rows
 from replaydb._core.rows.packing import Packer, Values
-from replaydb._core.settings import Kind, shown_fields, unseen_ranking
+from replaydb._core.settings import KindName, shown_fields, unseen_ranking
 from replaydb._kernel import protocol as p
 from replaydb._transport.interface import Connection
 
@@ -30,7 +30,7 @@ class Encoder:
     def __init__(self, connection: Connection, name: str, description: p.Description | None) -> None:
         self._connection, self._name = connection, name
         self.version = -1  # of the connection's settings, when the description was fetched
-        self._kind: Kind | None = None  # as it was first described
+        self._kind: KindName | None = None  # as it was first described
         if description is not None:
             self._adopt(description)
 

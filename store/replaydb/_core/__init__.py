@@ -1,1 +1,1 @@
-"""Logic that needs numpy alone and does no I/O."""
+"""What clients and the engine share. None of it imports DuckDB."""

@@ -17,7 +17,7 @@ MAX_OBJECTIVES = 32
 
 _ALIKE = 0.8  # difflib's ratio, from which two names differ only by a slip
 
-Kind = Literal["buffer", "search", "episodes", "study"]
+KindName = Literal["buffer", "search", "episodes", "study"]
 
 
 class _Rule:
@@ -105,7 +105,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 _RULES: dict[str, _Rule] = {name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()}
 _OPTIONAL = {field.name for field in msgspec.structs.fields(Settings) if field.default is None}
 
-DEFAULTS: dict[Kind, Settings] = {
+DEFAULTS: dict[KindName, Settings] = {
     "buffer": Settings(),
     "search": Settings(score="score", keep_best=10),
     "episodes": Settings(evict="fifo"),
@@ -113,7 +113,7 @@ DEFAULTS: dict[Kind, Settings] = {
 }
 
 # The fields that the store itself fills, which come first in every row.
-OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
+OWN_FIELDS: dict[KindName, tuple[Spec, ...]] = {
     "buffer": (),
     "search": (
         Spec(("action_str",), "text"),
@@ -132,7 +132,7 @@ OWN_FIELDS: dict[Kind, tuple[Spec, ...]] = {
 # A search learns this field from the first action that has a form. Users never see it, and cannot take its name.
 FORM = ("action", "form")
 VERSION = ("action", "version")  # likewise, from the first result that has a version
-DERIVED_COLUMNS: dict[Kind, tuple[str, ...]] = {
+DERIVED_COLUMNS: dict[KindName, tuple[str, ...]] = {
     "buffer": (),
     "search": ("action",),
     "episodes": ("next_obs", "discount"),
@@ -154,17 +154,18 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed(
-    kind: Kind, stored: Settings | None, changes: Mapping[str, Any], specs: tuple[Spec, ...] | None = None
+    kind: KindName, stored: Settings | None, changes: Mapping[str, Any], specs: tuple[Spec, ...] | None = None
 ) -> Settings:
     """The settings after these changes to a stored collection, which has the fields `specs`, or to a new one."""
-    if stored is None and checked(changes).get("group_by") is not None and "evict" not in checked(changes):
-        changes = {**changes, "evict": "none"}  # a group that nobody has taken yet is not for eviction
+    changes = checked(changes)
+    if stored is None and changes.get("group_by") is not None and "evict" not in changes:
+        changes["evict"] = "none"  # a group that nobody has taken yet is not for eviction
     if kind == "buffer" and changes.get("evict") == "lru" and (stored is None or stored.evict != "lru"):
-        changes = {**changes, "lru_chosen": True}
-    settings = msgspec.structs.replace(stored or DEFAULTS[kind], **checked(changes))
+        changes["lru_chosen"] = True
+    settings = msgspec.structs.replace(stored or DEFAULTS[kind], **changes)
     if "versions" in changes:
         settings = msgspec.structs.replace(settings, versions=_with_versions(stored, settings.versions))
-    _check_objectives(kind, stored, settings, checked(changes))
+    _check_objectives(kind, stored, settings, changes)
     own = {"search": "score", "episodes": "evict"}.get(kind)
     if own and getattr(settings, own) != getattr(DEFAULTS[kind], own):
         raise InvalidInput(f"The setting {own} cannot be chosen for this kind of collection.")
@@ -194,7 +195,7 @@ def _with_versions(stored: Settings | None, given: tuple[str, ...]) -> tuple[str
     return () if given == ("",) else given
 
 
-def _check_groups(kind: Kind, settings: Settings) -> None:
+def _check_groups(kind: KindName, settings: Settings) -> None:
     if kind in ("search", "episodes") and (settings.evict == "none" or settings.group_by is not None):
         raise InvalidInput("evict='none' and group_by are only for buffers, whose rows can be taken.")
     if (settings.group_by is None) != (settings.group_size is None):
@@ -239,7 +240,7 @@ def missing_key(settings: Settings) -> InvalidInput:
     return InvalidInput(f"Field {settings.group_by!r} names each row's group, so every row needs one value for it.")
 
 
-def _check_objectives(kind: Kind, stored: Settings | None, settings: Settings, changes: Mapping[str, Any]) -> None:
+def _check_objectives(kind: KindName, stored: Settings | None, settings: Settings, changes: Mapping[str, Any]) -> None:
     if settings.objectives and kind != "search":
         raise InvalidInput("Only a search can have several objectives. Give a buffer goal='max' or goal='min'.")
     if stored and changes.keys() & {"goal", "objectives"} and stored.objectives != changes.get("objectives"):
@@ -260,7 +261,7 @@ def shown_fields(kind: str, specs: Iterable[Spec]) -> list[Spec]:
     return [spec for spec in specs if kind != "search" or spec.path not in (FORM, VERSION)]
 
 
-def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> None:
+def check_fields(kind: KindName, settings: Settings, specs: tuple[Spec, ...]) -> None:
     """Refuse fields that clash with the store's own columns or cannot play the part a setting gives them."""
     reserved = SYSTEM_COLUMNS + DERIVED_COLUMNS[kind]
     own = OWN_FIELDS[kind] + objective_fields(settings)
@@ -297,7 +298,7 @@ def check_fields(kind: Kind, settings: Settings, specs: tuple[Spec, ...]) -> Non
             raise InvalidInput(f"A setting names {name!r}, which is not one of the fields that are kept.")
 
 
-def check_updatable(kind: Kind, settings: Settings, paths: Iterable[Path]) -> None:
+def check_updatable(kind: KindName, settings: Settings, paths: Iterable[Path]) -> None:
     """Refuse new values for the fields that tie a row to others."""
     for name in (path[0] for path in paths):
         if name == settings.group_by:

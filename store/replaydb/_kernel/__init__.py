@@ -1,1 +1,1 @@
-"""The engine, which knows no kind of collection. Only `messages` and what it imports are light enough for clients."""
+"""The engine, which knows no kind of collection. Only `protocol` and what it imports are light enough for clients."""

@@ -108,12 +108,13 @@ class Rewinder:
         self._end_what_was_under_way()
 
     def _state_keys(self) -> str:
-        """Users' state, and the package's own notes on these collections, whose keys are or begin with their names."""
+        """State about the whole store, and the notes on these collections, whose keys are or begin with their names."""
         names = {*self._then.values(), *(entry.name for entry in self.affected)}
-        users = f"starts_with(key, '{USER_STATE}:')"
+        scopes = [USER_STATE, *(scope for kind in KINDS.every() for scope in kind.state_scopes)]
+        general = " OR ".join(f"starts_with(key, '{scope}:')" for scope in scopes)
         own = f"key[strpos(key, ':') + 1:] IN ({', '.join(map(literal, names)) or 'NULL'})"
         imports = [f"starts_with(key, {literal(import_prefix(name))})" for name in names]
-        return f"if({users}, {self._is_whole}, {' OR '.join([own, *imports])})"
+        return f"if({general}, {self._is_whole}, {' OR '.join([own, *imports])})"
 
     def _end_what_was_under_way(self) -> None:
         for table, care in schema.tables().items():

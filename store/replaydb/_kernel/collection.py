@@ -13,7 +13,7 @@ from replaydb._core.rate_limit import RateLimit
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import unseen
-from replaydb._core.sql_text import quote
+from replaydb._core.sql_text import view_name
 from replaydb._kernel.commit.clients import Holder
 from replaydb._kernel.edits import Editor
 from replaydb._kernel.index import MERIT
@@ -200,7 +200,7 @@ class LiveCollection:
 
     def source(self, mentions: Callable[[str], Mentions], *expressions: str) -> str:
         """The FROM clause that a user's expressions need. It is called without the lock."""
-        return f"main.{quote(self.entry.sql_name)}"
+        return view_name(self.entry.sql_name)
 
     def matches(self, fields: set[Path] | None, *, by_group: bool) -> Matches:
         """What keeps a condition's answers. It reads these fields of a row, or `by_group` of its whole group."""

@@ -26,9 +26,7 @@ class IndexColumn:
     dtype: type[np.generic]
 
 
-VARIABLE_BYTES = IndexColumn(
-    np.int32
-)  # the size of a row's text, bytes and other values that only some rows are charged for
+VARIABLE_BYTES = IndexColumn(np.int32)  # of a row's text and other values that only some rows are charged for
 PRIORITY = IndexColumn(np.float64)  # there once any priority has been set
 GROUP = IndexColumn(np.int64)  # the id of its group's first row, negated if the group was given as one; or 0 for none
 MERIT = IndexColumn(np.int64)  # the score as a key that sorts best first: see score_keys.py

@@ -42,7 +42,8 @@ class Kind:
     copier: ClassVar[type[Copier]]
     has_rows: ClassVar[bool] = True  # and so a live collection
     outlasts_clearing: ClassVar[bool] = False  # what was put in it is still known once its rows have been cleared
-    rewinds: ClassVar[bool] = False  # checkpoints cover it
+    rewinds: ClassVar[bool] = False  # checkpoints cover it, so its rows may be updated but never replaced
+    state_scopes: ClassVar[tuple[str, ...]] = ()  # of state on all its collections' rows, which goes back with them
     stretches: ClassVar[bool] = False  # an array that comes with another length makes its field a list
     reuses_ids: ClassVar[bool] = True  # of dropped collections; if not, a restored one gets a new id too
     shared_table: ClassVar[str | None] = None  # it has the rows of all collections of the kind

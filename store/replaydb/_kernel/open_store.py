@@ -23,7 +23,7 @@ from replaydb._kernel.registry import Registry
 from replaydb._kernel.rows.cache import CacheFiles, Memory
 from replaydb._kernel.rows.context import Context
 from replaydb._kernel.select.conditions import Conditions
-from replaydb._kernel.storage import views
+from replaydb._kernel.storage import store_file, views
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.database import TRIES, Database
 from replaydb._kernel.storage.entry import Entry
@@ -38,7 +38,7 @@ _WATCHES_PER_ROLL_CALL = 5
 class OpenStore:
     def __init__(self, path: Path, memory_limit: int, silence_limit: float, *, readonly: bool, create: bool) -> None:
         # Half of the limit goes to indexes and caches, most of the rest to DuckDB, and a little to the backlog.
-        share = max(3 * memory_limit // 8, 48 * _MiB)
+        share = store_file.share_of(memory_limit)
         self.database = Database(path, share, readonly=readonly, create=create, inspect=recovery.whole_log)
         with ExitStack() as on_failure:
             on_failure.callback(self.database.close)

@@ -10,7 +10,7 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.arguments import first_few, label
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.rows.fields import Spec, check_specs, merge, stretched
-from replaydb._core.settings import OWN_FIELDS, Kind, Settings, objective_fields, shown_fields
+from replaydb._core.settings import OWN_FIELDS, KindName, Settings, objective_fields, shown_fields
 from replaydb._kernel.checkpoints import Checkpoints, Rewinder
 from replaydb._kernel.collection import LiveCollection
 from replaydb._kernel.commit.changes import Mark
@@ -28,7 +28,7 @@ H = TypeVar("H", bound=Holdings)
 _DDL_BYTES = 2**16  # about what a view and its comments add to the write-ahead log
 _LARGEST_INSIDE = 256  # bytes; a record has room for a late field of up to this even where it is absent
 
-Plan = tuple[Kind, Settings, tuple[Spec, ...]]
+Plan = tuple[KindName, Settings, tuple[Spec, ...]]
 
 
 class Registry:
@@ -115,8 +115,7 @@ class Registry:
         self.context.announce()
 
     def describe(self, name: str) -> Description:
-        entry = self.entry(name)
-        return Description(entry.kind, entry.settings, entry.layout.key, entry.sql_name)
+        return self.entry(name).description
 
     def plan(self, request: Open | Define) -> Plan | None:
         """What the collection would become, or None if it is so already. It raises if the change is refused."""
@@ -164,7 +163,9 @@ class Registry:
                 self.get(request.name).limits.check_room()
                 self.get(request.name).limits.enforce()
 
-    def create(self, cursor: Cursor, name: str, kind: Kind, settings: Settings, specs: tuple[Spec, ...] = ()) -> Entry:
+    def create(
+        self, cursor: Cursor, name: str, kind: KindName, settings: Settings, specs: tuple[Spec, ...] = ()
+    ) -> Entry:
         blank = catalog.create(cursor, self.entries, name, kind, settings)
         self.entries[name] = catalog.save(cursor, blank, settings, specs)
         Keeper(cursor).created(blank.id)
@@ -253,7 +254,7 @@ def _with_late(entry: Entry, settings: Settings, specs: tuple[Spec, ...]) -> tup
     return specs[: len(entry.specs)] + tuple(map(marked, specs[len(entry.specs) :]))
 
 
-def _opened(entry: Entry | None, request: Open, kind: Kind) -> Plan:
+def _opened(entry: Entry | None, request: Open, kind: KindName) -> Plan:
     if entry and entry.kind != kind:
         raise other_kind(entry, KINDS[kind].article)
     changes = request.settings | ({} if request.fields is None else {"declared": True})

@@ -1,1 +1,1 @@
-"""Work on files that nobody has open."""
+"""Store, the ways to open one, and the functions that work on whole stores."""

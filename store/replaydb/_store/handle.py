@@ -23,10 +23,10 @@ from replaydb._features.buffers.handle import Buffer
 from replaydb._features.episodes.handle import Episodes
 from replaydb._features.searches.handle import Search
 from replaydb._kernel import protocol as p
+from replaydb._store.closed import kept_closed
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._transport import process_hooks
 from replaydb._transport.address import resolved
-from replaydb._transport.election import Seat
 from replaydb._transport.interface import Address, Connection
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ Niche = str | Sequence[str]
 Policy = Literal["lru", "fifo", "worst"]
 
 SQL_TIMEOUT = 60.0
-_HANDOVER_SECONDS = 3.0  # that the owner of a backup which was just closed may take to end
 _HANDLES: dict[str, type[Buffer | Search | Episodes]] = {"buffer": Buffer, "search": Search, "episodes": Episodes}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -186,7 +185,7 @@ class Store:
         """
         return Episodes(self._connection, name, self._open("episodes", locals()))
 
-    def _open(self, kind: settings.Kind, given: dict[str, Any]) -> p.Description:
+    def _open(self, kind: settings.KindName, given: dict[str, Any]) -> p.Description:
         changes = {name: value for name, value in given.items() if name not in ("self", "name", "fields", "shrink")}
         fields = given.get("fields")
         if fields is not None and not isinstance(fields, Mapping):
@@ -464,12 +463,8 @@ class Store:
         source = resolved(path)
         if str(source) == self._connection.address.location:
             raise InvalidInput(f"{source} is the store itself. Give the path of a backup.")
-        seat = Seat(source)
-        seat.take("restoring from it", _HANDOVER_SECONDS)
-        try:
+        with kept_closed(source, "restoring from it"):
             self._connection.call(p.Restore(str(source), chosen))
-        finally:
-            seat.leave()
 
     def compact(self) -> None:
         """Give the file's free space back to the disk. Other calls wait meanwhile, and a kill does no harm.

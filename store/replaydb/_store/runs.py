@@ -25,15 +25,7 @@ from typing import Any, Protocol, TypeVar, cast
 from msgspec.structs import replace
 
 from replaydb._client.sql import Caller, batches_of, pages_of
-from replaydb._core.errors import (
-    BadFile,
-    Busy,
-    Closed,
-    ConnectionFailed,
-    Error,
-    FileMissing,
-    QueryFailed,
-)
+from replaydb._core.errors import BadFile, Busy, Closed, ConnectionFailed, Error, FileMissing, QueryFailed
 from replaydb._kernel import protocol as p
 from replaydb._kernel.analysis import snapshot
 from replaydb._kernel.analysis.union import CannotNarrow, Union
@@ -219,9 +211,8 @@ class _Reading:
                 done.set()
 
         def give_up(_: float) -> None:
-            if (
-                self._stopped and time.monotonic() > self._deadline + _STOP_SECONDS
-            ):  # the recovery of a copy cannot be stopped
+            is_late = time.monotonic() > self._deadline + _STOP_SECONDS
+            if self._stopped and is_late:  # the recovery of a copy cannot be stopped
                 raise self._stopped
 
         try:
@@ -235,10 +226,9 @@ class _Reading:
         if not self._stopped and time.monotonic() > self._deadline:
             self._stopped = queries.took_too_long(self._query.timeout)
         if bench and not self._stopped:
-            limit = self._query.spill_limit
-            if bench.spilled_bytes() > (
-                limit := queries.spill_limit_for(bench.input_bytes) if limit is None else limit
-            ):
+            given = self._query.spill_limit
+            limit = queries.spill_limit_for(bench.input_bytes) if given is None else given
+            if bench.spilled_bytes() > limit:
                 self._stopped = queries.spilled_too_much(limit)
         if bench and (self._stopped or any(changed() for changed in self._watched)):
             bench.cancel(self._stopped or _Changed())
@@ -377,9 +367,8 @@ class _Reading:
             with suppress(Error):  # this process sees its own writes
                 session.push()
         role, pid = seat.holder()
-        if pid == str(os.getpid()) and (
-            engine := next((session for session in mine if session.address.exclusive), None)
-        ):
+        engine = next((session for session in mine if session.address.exclusive), None)
+        if engine and pid == str(os.getpid()):
             try:
                 on_owner(run, engine)
                 return True

@@ -11,8 +11,9 @@ from replaydb._features.embeddings.codes.codec import Codec
 from replaydb._features.embeddings.codes.diverse import diverse_top_k
 from replaydb._features.embeddings.codes.ranking import best_first
 from replaydb._features.embeddings.codes.scan import METRICS, exact_similarities, nearest
-from replaydb._features.embeddings.codes.sketch import Signs, Sketch
+from replaydb._features.embeddings.codes.sketch import Signs
 from support import shared_data
+from vectors import sketch_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -29,7 +30,7 @@ def structured(n, dim):
 def indexed(vectors, bits=4, quantize_prod=False):
     codec = Codec(vectors.shape[1], bits, quantize_prod, 0)
     codes = codec.encode(vectors)
-    return codec, codes, Sketch.of(codec, codes)
+    return codec, codes, sketch_of(codec, codes)
 
 
 def true_top_10(queries, vectors, metric):
@@ -57,7 +58,7 @@ def test_recall_survives_a_large_mean_when_rows_arrive_singly(embeddings):
     vectors, queries = embeddings[0][:6000] + offset, embeddings[1][:200] + offset
     codec = Codec(384, 4, False, 0)
     codes = np.vstack([codec.encode(batch) for batch in np.split(vectors, range(1, 1100))])
-    sketch = Sketch.of(codec, codes)
+    sketch = sketch_of(codec, codes)
     for metric in METRICS:
         found, _ = nearest(codec, codes, sketch, None, queries, 10, metric)
         assert recall(found, true_top_10(queries, vectors, metric)) >= 0.95

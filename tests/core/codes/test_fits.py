@@ -8,8 +8,7 @@ from replaydb._features.embeddings.codes.codec import Codec
 from replaydb._features.embeddings.codes.fits import learner
 from replaydb._features.embeddings.codes.fits.fit import allocate
 from replaydb._features.embeddings.codes.scan import METRICS, nearest
-from replaydb._features.embeddings.codes.sketch import Sketch
-from vectors import documented_decoder, isotropic, steep
+from vectors import documented_decoder, isotropic, sketch_of, steep
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -47,7 +46,7 @@ def test_fitted_codes_follow_the_documented_decoder_and_find_themselves(dim, bit
     np.testing.assert_allclose([decode(code, arrays) for code in codes[1020:]], decoded, atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(decoded, axis=1), np.linalg.norm(vectors[1020:], axis=1), rtol=1e-5)
     np.testing.assert_allclose([codec.decode(code)[0] for code in codes[1020:]], decoded, atol=1e-6)
-    found, cosines = nearest(codec, codes, Sketch.of(codec, codes), None, vectors[1020:], 1, "cosine")
+    found, cosines = nearest(codec, codes, sketch_of(codec, codes), None, vectors[1020:], 1, "cosine")
     assert (found[:, 0] == np.arange(1020, 1060)).mean() > 0.9
     np.testing.assert_allclose(cosines, 1, atol=0.001)
 
@@ -68,7 +67,7 @@ def test_codes_do_not_depend_on_batching_or_restarts_across_two_fits():
 def test_equal_fitted_codes_tie(fitted, metric):
     codec, codes, vectors = fitted
     repeats = np.tile(codes[-7:], (1000, 1))
-    found, _ = nearest(codec, repeats, Sketch.of(codec, repeats), None, vectors[-7:], 20, metric)
+    found, _ = nearest(codec, repeats, sketch_of(codec, repeats), None, vectors[-7:], 20, metric)
     np.testing.assert_array_equal(found, found[:, :1] + 7 * np.arange(20))
     assert found[:, 0].max() < 7
 
@@ -103,7 +102,7 @@ ODD_STREAMS = {
 def test_odd_streams_decode_at_least_as_well_as_without_fits(stream, monkeypatch):
     vectors, codec = ODD_STREAMS[stream].astype(np.float64), Codec(32, 3, False, 0)
     codes = codec.encode(vectors)
-    _, cosines = nearest(codec, codes, Sketch.of(codec, codes), None, vectors[-20:], 1, "cosine")
+    _, cosines = nearest(codec, codes, sketch_of(codec, codes), None, vectors[-20:], 1, "cosine")
     np.testing.assert_allclose(cosines, 1, atol=0.001)
     monkeypatch.setattr(learner, "MAX_FITS", 0)
     even = Codec(32, 3, False, 0)
@@ -153,6 +152,6 @@ def test_damaged_arrays_are_refused(fitted, name, damage, message):
 
 def test_many_queries_get_the_similarities_that_single_ones_do(fitted):
     codec, codes, vectors = fitted
-    index, queries = (codec, codes, Sketch.of(codec, codes), None), vectors[:9] + vectors[-9:]
+    index, queries = (codec, codes, sketch_of(codec, codes), None), vectors[:9] + vectors[-9:]
     singly = [nearest(*index, query, 30, "ip")[1][0] for query in queries]
     np.testing.assert_allclose(nearest(*index, queries, 30, "ip")[1], singly, rtol=1e-5)

@@ -202,7 +202,7 @@ def merge(held: tuple[Spec, ...], offered: Iterable[Spec]) -> tuple[Spec, ...]:
         old = merged.setdefault(spec.path, spec)
         alike = (len(old.shape), old.shape[1:]) == (len(spec.shape), spec.shape[1:])
         if old.widens and spec.read_dtype.startswith("float") and alike:
-            merged[spec.path] = msgspec.structs.replace(old, dtype="float64", widens=False)
+            merged[spec.path] = replace(old, dtype="float64", widens=False)
     return tuple(merged.values())
 
 

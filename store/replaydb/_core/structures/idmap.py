@@ -61,8 +61,7 @@ class IdMap:
 
 def _next_slots(slots: Array, ids: Array, probes: int) -> Array:
     """Scattered, since a fixed step can crawl along a run of ids. Once the hash is used up, it visits every slot."""
-    scattered = (ids.astype(np.int64).view(np.uint64) * np.uint64(0x2545F4914F6CDD1D)) >> np.uint64(
-        min(4 * probes + 16, 64)
-    )
+    mixed = ids.astype(np.int64).view(np.uint64) * np.uint64(0x2545F4914F6CDD1D)
+    scattered = mixed >> np.uint64(min(4 * probes + 16, 64))
     following: Array = 5 * slots + 1 + scattered.view(np.int64)
     return following

@@ -1,8 +1,6 @@
 """What only buffers need."""
 
-from replaydb._kernel.protocol.base import (
-    Command,
-)
+from replaydb._kernel.protocol.base import Command
 
 
 class Refresh(Command[int]):

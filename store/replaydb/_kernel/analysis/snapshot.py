@@ -10,7 +10,6 @@ from replaydb._kernel.commit.clients import DEFAULT_SILENCE_LIMIT
 from replaydb._kernel.open_store import OpenStore
 from replaydb._kernel.storage import store_file, views
 
-_HEADER_BYTES = 3 * 4096  # they name the last checkpoint, whose blocks stay as they are until after the next
 _PIECE_BYTES = 2**24
 
 
@@ -21,13 +20,13 @@ def copy(path: Path, folder: Path, proceed: Callable[[], None]) -> bool:
     """
     store_file.check_before_opening(path, readonly=True, create=False)
     try:
-        header = _header(path)
+        header = store_file.header(path)
         for file in (*reversed(store_file.logs_of(path)), path):
             with suppress(FileNotFoundError), file.open("rb") as source, (folder / file.name).open("wb") as target:
                 while piece := source.read(_PIECE_BYTES):
                     target.write(piece)
                     proceed()
-        return header == _header(path)
+        return header == store_file.header(path)
     except Error:
         raise
     except PermissionError as error:
@@ -37,11 +36,6 @@ def copy(path: Path, folder: Path, proceed: Callable[[], None]) -> bool:
             f"{path} can be read only through a copy, and making one in {folder} failed: {error.strerror}. Set TMPDIR "
             "to a disk with room, or run `replaydb upgrade` on the store, after which it is read where it is."
         ) from None
-
-
-def _header(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(_HEADER_BYTES)
 
 
 def settle(copied: Path, original: Path, memory_limit: int) -> None:

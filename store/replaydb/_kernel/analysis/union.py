@@ -31,7 +31,7 @@ class CannotNarrow(Exception):
     """A clause failed in one store, or may mean something else there than in the union."""
 
 
-class Shape(NamedTuple):
+class StoredView(NamedTuple):
     """A view, as one store has it."""
 
     schema: str
@@ -51,7 +51,7 @@ class Shape(NamedTuple):
 class Piece:
     """The rows of one view from one or more stores, in which it has one shape."""
 
-    shape: Shape
+    shape: StoredView
     source: str | None  # what follows FROM. It has the label, and the columns that the query reads
     narrowed_by: frozenset[str] = frozenset()
 
@@ -75,14 +75,14 @@ class Union:
                 AND table_oid IN (SELECT view_oid FROM duckdb_views() WHERE NOT internal)
             GROUP BY database_name, schema_name, table_name, table_oid ORDER BY database_name, table_oid"""
 
-    def _select(self, shape: Shape, label: str, database: str, narrowing: Narrowing) -> str:
+    def _select(self, shape: StoredView, label: str, database: str, narrowing: Narrowing) -> str:
         read = [quote(name) for name, _ in shape.columns if self.needs.reads(shape.view, name)]
         source = f"{database}.{shape.sql}"
         if RUN in narrowing.columns:
             source += f", (SELECT {literal(label)} AS {RUN})"
         return f"SELECT {', '.join([f'{literal(label)} AS {_LABEL}', *read])} FROM {source}{narrowing.sql}"
 
-    def _narrowing(self, shape: Shape) -> Narrowing:
+    def _narrowing(self, shape: StoredView) -> Narrowing:
         columns = {fold(name) for name, _ in shape.columns} ^ {RUN}
         return self.needs.narrowing(shape.view, columns) if self._narrow else Narrowing()
 
@@ -105,7 +105,7 @@ class Union:
         with self._bench.working() as cursor:
             if live:
                 cursor.execute("SET VARIABLE replaydb_live = true")
-            alike: dict[Shape, list[str]] = defaultdict(list)
+            alike: dict[StoredView, list[str]] = defaultdict(list)
             for alias, *described in cursor.all(self._listing(labels)):
                 alike[_shape(*described)].append(alias)
             pieces = []
@@ -132,7 +132,7 @@ class Union:
     def from_owner(self, label: str, ask: Ask) -> list[Piece] | None:
         """Of a store that is open. None if its views changed meanwhile."""
 
-        def shapes() -> list[Shape]:
+        def shapes() -> list[StoredView]:
             listed = (pa.ipc.open_stream(page).read_all() for page in ask(self._listing([store_file.ALIAS]), None))
             rows = (zip(*(column.to_pylist() for column in table.columns[1:]), strict=True) for table in listed)
             return [_shape(*described) for each in rows for described in each]
@@ -147,7 +147,7 @@ class Union:
             return None
         return pieces if not any(piece.source for piece in pieces) or shapes() == before else None
 
-    def _fetched(self, shape: Shape, label: str, ask: Ask) -> Piece:
+    def _fetched(self, shape: StoredView, label: str, ask: Ask) -> Piece:
         narrowing, table = self._narrowing(shape), self._new_table()
         try:
             pages = ask(self._select(shape, label, store_file.ALIAS, narrowing), self._params_of(narrowing))
@@ -216,8 +216,8 @@ class Union:
         return types.common(own[key] for _, own in having if key in own)
 
 
-def _shape(within: str, name: str, columns: list[str], kinds: list[str]) -> Shape:
-    return Shape(within, name, tuple(zip(columns, kinds, strict=True)))
+def _shape(within: str, name: str, columns: list[str], kinds: list[str]) -> StoredView:
+    return StoredView(within, name, tuple(zip(columns, kinds, strict=True)))
 
 
 def _all_of(selects: Sequence[str]) -> str:

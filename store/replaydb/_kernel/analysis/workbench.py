@@ -1,6 +1,5 @@
 """A DuckDB in memory, for one query, to which closed stores are attached for a while."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,6 @@ from typing import IO, TypeVar
 
 import duckdb
 import pyarrow as pa
-from msgspec.structs import replace
 
 from replaydb._core import platform
 from replaydb._core.arrays import NO_POSITIONS, to_npy
@@ -38,14 +36,14 @@ class Workbench:
 
     def __init__(self, folder: Path, scratch: Path, files: Iterable[Path], memory_limit: int) -> None:
         """`scratch` is for this workbench alone, and is inside the folder."""
-        share = max(3 * memory_limit // 8, 48 * _MiB)  # as in an owner
+        share = store_file.share_of(memory_limit)
         self.scratch, self.path, self.query_memory = scratch, Path(), share // 2
         self.files_at_once = min(16, share // (16 * _MiB))
         self.spools: set[IO[bytes]] = set()
         self.input_bytes = 0  # of the files and results that it has been given
         self._readers: set[Reader] = set()
         self._lock = threading.Lock()
-        threads = max(1, min(os.cpu_count() or 1, 8, share // 2**25))
+        threads = store_file.threads_for(share)
         self._root = store_file.instance(memory_limit=f"{share}B", temp_directory=f"{scratch}/spill", threads=threads)
         reachable = (str(each) for file in files for each in (file, *store_file.logs_of(file)))
         self._root.execute(
@@ -138,14 +136,9 @@ class Workbench:
             entries = catalog.load(cursor).values()
             totals, held = recounted(cursor, entries), kept_bytes(cursor)
         for entry in entries:
-            totals[entry.name].checkpoint_bytes = held.get(entry.id, 0)
-        return [
-            (
-                totals[entry.name] if live else replace(totals[entry.name], running=0),
-                Description(entry.kind, entry.settings, entry.layout.key, entry.sql_name),
-            )
-            for entry in entries
-        ]
+            stats = totals[entry.name]
+            stats.checkpoint_bytes, stats.running = held.get(entry.id, 0), stats.running if live else 0
+        return [(totals[entry.name], entry.description) for entry in entries]
 
     def run(self, query: Query, *, live: bool) -> Iterator[bytes]:
         """The pages of the result. It has run to its end by the time of the first."""

@@ -223,7 +223,7 @@ class Committer:
 
     def read_acknowledged(self, work: Callable[[Cursor], T], number: int | None = None) -> T:
         def with_missing(cursor: Cursor) -> T:
-            cursor.mark("BEGIN")
+            cursor.execute("BEGIN")
             try:
                 tables.write_changes(cursor, missing)
                 return work(cursor)

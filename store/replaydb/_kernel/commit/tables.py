@@ -16,7 +16,7 @@ from replaydb._kernel.commit.changes import RowsUpdated
 from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import GIVEN, Cursor, name_of
-from replaydb._kernel.storage.kept import How, Keeper, Source, drop_checkpoints, marks_of, records_of, rows_of
+from replaydb._kernel.storage.kept import Covered, How, Keeper, drop_checkpoints, marks_of, records_of, rows_of
 from replaydb._kernel.storage.row_table import CHUNK_BYTES, GROUP_COLUMN, RowTable, scope_of
 
 FollowUp = Callable[[Cursor, list[Any]], None]
@@ -131,16 +131,16 @@ def write_records(keeper: Keeper, table: sa.Table, outdated: Any, columns: dict[
             keeper.keep(source, "absent", condition, params)
 
 
-def _keep_rows(keeper: Keeper, source: Source, how: How, place: c.Place, seqs: bytes) -> None:
+def _keep_rows(keeper: Keeper, source: Covered, how: How, place: c.Place, seqs: bytes) -> None:
     if seqs and keeper.covers(place.collection):
         with keeper.cursor.among("seq", distinct(from_bytes(seqs, "int64"))) as (condition, _):
             keeper.keep(source, how, f"{scope_of(place.collection, place.part)} AND {condition}")
 
 
 def _write_rows(keeper: Keeper, place: c.Place, written: list[c.RowsWritten], removed: list[bytes]) -> None:
-    """Only searches replace rows, and checkpoints do not cover those."""
     cursor = keeper.cursor
     replaced = [change.seqs for change in written if isinstance(change, c.RowsReplaced)]
+    assert not (replaced and keeper.covers(place.collection)), "a rewind would keep both versions of a replaced row"
     outdated = distinct(from_bytes(b"".join(removed + replaced), "int64"))
     if appended := next((change for change in written if isinstance(change, c.RowsAppended)), None):
         outdated = outdated[outdated < from_bytes(appended.seqs, "int64")[0]]  # the table never had the later ones

@@ -1,1 +1,1 @@
-"""Backup, compaction, repair and checks."""
+"""Backing up, compacting, restoring, merging and importing a store."""

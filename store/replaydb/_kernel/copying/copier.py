@@ -92,7 +92,7 @@ class Copier:
         )
 
     def records(self, table: sa.Table, columns: str = "*") -> str:
-        return self.union(lambda part: f"{columns} FROM {part.source.table(table)} WHERE collection = {part.entry.id}")
+        return self.union(lambda part: f"{columns} {part.of(table)}")
 
     def insert(self, table: sa.Table, rows: str, /, **values: str) -> int:
         values["collection"] = str(self.entry.id)

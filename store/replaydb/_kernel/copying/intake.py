@@ -3,17 +3,13 @@
 A collection of the name that is there already is one more source, whose ids stay as they are.
 """
 
-import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
-import duckdb
-
-from replaydb._core.errors import BadFile, Busy, Error, InvalidInput, StorageFailed
+from replaydb._core.errors import Busy, InvalidInput, StorageFailed
 from replaydb._core.settings import shown_fields
 from replaydb._core.shard_limits import DIVIDED
 from replaydb._kernel import protocol as p
@@ -27,38 +23,21 @@ from replaydb._kernel.storage import catalog, schema, store_file, views
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.database import Database
 from replaydb._kernel.storage.entry import Entry
+from replaydb._kernel.storage.kept import Keeper, records_of
+
+_LIMITS = (*DIVIDED, "keep_codes", "names")  # which a merge loosens, and an import must not
 
 
-@contextmanager
-def attached(request: p.TakeIn, database: Database) -> Iterator[list[InputStore]]:
-    """The store's DuckDB can reach only its own scratch folder. The files stay, for another try of the request."""
-    prefix = f"intake_{os.urandom(6).hex()}"
-    aliases, folder = [f"{prefix}_{n}" for n in range(len(request.files))], database.scratch / prefix
-    try:
-        with database.reading() as reader:
-            stores = []
-            for number, (path, copy) in enumerate(request.files.items()):
-                file = _within(Path(copy), database.scratch, folder / aliases[number])
-                stores.append(sources.attached(reader.cursor, number + 1, Path(path), file, aliases[number]))
-                if stores[-1].stamp:
-                    raise InvalidInput(f"{path} is one shard of a store. Merge the shards, and import from the result.")
-        yield stores
-    except duckdb.Error as error:
-        raise BadFile(f"A store is damaged, so nothing was imported. DuckDB said: {error}") from error
-    finally:
-        with suppress(Error, duckdb.Error), database.reading() as reader:
-            for alias in aliases:
-                reader.cursor.duck.execute(f"DETACH DATABASE IF EXISTS {alias}")
-        shutil.rmtree(folder, ignore_errors=True)
+def attached(request: p.TakeIn, database: Database) -> AbstractContextManager[list[InputStore]]:
+    """The files stay, for another try of the request."""
+    copies = {Path(path): Path(copy) for path, copy in request.files.items()}
 
+    def bring(path: Path, folder: Path) -> Path:
+        if not (file := copies[path]).exists():
+            raise StorageFailed("The store's owner was replaced during the import, and nothing was changed. Repeat it.")
+        return file if file.is_relative_to(database.scratch) else store_file.copy_with_logs(file, folder)
 
-def _within(file: Path, scratch: Path, spare: Path) -> Path:
-    if not file.exists():
-        raise StorageFailed("The store's owner was replaced during the import, and nothing was changed. Repeat it.")
-    if file.is_relative_to(scratch):
-        return file
-    spare.parent.mkdir(exist_ok=True)
-    return store_file.copy_with_logs(file, spare)
+    return sources.attached_to(database, list(copies), bring, "imported")
 
 
 def ids_needed(stores: Sequence[InputStore]) -> int:
@@ -91,7 +70,7 @@ class Intake:
         parts = [SourcePart(here, old), *parts] if old else parts
         self._copy_state(kind, [here, *stores])
         self._copy(self._planned(parts, old), old)
-        limits = {name: getattr(old.settings, name) for name in (*DIVIDED, "keep_codes")} if old else request.settings
+        limits = {name: getattr(old.settings, name) for name in _LIMITS} if old else request.settings
         settings = self._registry.entry(request.name).settings
         changes = {name: value for name, value in limits.items() if value != getattr(settings, name)}
         self._change(changes, request.shrink or changes.get("evict", settings.evict) != "none")
@@ -146,9 +125,10 @@ class Intake:
     def _copy_state(self, kind: str, stores: Sequence[InputStore]) -> None:
         """What the package itself keeps in the state about collections of this kind."""
         copier, state = KINDS[kind].copier, name_of(schema.state)
-        copier.state_copied(self._cursor, stores)
-        for scope in copier.kept_scopes:
-            for store in stores[1:]:
+        scopes = " OR ".join(f"key ^@ '{scope}:'" for scope in KINDS[kind].state_scopes) or "false"
+        with Keeper(self._cursor).rewriting(records_of(schema.state), f"({scopes})"):
+            copier.state_copied(self._cursor, stores)
+            for scope, store in product(copier.kept_scopes, stores[1:]):
                 self._cursor.execute(
                     f"""INSERT INTO {state} SELECT '{scope}:' || md5(value), value, readable
                     FROM {store.table(schema.state)} WHERE key ^@ '{scope}:'

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import combinations
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import duckdb
 from replaydb._core import platform
 from replaydb._core.errors import BadFile, InvalidInput, StorageFailed
 from replaydb._kernel.check import problems, recounted
+from replaydb._kernel.commit import recovery
 from replaydb._kernel.copying import plan, sources
 from replaydb._kernel.copying.copier import Target
 from replaydb._kernel.kinds import KINDS
@@ -30,10 +30,8 @@ def merge(
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.merging-") as scratch:
             upgrade.upgrade(draft := Path(scratch) / "merged.duckdb")
-            files = {path: sources.readable(path, Path(scratch) / str(n), memory_limit) for n, path in enumerate(paths)}
-            with closing(
-                store_file.connect(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s")
-            ) as duck:
+            files = {path: _readable(path, Path(scratch) / str(n), memory_limit) for n, path in enumerate(paths)}
+            with store_file.attached(draft, memory_limit=f"{memory_limit}B", temp_directory=f"{scratch}/s") as duck:
                 totals = _fill(Cursor(duck), files, partial, first_state, conflicts)
                 duck.execute(f"CHECKPOINT {store_file.ALIAS}")
             platform.share_like(min(paths, key=lambda path: (path.stat().st_mode & 0o077).bit_count()), draft)
@@ -42,6 +40,11 @@ def merge(
     except duckdb.Error as error:
         raise StorageFailed(f"Nothing was merged. Check the disk's room and memory_limit: {error}") from error
     return totals
+
+
+def _readable(path: Path, folder: Path, memory: int) -> Path:
+    """The store's own file or, if it was killed or is of an older format, an up-to-date copy in the folder."""
+    return recovery.current_copy(path, folder, memory) if recovery.needs_copy(path) else path
 
 
 def _fill(
@@ -63,7 +66,7 @@ def _fill(
         entries[merged.name] = KINDS[merged.kind].copier(target, entries[merged.name], merged.parts).copy()
         cursor.execute("COMMIT")
     cursor.execute(
-        f"INSERT INTO {name_of(schema.counters)} VALUES ('next_id', ?), ('{schema.IS_MERGED}', 1)", [next_id]
+        f"INSERT INTO {name_of(schema.counters)} VALUES (?, ?), (?, 1)", [schema.NEXT_ID, next_id, schema.IS_MERGED]
     )
     if problem := next(problems(cursor, entries.values(), {}, next_id), None):
         raise BadFile(f"Nothing was merged, since the result would be unsound: {problem} Check each of the stores.")

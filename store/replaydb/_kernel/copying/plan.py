@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import sqlalchemy as sa
 from msgspec.structs import replace
 
 from replaydb._core import shard_limits
@@ -12,9 +13,10 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows import fields
 from replaydb._core.rows.fields import Spec, stretched
 from replaydb._core.rows.layout import Layout
-from replaydb._core.settings import Kind, Settings
+from replaydb._core.settings import KindName, Settings
 from replaydb._kernel.copying.sources import InputStore
 from replaydb._kernel.kinds import KINDS
+from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.cursor import Cursor
 from replaydb._kernel.storage.entry import Entry
 
@@ -29,12 +31,16 @@ class SourcePart(NamedTuple):
 
     @property
     def rows(self) -> str:
-        return f"(FROM {self.source.table(self.entry.table_name)} WHERE collection = {self.entry.id})"
+        return f"({self.of(self.entry.table_name)})"
+
+    def of(self, table: sa.Table | str) -> str:
+        """The FROM and WHERE clauses for what the table has of this collection."""
+        return f"FROM {self.source.table(table)} WHERE collection = {self.entry.id}"
 
 
 class Merged(NamedTuple):
     name: str
-    kind: Kind
+    kind: KindName
     settings: Settings
     specs: tuple[Spec, ...]
     parts: list[SourcePart]
@@ -49,6 +55,7 @@ def collections(cursor: Cursor, sources: Sequence[InputStore]) -> list[Merged]:
     for name, parts in named.items():
         _check_meaning(parts)
         specs = _fields(cursor, parts)
+        _check_groups(cursor, parts)
         plans.append(Merged(name, parts[0].entry.kind, _settings(cursor, parts, specs), specs, parts))
     return plans
 
@@ -70,6 +77,20 @@ def _check_meaning(parts: Sequence[SourcePart]) -> None:
                 raise conflict(name, first, repr(one), part, repr(other))
 
 
+def _check_groups(cursor: Cursor, parts: Sequence[SourcePart]) -> None:
+    """Groups are evicted whole, so a buffer with any can keep no single rows."""
+    if not (grouped := next((part for part in parts if part.entry.has_groups), None)):
+        return
+    for part in (part for part in parts if not part.entry.has_groups):
+        has_best = part is parts[0] and part.entry.settings.keep_best  # the others' settings are not taken
+        if has_best or cursor.all(f"{part.of(schema.pins)} LIMIT 1"):
+            kept, remedy = ("keep_best", "Give it keep_best=0") if has_best else ("pinned rows", "Unpin them")
+            raise InvalidInput(
+                f"{part.entry.name!r} cannot be merged: it has {kept} in {part.source.path}, and groups, which are "
+                f"evicted whole, in {grouped.source.path}. {remedy}, or keep the two under different names."
+            )
+
+
 def _fields(cursor: Cursor, parts: Sequence[SourcePart]) -> tuple[Spec, ...]:
     every = [spec for part in parts for spec in part.entry.specs]
     specs = fields.merge((), every)
@@ -87,10 +108,10 @@ def _fields(cursor: Cursor, parts: Sequence[SourcePart]) -> tuple[Spec, ...]:
                 (mine,) = stretched((mine,), [merged])
             if (mine.dtype, mine.shape, mine.compress) == (merged.dtype, merged.shape, merged.compress):
                 continue
-            values = f"SELECT {'unnest' * (column.form != 'scalar')}({column.name}) AS v FROM {part.rows}"
+            each = f"SELECT {'unnest' * (column.form != 'scalar')}({column.name}) AS v"
+            values = f"{each} FROM {part.rows}"
             if kind.records_table and column in part.entry.stored_columns:
-                kept = f"{part.source.table(kind.records_table)} WHERE collection = {part.entry.id}"
-                values += f" UNION ALL SELECT {'unnest' * (column.form != 'scalar')}({column.name}) FROM {kept}"
+                values += f" UNION ALL {each} {part.of(kind.records_table)}"
             widens = mine.widens and (merged.dtype, merged.shape) == ("float64", mine.shape)
             if not widens or cursor.all(f"FROM ({values}) WHERE v::DOUBLE::HUGEINT != v LIMIT 1"):
                 other, theirs = next(

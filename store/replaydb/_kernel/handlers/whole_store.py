@@ -51,7 +51,7 @@ async def remove(call: Call, request: p.Drop | p.Clear) -> None:
 
     def change(cursor: Cursor) -> None:
         if isinstance(request, p.Drop) or not KINDS[registry.entry(request.name).kind].outlasts_clearing:
-            restore.reset_imports(cursor, request.name)
+            restore.forget_imports(cursor, request.name)
         (registry.drop if isinstance(request, p.Drop) else registry.clear)(cursor, request.name)
 
     if not call.is_repeat:
@@ -194,14 +194,14 @@ async def restore_backup(call: Call, request: p.Restore) -> None:
 
 def restore_from(call: Call, path: Path, names: list[str] | None) -> None:
     store = call.store
-    with restore.opened(path, store.database) as source:
-        source.chosen(names)
+    with restore.opened(path, store.database) as (source,):
+        chosen, next_id = restore.chosen_from(source, names), source.counters.get(schema.NEXT_ID, 1)
         with store.lock:
-            _, stored_in = store.ids.reserve(max(1, source.next_id - store.ids.next))
+            _, stored_in = store.ids.reserve(max(1, next_id - store.ids.next))
         store.committer.commit(stored_in)
-        with restore.tables_copied(source, names, store.database, store.committer), store.exclusive() as cursor:
+        with restore.tables_copied(source, chosen, store.database, store.committer), store.exclusive() as cursor:
             call.once(lambda: restore.Restorer(cursor, store.committer, store.registry, source).restore(names))
-            store.ids.raise_floor(source.next_id)
+            store.ids.raise_floor(next_id)
 
 
 @handles(p.TakeIn)

@@ -4,12 +4,12 @@ from typing import Any
 
 from replaydb._core.html_tables import html_table
 from replaydb._core.rows.fields import Spec
-from replaydb._core.settings import Kind, Settings
+from replaydb._core.settings import KindName, Settings
 from replaydb._kernel.protocol.base import Command, Message, Request, Texts
 
 
 class Description(Message):
-    kind: Kind
+    kind: KindName
     settings: Settings
     layout: bytes
     sql_name: str
@@ -76,7 +76,7 @@ class Open(Request[Description]):
     once = True
     slow = True
     name: str
-    kind: Kind | None = None  # None opens whatever has the name, and creates nothing
+    kind: KindName | None = None  # None opens whatever has the name, and creates nothing
     settings: dict[str, Any] = {}
     fields: tuple[Spec, ...] | None = None
     shrink: bool = False  # a limit may be below what is held
@@ -85,7 +85,7 @@ class Open(Request[Description]):
 class Define(Command[Description]):
     name: str
     fields: tuple[Spec, ...]
-    kind: Kind | None = None  # what its sender takes it for: a drop or a restore may have given the name to another
+    kind: KindName | None = None  # what its sender takes it for: a drop or a restore may have given the name to another
 
 
 class Drop(Command[None]):
@@ -107,7 +107,7 @@ class Summarize(Request[Summary]):
 
 
 class ListNames(Request[Texts]):
-    kind: Kind | None = None
+    kind: KindName | None = None
 
     def patience(self) -> float:
         return 5  # it is the first request of every `open`

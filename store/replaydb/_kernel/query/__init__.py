@@ -1,1 +1,1 @@
-"""Users' SQL: the guard, the limits, and conditions."""
+"""Users' SQL: the guard, the parameters and the limits."""

@@ -50,9 +50,7 @@ def run(query: Query, fetch: Fetch, memory_limit: int) -> Iterator[Page]:
     with tempfile.TemporaryDirectory(prefix="replaydb-") as folder:
         path = Path(folder) / "gathered.duckdb"
         try:
-            with closing(
-                store_file.connect(path, memory_limit=f"{memory_limit}B", temp_directory=f"{folder}/spill")
-            ) as duck:
+            with store_file.attached(path, memory_limit=f"{memory_limit}B", temp_directory=f"{folder}/spill") as duck:
                 names = _gather(duck, query.sql, fetch)
         except duckdb.Error as error:
             raise StorageFailed(

@@ -18,7 +18,7 @@ import pyarrow as pa
 from replaydb._core import sql_times
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.errors import Error, InvalidInput, QueryFailed, StorageFailed, Timeout
-from replaydb._core.sql_text import fold, quote
+from replaydb._core.sql_text import fold, view_name
 from replaydb._kernel.commit.changes import Change
 from replaydb._kernel.commit.tables import write_changes
 from replaydb._kernel.protocol import Filter, Page, Query
@@ -248,7 +248,7 @@ class Queries:
 
 
 def filter_query(view: str, filter: Filter) -> str:
-    return f"SELECT _seq FROM main.{quote(view)} WHERE (\n{filter.where}\n)"
+    return f"SELECT _seq FROM {view_name(view)} WHERE (\n{filter.where}\n)"
 
 
 def spill_limit_for(file_bytes: int) -> int:

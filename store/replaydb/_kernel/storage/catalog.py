@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._core.settings import Kind, Settings
+from replaydb._core.settings import KindName, Settings
 from replaydb._core.sql_text import distinct_name, fold
 from replaydb._kernel.kinds import KINDS
 from replaydb._kernel.storage import schema, views
@@ -43,18 +43,24 @@ def load(cursor: Cursor, only: int | None = None) -> dict[str, Entry]:
     return entries
 
 
-def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: Kind, settings: Settings) -> Entry:
+def create(cursor: Cursor, entries: dict[str, Entry], name: str, kind: KindName, settings: Settings) -> Entry:
     """An entry with its table and no fields. `save` completes it."""
     number = max([0, *(entry.id for entry in entries.values()), *kept_ids(cursor)]) + 1
     if not KINDS[kind].reuses_ids:
         number = max(number, retired_id(cursor) + 1)
     sql_name = distinct_name(name or kind, {fold(entry.sql_name) for entry in entries.values()})
     entry = Entry(number, name, kind, sql_name, _table_for(entries, number, kind, settings), settings)
-    cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
+    make_table(cursor, entry)
     return entry
 
 
-def _table_for(entries: dict[str, Entry], number: int, kind: Kind, settings: Settings) -> str:
+def make_table(cursor: Cursor, entry: Entry) -> None:
+    """Or give the one that is there the columns that it lacks."""
+    cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
+    add_columns(cursor, entry.table_name, list(entry.stored_columns))
+
+
+def _table_for(entries: dict[str, Entry], number: int, kind: KindName, settings: Settings) -> str:
     """A table of its own is quicker, and takes a block of the file and half a megabyte of memory however empty."""
     if shared := KINDS[kind].shared_table:
         return shared
@@ -105,8 +111,7 @@ def save(cursor: Cursor, old: Entry, settings: Settings, specs: tuple[Spec, ...]
 
 def reinstate(cursor: Cursor, entry: Entry, sql_names: set[str]) -> None:
     """Fit the table and the views to an earlier entry, whose rows are back. `sql_names` are taken by others."""
-    cursor.execute(f"CREATE TABLE IF NOT EXISTS {entry.table_name} ({SYSTEM_COLUMNS_DDL})")
-    add_columns(cursor, entry.table_name, list(entry.stored_columns))
+    make_table(cursor, entry)
     save(cursor, replace(entry, sql_name=distinct_name(entry.sql_name, sql_names)), entry.settings, entry.specs)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -45,9 +45,6 @@ class Cursor:
         if not isinstance(statement, str):
             statement, params = dialect.compiled(statement)
         return self.duck.execute(self._parse(statement), params)
-
-    def mark(self, boundary: Literal["BEGIN", "COMMIT"]) -> None:
-        self.duck.execute(self._parse(boundary))
 
     def _parse(self, statement: str) -> Any:
         if statement not in self._parsed:  # parsing is a third of a small statement's cost

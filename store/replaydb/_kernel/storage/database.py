@@ -1,6 +1,5 @@
 """The open file: one writer, any number of readers, and recovery when DuckDB gives up."""
 
-import os
 import re
 import threading
 import time
@@ -97,7 +96,7 @@ class Database:
             self._mode,
             memory_limit=f"{self.memory}B",
             temp_directory=str(self.scratch / "spill"),
-            threads=max(1, min(os.cpu_count() or 1, 8, self.share // 2**25)),  # each holds its own vectors
+            threads=store_file.threads_for(self.share),
         )
         try:
             if self._outdated and not self.keeps_changes:
@@ -173,9 +172,9 @@ class Database:
             if self.keeps_changes:
                 store_file.make_wal(self.path)
             try:
-                self.writer.mark("BEGIN")
+                self.writer.execute("BEGIN")
                 yield self.writer
-                self.writer.mark("COMMIT")
+                self.writer.execute("COMMIT")
             except BaseException as error:
                 self.writer.roll_back()
                 self.note(error)

@@ -89,16 +89,18 @@ class _Connection:
         self.rollback()
 
 
-class _QuoteEverything(IdentifierPreparer):
+class QuoteEverything(IdentifierPreparer):
+    """DuckDB reserves many words, and ignores case even inside quotes."""
+
     def _requires_quotes(self, value: str) -> bool:
         return True
 
 
-class Dialect(DefaultDialect):
+class CatalogDialect(DefaultDialect):
     name = NAME
     driver = "duckdb"
     default_paramstyle = "qmark"
-    preparer = _QuoteEverything
+    preparer = QuoteEverything
     supports_statement_cache = True
     supports_native_boolean = True
     supports_multivalues_insert = True
@@ -158,8 +160,8 @@ def _describe(connection: sa.Connection, columns: str, source: str, schema: str 
     return list(connection.exec_driver_sql(query + " AND schema_name = ?", (schema,)))
 
 
-registry.register(NAME, __name__, Dialect.__name__)
-_COMPILER = Dialect()
+registry.register(NAME, __name__, CatalogDialect.__name__)
+_COMPILER = CatalogDialect()
 
 
 def compiled(statement: sa.ClauseElement) -> tuple[str, list[Any]]:

@@ -1,11 +1,12 @@
 """A collection as the catalog describes it: its settings, its fields and where its rows are."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from replaydb._core.embedding import CODE, stored_layout, vector_spec
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Layout
-from replaydb._core.settings import Kind, Settings
+from replaydb._core.settings import KindName, Settings
+from replaydb._kernel.protocol import Description
 from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import name_of
@@ -20,11 +21,11 @@ COMMON_TABLE = "buffers"  # once a store has many collections: a table each made
 class Entry:
     id: int
     name: str
-    kind: Kind
+    kind: KindName
     sql_name: str
     rows_table: str
     settings: Settings
-    columns: tuple[Column, ...] = field(default=())
+    columns: tuple[Column, ...] = ()
 
     @property
     def specs(self) -> tuple[Spec, ...]:
@@ -62,6 +63,10 @@ class Entry:
     @property
     def table_name(self) -> str:
         return f"{schema.ROWS_SCHEMA}.{self.rows_table}"
+
+    @property
+    def description(self) -> Description:
+        return Description(self.kind, self.settings, self.layout.key, self.sql_name)
 
     def table(self, part: str | None = None) -> RowTable:
         return RowTable(self.table_name, self.id, part, self.stored_columns, has_groups=self.has_groups)

@@ -9,7 +9,7 @@ copied to a table beside them. Whatever is new needs nothing kept, and is known 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ _RECORD_BYTES, _MARK_BYTES = 64, 24
 
 
 @dataclass(frozen=True)
-class Source:
+class Covered:
     """A table whose rows checkpoints cover. Its SQL has the table as `t`."""
 
     table: str
@@ -53,17 +53,18 @@ class Source:
         return " AND ".join(f"k.{key} {'IS NOT DISTINCT FROM' if key == 'part' else '='} t.{key}" for key in self.key)
 
 
-def rows_of(table: str) -> Source:
-    return Source(table, table)
+def rows_of(table: str) -> Covered:
+    return Covered(table, table)
 
 
-def marks_of(table: str) -> Source:
+def marks_of(table: str) -> Covered:
     """Recency and priorities alone, since keeping whole rows for their sake would copy every row that is drawn."""
     columns = "t.part, t.seq, t.tick, t.priority"
-    return Source(table, f"{schema.ROWS_SCHEMA}.kept_marks", size=str(_MARK_BYTES), columns=columns)
+    return Covered(table, f"{schema.ROWS_SCHEMA}.kept_marks", size=str(_MARK_BYTES), columns=columns)
 
 
-def records_of(table: sa.Table) -> Source | None:
+@cache
+def records_of(table: sa.Table) -> Covered | None:
     care = schema.care_of(table)
     if table is schema.codes:
         return rows_of(name_of(table))
@@ -72,10 +73,11 @@ def records_of(table: sa.Table) -> Source | None:
         return None
     key, home = table.columns.keys()[0], f"{schema.ROWS_SCHEMA}.kept_{table.name}"
     size, owner = f"{_RECORD_BYTES} + coalesce({care.row_size or 0}, 0)", owners.get(table, "t.collection")
-    return Source(name_of(table), home, (key,), key if care.numbered else None, "NULL", owner, size)
+    return Covered(name_of(table), home, (key,), key if care.numbered else None, "NULL", owner, size)
 
 
-def source_of(table: str, how: str) -> Source:
+@cache
+def source_of(table: str, how: str) -> Covered:
     """As a lot names it."""
     records = next((records_of(each) for each in schema.tables() if name_of(each) == table), None)
     return marks_of(table) if how == "marks" else records or rows_of(table)
@@ -118,7 +120,7 @@ class Keeper:
         self.__dict__.pop("_owners", None)
         self.began(_WHOLE, collection, None, 0)
 
-    def keep(self, source: Source | None, how: How, condition: str, params: Sequence[Any] = ()) -> None:
+    def keep(self, source: Covered | None, how: How, condition: str, params: Sequence[Any] = ()) -> None:
         """Before the rows that meet the condition go or change; for "absent", after they have come."""
         if source is None or not self.latest:
             return
@@ -133,7 +135,7 @@ class Keeper:
                 self._keep_band(source, how, owner, since, band, params)
 
     @contextmanager
-    def rewriting(self, source: Source | None, condition: str, params: Sequence[Any] = ()) -> Iterator[None]:
+    def rewriting(self, source: Covered | None, condition: str, params: Sequence[Any] = ()) -> Iterator[None]:
         """Around any change to the catalog's records that meet the condition, before or after it."""
         self.keep(source, "copied", condition, params)
         yield
@@ -147,7 +149,7 @@ class Keeper:
                     source, "moved" if source.home == source.table else "copied", f"{source.owner} = {collection}"
                 )
 
-    def _bands(self, source: Source, owner: int, part: str | None, low: int, high: int) -> list[tuple[int, int, int]]:
+    def _bands(self, source: Covered, owner: int, part: str | None, low: int, high: int) -> list[tuple[int, int, int]]:
         """Split the numbers by the checkpoint after which their rows came, leaving out those after the latest."""
         beginnings = self.cursor.all(
             f"SELECT after, if(source = '{_WHOLE}', 0, first) FROM {_BEGINNINGS} WHERE owner = ? AND (source = "
@@ -161,7 +163,7 @@ class Keeper:
                 high = first - 1
         return [band for band in bands if band[0] < self.latest]
 
-    def _since(self, source: Source, how: How, owner: int, born: int, span: tuple[int, int]) -> str:
+    def _since(self, source: Covered, how: How, owner: int, born: int, span: tuple[int, int]) -> str:
         """SQL for when a row's version was made: when the one before it ended, if that is kept."""
         hows = "how = 'marks'" if how == "marks" else "how IN ('copied', 'absent')"
         earlier = (
@@ -173,7 +175,7 @@ class Keeper:
         return f"""coalesce((SELECT max(l.until) FROM {source.home} k JOIN ({earlier}) l ON l.lot = k.{source.lot}
             WHERE k.{source.lot} < 0 AND {near} AND {source.same_key}), {born})"""
 
-    def _keep_band(self, source: Source, how: How, owner: int, since: str, band: str, params: Sequence[Any]) -> None:
+    def _keep_band(self, source: Covered, how: How, owner: int, since: str, band: str, params: Sequence[Any]) -> None:
         cursor, size = self.cursor, "0" if how == "absent" else source.size or "variable_bytes"
         totals = (
             f"SELECT since, count(*), sum(size) FROM (SELECT {since} AS since, {size} AS size FROM {source.table} t"
@@ -193,11 +195,11 @@ class Keeper:
                 columns = f"{f't.{source.key[0]}' if how == 'absent' else source.columns}, {lot} AS lot"
             cursor.execute(f"INSERT INTO {source.home} BY NAME SELECT {columns} FROM {source.table} t {chosen}", params)
 
-    def _fixed_bytes(self, source: Source, owner: int) -> int:
+    def _fixed_bytes(self, source: Covered, owner: int) -> int:
         (entry,) = catalog.load(self.cursor, owner).values()
         return (entry.table() if source.table == entry.table_name else entry.codes_table()).layout.fixed_bytes
 
-    def _add_to_lot(self, source: Source, how: How, owner: int, since: int, count: int, nbytes: int) -> int:
+    def _add_to_lot(self, source: Covered, how: How, owner: int, since: int, count: int, nbytes: int) -> int:
         """Returns its number."""
         cursor, key = self.cursor, [source.table, how, owner, since, self.latest]
         same = "source = ? AND how = ? AND owner = ? AND since = ? AND until = ?"
@@ -213,11 +215,11 @@ class Keeper:
         return int(lot)
 
 
-def _in_part(source: Source, part: str | None) -> str:
+def _in_part(source: Covered, part: str | None) -> str:
     return f"{source.part} IS NULL" if part is None else f"{source.part} = {literal(part)}"
 
 
-def _lots(cursor: Cursor, condition: str) -> Iterator[tuple[Source, How, int, str]]:
+def _lots(cursor: Cursor, condition: str) -> Iterator[tuple[Covered, How, int, str]]:
     """Grouped by their table, kind and collection, with marks last. Each group's numbers are given as SQL."""
     order = "how = 'marks', source, owner, how"
     rows = cursor.all(f"SELECT source, how, owner, lot FROM {_LOTS} WHERE {condition} ORDER BY {order}")
@@ -296,7 +298,7 @@ def _exists(cursor: Cursor, table: str) -> bool:
     return bool(cursor.all(f"FROM duckdb_tables() WHERE {named}", [table.replace('"', "")]))
 
 
-def _put_back(cursor: Cursor, source: Source, how: How, owner: int, chosen: str) -> None:
+def _put_back(cursor: Cursor, source: Covered, how: How, owner: int, chosen: str) -> None:
     if source.home == source.table:
         cursor.execute(f"UPDATE {source.table} SET collection = {owner} WHERE {chosen}")
         return
@@ -310,7 +312,7 @@ def _put_back(cursor: Cursor, source: Source, how: How, owner: int, chosen: str)
     cursor.execute(f"DELETE FROM {source.home} WHERE {chosen}")
 
 
-def _recount(cursor: Cursor, state: Source) -> None:
+def _recount(cursor: Cursor, state: Covered) -> None:
     """Only some keys of a lot may have gone back."""
     left = f"SELECT lot, count(*) AS count, sum({state.size}) AS size FROM {state.home} GROUP BY 1"
     cursor.execute(f"DELETE FROM {_LOTS} WHERE owner = {STATE} AND lot NOT IN (SELECT lot FROM {state.home})")

@@ -12,8 +12,6 @@ from replaydb._core import platform
 from replaydb._core.errors import Displaced
 from replaydb._kernel.storage import store_file
 
-_HEADER_BYTES = 3 * 4096  # DuckDB's headers, which name the database and its last checkpoint
-
 
 def identity_of(path: Path) -> tuple[int, int] | None:
     try:
@@ -46,7 +44,7 @@ class Placement:
     def _read_header(self) -> bytes:
         descriptor = self._descriptor
         try:
-            return b"" if descriptor is None else os.pread(descriptor, _HEADER_BYTES, 0)
+            return b"" if descriptor is None else os.pread(descriptor, store_file.HEADER_BYTES, 0)
         except OSError:  # closed by another thread
             return b""
 

@@ -5,8 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +16,7 @@ from replaydb._core.errors import AccessDenied, BadFile, Busy, Error, FileMissin
 from replaydb._core.sql_text import literal
 
 ALIAS = "store"
+HEADER_BYTES = 3 * 4096  # they name the database and its last checkpoint, whose blocks stay until after the next
 
 _CONFIG = {
     "autoinstall_known_extensions": False,
@@ -107,6 +107,15 @@ def attach(duck: duckdb.DuckDBPyConnection, path: Path, alias: str, mode: Mode =
     duck.execute(f"ATTACH {literal(str(path))} AS {alias} (TYPE duckdb, {_OPTIONS[mode]})")
 
 
+def share_of(memory_limit: int) -> int:
+    """DuckDB's part of it."""
+    return max(3 * memory_limit // 8, 48 * 2**20)
+
+
+def threads_for(share: int) -> int:
+    return max(1, min(os.cpu_count() or 1, 8, share // 2**25))  # each holds its own vectors
+
+
 def instance(**config: str | int) -> duckdb.DuckDBPyConnection:
     """With no file yet. Closing it does not checkpoint, so a file is written only when the engine means to."""
     duck = duckdb.connect(":memory:", config={**_CONFIG, **config})  # type: ignore[dict-item]
@@ -127,13 +136,8 @@ def connect(path: Path, mode: Mode = "write", **config: str | int) -> duckdb.Duc
     return duck
 
 
-@contextmanager
-def attached(path: Path, mode: Mode = "write") -> Iterator[duckdb.DuckDBPyConnection]:
-    duck = connect(path, mode)
-    try:
-        yield duck
-    finally:
-        duck.close()
+def attached(path: Path, mode: Mode = "write", **config: str | int) -> closing[duckdb.DuckDBPyConnection]:
+    return closing(connect(path, mode, **config))
 
 
 def explained(path: Path, error: duckdb.Error) -> Error:
@@ -230,15 +234,16 @@ def check_before_opening(path: Path, *, readonly: bool, create: bool) -> bool:
         raise refusal
     if not path.exists() or (create and path.is_file() and not path.stat().st_size and not wal_of(path).exists()):
         return False
-    if not path.is_file() or _header(path)[8:12] != b"DUCK":
+    if not path.is_file() or header(path)[8:12] != b"DUCK":
         raise BadFile(f"{path} is not a database. Give another path, or load its data with `replaydb import`.")
     return True
 
 
-def _header(path: Path) -> bytes:
+def header(path: Path) -> bytes:
+    """The store must not be open in this process, since reading its file would drop DuckDB's lock."""
     try:
         with path.open("rb") as file:
-            return file.read(12)
+            return file.read(HEADER_BYTES)
     except PermissionError:
         raise AccessDenied(f"{path} cannot be read. Check its permissions, or who has it open.") from None
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from replaydb._core.rows.fields import nest
-from replaydb._core.sql_text import distinct_name, literal, quote
+from replaydb._core.sql_text import distinct_name, literal, quote, view_name
 from replaydb._kernel.kinds import KINDS
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import Cursor
@@ -62,7 +62,7 @@ def create(cursor: Cursor, entry: Entry) -> None:
     (kind := KINDS[entry.kind]).create_views(cursor, entry)
     if not kind.has_rows:
         return
-    columns, view = columns_of(entry), f"main.{quote(entry.sql_name)}"
+    columns, view = columns_of(entry), view_name(entry.sql_name)
     selected = ", ".join(f"{value} AS {quote(name)}" for name, value in columns.items())
     cursor.duck.execute(f"CREATE OR REPLACE VIEW {view} AS SELECT {selected} FROM {kind.view_source(entry)}")
     later = {name: _LATER_COMMENTS[value] for name, value in columns.items() if value in _LATER_COMMENTS}
@@ -78,7 +78,7 @@ def _readable(entry: Entry, column: Column, table: str) -> str:
 
 
 def drop(cursor: Cursor, entry: Entry) -> None:
-    cursor.duck.execute(f"DROP VIEW main.{quote(entry.sql_name)}")
+    cursor.duck.execute(f"DROP VIEW {view_name(entry.sql_name)}")
     KINDS[entry.kind].drop_views(cursor, entry)
 
 

@@ -10,13 +10,13 @@ from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec, merge
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
-from replaydb._core.settings import DERIVED_COLUMNS, OWN_FIELDS, Kind, Settings
+from replaydb._core.settings import DERIVED_COLUMNS, OWN_FIELDS, KindName, Settings
 from replaydb._features.episodes.step_fields import compressed_if_image
 from replaydb._files import Chunk, Source
 from replaydb._files.chunk import distinct, listed, loose, shown
 
 
-def reserved_names(kind: Kind) -> set[str]:
+def reserved_names(kind: KindName) -> set[str]:
     own = {spec.path[0] for spec in OWN_FIELDS[kind]}
     return {*SYSTEM_COLUMNS, *own, *DERIVED_COLUMNS[kind]}
 
@@ -25,7 +25,7 @@ class FieldPlan:
     """`score` is a buffer's score column, which must become a plain number at the top level."""
 
     def __init__(
-        self, source: Source, columns: Sequence[Spec], kind: Kind, settings: Settings, held: tuple[Spec, ...],
+        self, source: Source, columns: Sequence[Spec], kind: KindName, settings: Settings, held: tuple[Spec, ...],
         score: Spec | None = None,
     ) -> None:  # fmt: skip
         self.notes: list[str] = []

@@ -14,7 +14,7 @@ from replaydb._core import settings as settings_rules
 from replaydb._core.errors import Busy, ConnectionFailed, Error, InvalidInput, NotFound
 from replaydb._core.rows.fields import Path, Spec, merge
 from replaydb._core.rows.layout import Layout
-from replaydb._core.settings import OWN_FIELDS, Kind
+from replaydb._core.settings import OWN_FIELDS, KindName
 from replaydb._core.sql_text import view_name
 from replaydb._features.searches import messages as search_messages
 from replaydb._files import Origin, Source, score_column
@@ -53,7 +53,7 @@ class Receipt(msgspec.Struct):
 class Import:
     """It fills a buffer. A subclass for another kind replaces `_prepare` and `_writes`."""
 
-    kind: Kind = "buffer"
+    kind: KindName = "buffer"
 
     def __init__(
         self, connection: Connection, source: Source, name: str, score: str | None, action: str | None,

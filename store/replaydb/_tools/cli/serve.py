@@ -8,7 +8,7 @@ import typer
 
 from replaydb._core import arguments
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._store.merge import merge as merge_stores
+from replaydb._store.closed import merge as merge_stores
 from replaydb._tools.cli.app import app, err
 from replaydb._transport import tokens
 from replaydb._transport.address import memory_bytes, resolved

@@ -1,6 +1,6 @@
 """What search needs from each code, worked out once, kept in memory and never stored."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,12 +116,6 @@ class Sketch:
         self.across: Singles = np.zeros(capacity, np.float32)
         self.signs = Signs(codec.dim, capacity)
         self._codec = codec
-
-    @classmethod
-    def of(cls, codec: Codec, codes: Bytes) -> Self:
-        sketch = cls(codec, len(codes))
-        sketch.put(np.arange(len(codes)), codes)
-        return sketch
 
     @property
     def nbytes(self) -> int:

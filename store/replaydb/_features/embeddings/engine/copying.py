@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from replaydb._core.arrays import from_npy, to_npy
+from replaydb._core.arrays import to_npy
 from replaydb._core.embedding import CODE
 from replaydb._features.embeddings.codes.codec import Codec
-from replaydb._features.embeddings.engine.stored_codec import array_files
+from replaydb._features.embeddings.engine.stored_codec import array_files, codec_of
 from replaydb._kernel.copying.copier import Copier
 from replaydb._kernel.copying.plan import SourcePart
 from replaydb._kernel.storage import schema
@@ -48,10 +48,9 @@ def _recode(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart]) -> None:
     cursor.execute(f"CREATE OR REPLACE TEMP TABLE {_RECODED} (source BIGINT, part VARCHAR, seq BIGINT, code BLOB)")
     codec = None
     for part in parts:
-        query = f"SELECT name, value FROM {part.source.table(array_files)} WHERE collection = {part.entry.id}"
-        if not (arrays := cursor.all(query)):
+        if not (files := dict(cursor.all(f"SELECT name, value {part.of(array_files)}"))):
             continue
-        theirs = Codec.from_arrays({name: from_npy(value) for name, value in arrays})
+        theirs = codec_of(files)
         if codec is None:
             codec = theirs
             continue

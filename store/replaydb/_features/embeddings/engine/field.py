@@ -28,7 +28,7 @@ LAST_SCORE = IndexColumn(np.float64)  # what the row scored when it was evicted;
 _SCORE = ("score",)
 
 
-class EvictedCodes:
+class EvictedCodes(Part):
     def __init__(self, context: Context, entry: Entry) -> None:
         table = entry.codes_table()
         scores = Derived(LAST_SCORE, [_SCORE], lambda rows: np.where(rows.absent(_SCORE), np.nan, rows.stored(_SCORE)))
@@ -36,6 +36,7 @@ class EvictedCodes:
         self.coded = ScanColumns(context.memory, self.rows)
         self.dropped = EvictionLog(context.committer, self.rows)
         self.limit = _most_codes(entry, table.layout.fixed_bytes)
+        self.yields_at = max(entry.settings.keep_best, 1)  # codes go before the keep_best rows, and before the only row
         self._victims = Prefix(
             self.rows, context.sql_order, First("tick"), lambda: self.rows.index.alive, consumed=True
         )
@@ -47,6 +48,17 @@ class EvictedCodes:
     def close(self) -> None:
         self.rows.close()
         self.coded.close()
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def totals(self) -> dict[str, int]:
+        return {"compressed": len(self.rows), "codes_dropped": self.dropped.total}
+
+    def excess(self) -> str | None:
+        held, limit = len(self.rows), self.limit
+        return f"{held:,} codes of evicted rows, and these limits leave room for {limit:,}" if held > limit else None
 
     def add(self, ids: Array, scores: Array, codes: Array) -> None:
         if not self.limit:
@@ -72,7 +84,7 @@ class EvictedCodes:
         """These rows have been deleted or recorded again, so what they left is out of date."""
         positions = self.rows.index.find_ids(ids)
         if len(positions := positions[positions >= 0]):
-            self.rows.remove(positions)
+            self.rows.remove(np.unique(positions))
 
 
 def _most_codes(entry: Entry, code_row_bytes: int) -> int:
@@ -97,7 +109,6 @@ class EmbeddingField(Part):
         self.whole = ScanColumns(context.memory, rowset)
         self.compressed = EvictedCodes(context, entry)
         self._entry, self._rowset, self._scores = entry, rowset, scores
-        self.yields_at = max(entry.settings.keep_best, 1)  # codes go before the keep_best rows, and before the only row
 
     @property
     def codec(self) -> Codec | None:
@@ -105,35 +116,14 @@ class EmbeddingField(Part):
         return self.stored_codec.codec
 
     def load(self, cursor: Cursor) -> None:
-        self.compressed.load(cursor)
         self.stored_codec.load(cursor)
 
     def close(self) -> None:
         self.whole.close()
-        self.compressed.close()
         self.stored_codec.close()
 
-    @property
-    def nbytes(self) -> int:
-        return self.compressed.rows.nbytes
-
     def totals(self) -> dict[str, int]:
-        codes, codec = self.compressed, self.stored_codec
-        fits = {"fits": codec.fit_count, "fit_bytes": codec.fit_bytes}
-        return {"compressed": len(codes.rows), "codes_dropped": codes.dropped.total, **fits}
-
-    def excess(self) -> str | None:
-        held, limit = len(self.compressed.rows), self.compressed.limit
-        return f"{held:,} codes of evicted rows, and these limits leave room for {limit:,}" if held > limit else None
-
-    def trim(self) -> None:
-        self.compressed.trim()
-
-    def free(self, nbytes: int) -> None:
-        self.compressed.free(nbytes)
-
-    def forget(self, ids: Array) -> None:
-        self.compressed.forget(np.unique(ids))
+        return {"fits": self.stored_codec.fit_count, "fit_bytes": self.stored_codec.fit_bytes}
 
     def encoded(self, rows: Rows) -> Rows:
         """Users' rows as they are stored. Rows that are in that form already are returned as they are."""
@@ -191,7 +181,7 @@ class Embedded(LiveCollection):
     def __init__(self, context: Context, entry: Entry) -> None:
         super().__init__(context, entry)
         self.embeddings = EmbeddingField(context, entry, entry.vector, self.rows, self.scores) if entry.vector else None
-        self.parts += filter(None, [self.embeddings])
+        self.parts += [self.embeddings.compressed, self.embeddings] if self.embeddings else []
 
     def _derived(self) -> list[Derived]:
         return super()._derived() + code_columns(self.entry.stored_layout)

@@ -51,7 +51,7 @@ class StoredCodec:
 
     def load(self, cursor: Cursor) -> None:
         if files := _array_files(cursor, self._entry):
-            self.codec = codec = _codec_of(files)
+            self.codec = codec = codec_of(files)
             self._saved = {name: _Saved(array, len(files[name])) for name, array in codec.changing_arrays().items()}
             self._context.memory.need(self, codec.memory_bytes)
 
@@ -109,7 +109,7 @@ class StoredCodec:
 def read_codec(cursor: Cursor, entry: Entry) -> Codec | None:
     """The codec as the tables have it. It raises InvalidInput if the arrays do not make one."""
     files = _array_files(cursor, entry)
-    return _codec_of(files) if files else None
+    return codec_of(files) if files else None
 
 
 def _array_files(cursor: Cursor, entry: Entry) -> dict[str, bytes]:
@@ -117,5 +117,5 @@ def _array_files(cursor: Cursor, entry: Entry) -> dict[str, bytes]:
     return dict(cursor.all(sa.select(files.name, files.value).where(files.collection == entry.id)))
 
 
-def _codec_of(files: dict[str, bytes]) -> Codec:
+def codec_of(files: dict[str, bytes]) -> Codec:
     return Codec.from_arrays({name: from_npy(file) for name, file in files.items()})

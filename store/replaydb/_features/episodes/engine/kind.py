@@ -19,6 +19,7 @@ class EpisodesKind(Kind):
     name, article = "episodes", "an episode set"
     recount, copier = EpisodesRecount, EpisodesCopier
     rewinds = True
+    state_scopes = ("format", *EpisodesCopier.kept_scopes)
     comments: ClassVar[dict[str, str]] = {
         "episode": "The episode's id, as in meta.episodes",
         "step": "Counts the episode's steps from 0",

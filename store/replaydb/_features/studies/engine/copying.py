@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-import sqlalchemy as sa
-
 from replaydb._features.studies.engine import tables
 from replaydb._features.studies.engine.parameters import Distribution, common_type, saved_parameter
 from replaydb._features.studies.engine.tables import COPIED, ParameterSaved, StudyAttrSet, StudyCreated
@@ -25,12 +23,12 @@ from replaydb._kernel.storage.entry import Entry
 class StudyCopier(Copier):
     @staticmethod
     def overlap(cursor: Cursor, one: SourcePart, other: SourcePart) -> bool:
-        mine, theirs = (f"SELECT started, worker, params {_of(part, tables.trials)}" for part in (one, other))
+        mine, theirs = (f"SELECT started, worker, params {part.of(tables.trials)}" for part in (one, other))
         return bool(cursor.all(f"{mine} AND started IS NOT NULL INTERSECT {theirs} LIMIT 1"))
 
     def copy(self) -> Entry:
         cursor, entry, parts = self.cursor, self.entry, self.parts
-        counts = [cursor.one(f"SELECT count(*) {_of(part, tables.trials)}") for part in parts]
+        counts = [cursor.one(f"SELECT count(*) {part.of(tables.trials)}") for part in parts]
         shifts = list(accumulate(counts[:-1], initial=0))
         described: list[Change] = [_created(cursor, entry, parts), *_attrs(cursor, entry, parts, shifts)]
         write_changes(cursor, [*described, *_parameters(cursor, entry, parts)])
@@ -38,16 +36,12 @@ class StudyCopier(Copier):
         for part, shift in zip(parts, shifts, strict=True):
             _copy_trials(cursor, entry, part, shift, versions)
             _renumber_retries(cursor, entry, shift)
-            versions += cursor.one(f"SELECT coalesce(max(version), 0) {_of(part, tables.trials)}")
+            versions += cursor.one(f"SELECT coalesce(max(version), 0) {part.of(tables.trials)}")
         return entry
 
 
-def _of(part: SourcePart, table: sa.Table) -> str:
-    return f"FROM {part.source.table(table)} WHERE collection = {part.entry.id}"
-
-
 def _created(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart]) -> StudyCreated:
-    directions = [cursor.one(f"SELECT directions {_of(part, tables.studies)}") for part in parts]
+    directions = [cursor.one(f"SELECT directions {part.of(tables.studies)}") for part in parts]
     for part, theirs in zip(parts, directions, strict=True):
         if theirs != directions[0]:
             raise conflict("the list of directions", parts[0], repr(directions[0]), part, repr(theirs))
@@ -60,7 +54,7 @@ def _attrs(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart], shifts: li
     parents: dict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)  # of a generation, by the part's place
     for place, (part, shift) in enumerate(zip(parts, shifts, strict=True)):
         new_id, theirs = moved_to(entry.id, shift), {}
-        stored = f"SELECT scope, name, value {_of(part, tables.study_attrs)} ORDER BY position"
+        stored = f"SELECT scope, name, value {part.of(tables.study_attrs)} ORDER BY position"
         for scope, name, value in cursor.all(stored):
             if scope == "system" and (generation := generation_of(name, ids := json.loads(value))):
                 parents[generation][place] = list(map(new_id, ids))
@@ -80,7 +74,7 @@ def _attrs(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart], shifts: li
 
 
 def _completed(cursor: Cursor, part: SourcePart, key: str, generation: int) -> list[int]:
-    chosen = f"SELECT number {_of(part, tables.trials)} AND state = 'COMPLETE' AND (system_attrs ->> ?) = ?"
+    chosen = f"SELECT number {part.of(tables.trials)} AND state = 'COMPLETE' AND (system_attrs ->> ?) = ?"
     return [number for (number,) in cursor.all(f"{chosen} ORDER BY number", [f"/{key}", str(generation)])]
 
 
@@ -88,7 +82,7 @@ def _parameters(cursor: Cursor, entry: Entry, parts: Sequence[SourcePart]) -> li
     types: dict[str, str] = {}
     drawn: dict[str, tuple[SourcePart, str]] = {}
     for part in parts:
-        stored = f"SELECT name, sql_type, distribution {_of(part, tables.parameters)} ORDER BY position"
+        stored = f"SELECT name, sql_type, distribution {part.of(tables.parameters)} ORDER BY position"
         for name, sql_type, text in cursor.all(stored):
             types[name] = common_type(types.get(name, sql_type), sql_type)
             if text is not None:
@@ -107,12 +101,12 @@ def _copy_trials(cursor: Cursor, entry: Entry, part: SourcePart, numbers: int, v
         f"""INSERT INTO {TRIALS} SELECT * REPLACE (
             {entry.id * TRIAL_IDS_PER_STUDY} + {number} AS id, {entry.id} AS collection, {number} AS number,
             version + {versions} AS version, {", ".join(f"{value} AS {name}" for name, value in COPIED.items())}
-        ) {_of(part, tables.trials)} ORDER BY number"""
+        ) {part.of(tables.trials)} ORDER BY number"""
     )
     cursor.execute(
         f"""INSERT INTO {name_of(tables.trial_steps)}
         SELECT concat_ws(':', {entry.id}, {number}, step), {entry.id}, {number}, step, value
-        {_of(part, tables.trial_steps)}"""
+        {part.of(tables.trial_steps)}"""
     )
 
 

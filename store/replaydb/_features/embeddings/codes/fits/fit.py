@@ -1,11 +1,13 @@
 """One fit: a centre, principal axes, and a number of bits for each axis."""
 
 import heapq
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._core.embedding import MAX_DIM
 from replaydb._core.errors import InvalidInput
 from replaydb._features.embeddings.codes.arrays import (
     Bytes,
@@ -17,9 +19,16 @@ from replaydb._features.embeddings.codes.arrays import (
     row_products,
     stored_array,
 )
+from replaydb._features.embeddings.codes.codebook import lloyd_max_codebook
 from replaydb._features.embeddings.codes.fits.axes import PrincipalAxes
-from replaydb._features.embeddings.codes.fits.normal import CODEBOOK_SIZE, SQUARED_ERRORS, Grid, normal_codebook
 from replaydb._features.embeddings.codes.rotation import Rotation
+
+CODEBOOK_SIZE = 511  # the codebooks for 0 to 8 bits, end to end
+SQUARED_ERRORS = np.array([1, 0.3634, 0.1175, 0.03455, 0.009501, 0.002505, 0.000644, 0.000164, 0.000041])  # by bits
+
+_GRID_POINTS = 4096
+_GRID_REACH = 5.0  # beyond the last centroid
+_GRID_STEP = 2 * _GRID_REACH / _GRID_POINTS
 
 # Stored stretches were worked out with these, which makes them part of the format.
 _CENTRE_GIVE = 0.002
@@ -31,6 +40,29 @@ _GAINS = -np.diff(SQUARED_ERRORS)
 # The power 1 would make decoded vectors closest, and 2 the products with queries that are like the rows.
 # Between them is the best recall, since a query is most like the very rows that it should find.
 _VARIANCE_POWER = 1.5
+
+
+@cache
+def normal_codebook() -> Singles:
+    """A coordinate of a very long unit vector is as good as normal."""
+    centroids: Doubles = np.concatenate([lloyd_max_codebook(MAX_DIM, bits) for bits in range(9)]) * np.sqrt(MAX_DIM)
+    return centroids.astype(np.float32)
+
+
+class Grid:
+    """Finds nearest centroids in a table over a fine grid, which is many times faster than a binary search."""
+
+    def __init__(self, codebook: Singles, bits: Positions) -> None:
+        """`bits` is for each column of the rows to be rounded."""
+        middles = (np.arange(_GRID_POINTS) + 0.5) * _GRID_STEP - _GRID_REACH
+        books = [codebook[2**width - 1 : 2 ** (width + 1) - 1] for width in range(9)]
+        nearest = [((book[:-1] + book[1:]) / 2).searchsorted(middles) for book in books]
+        self._indices: Bytes = np.concatenate(nearest).astype(np.uint8)
+        self._starts = bits * _GRID_POINTS
+
+    def round(self, rows: Singles) -> Bytes:
+        points = (rows / _GRID_STEP + _GRID_POINTS / 2).clip(0, _GRID_POINTS - 1)
+        return self._indices.take(points.astype(np.intp) + self._starts)
 
 
 class ByteLayout:

@@ -1,8 +1,9 @@
-"""Merging stores that nobody has open."""
+"""Merging, repairing and upgrading stores that nobody has open."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,11 +11,22 @@ from replaydb._core import arguments
 from replaydb._core.errors import FileMissing, InvalidInput, InvalidType
 from replaydb._core.shard_limits import FILE_NAME
 from replaydb._core.sizes import Size
-from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT, Stats
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT, Flush, Stats
 from replaydb._transport.address import memory_bytes, resolved
 from replaydb._transport.election import Seat
+from replaydb._transport.local.launch import LocalAddress
 
-_HANDOVER_SECONDS = 3.0
+_HANDOVER_SECONDS = 3.0  # that the owner of a store which was just closed may take to end
+
+
+@contextmanager
+def kept_closed(path: Path, role: str) -> Iterator[None]:
+    """Whoever tries to open the store meanwhile is told the `role`."""
+    (seat := Seat(path)).take(role, _HANDOVER_SECONDS)
+    try:
+        yield
+    finally:
+        seat.leave()
 
 
 def merge(
@@ -59,9 +71,8 @@ def merge(
     from replaydb._kernel.copying import merge as merging
 
     with ExitStack() as held:
-        for seat in map(Seat, [*paths, target]):
-            seat.take("merging it", _HANDOVER_SECONDS)
-            held.callback(seat.leave)
+        for path in (*paths, target):
+            held.enter_context(kept_closed(path, "merging it"))
         return merging.merge(target, paths, memory, partial=partial, first_state=first_state, conflicts=conflicts)
 
 
@@ -71,3 +82,56 @@ def _files_of(store: Path) -> list[Path]:
     if not (shards := sorted(resolved(file) for file in store.glob("shard-*") if FILE_NAME.fullmatch(file.name))):
         raise FileMissing(f"The folder {store} holds no shards. Name the stores' files one by one.")
     return shards
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `repair` did.
+
+    Attributes:
+        copy: The folder that holds the files as they were, or None if nothing was damaged.
+        kept_bytes: The size of the logged commits before the damage.
+        dropped_bytes: The size of the damaged commit and all later ones, which are lost. A missing log is not counted.
+    """
+
+    copy: Path | None
+    kept_bytes: int = 0
+    dropped_bytes: int = 0
+
+
+def repair(path: str | os.PathLike[str]) -> Repair:
+    """Make the store at `path` open again when a log is damaged or missing, by doing without what is lost.
+
+    The file and its logs are first copied to a folder beside them. A sound store is left as it is.
+
+    >>> db.backup("sound.duckdb")
+    >>> replaydb.repair("sound.duckdb")
+    Repair(copy=None, kept_bytes=0, dropped_bytes=0)
+
+    Raises:
+        Busy: If the store is open.
+        BadFile: If the damage is in the file itself. Nothing is changed.
+    """
+    from replaydb._kernel import repair as repairing
+
+    with kept_closed(file := resolved(path), "repairing it"):
+        return Repair(*repairing.repair(file))
+
+
+def upgrade(path: str | os.PathLike[str]) -> None:
+    """Bring the store at `path` to this release's format. Opening it for writing does the same.
+
+    >>> db.backup("old.duckdb")
+    >>> replaydb.upgrade("old.duckdb")
+
+    Raises:
+        FileMissing: If there is no such file.
+        BadFile: If it is not a store, or comes from a newer release.
+    """
+    address = LocalAddress(False, resolved(path), memory_bytes(DEFAULT_MEMORY_LIMIT))
+    connection = address.connect(create=False)
+    try:
+        connection.call(Flush())
+        connection.close()
+    finally:
+        connection.abort()
