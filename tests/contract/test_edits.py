@@ -233,12 +233,12 @@ def test_whole_episodes_are_deleted(site):
     assert eps.delete(episodes[0]) == 4
     assert eps.delete(where="action = 22") == 4
     assert eps.delete([running]) == 1
-    for action in range(41, 44):  # the rest of a deleted episode is dropped
-        writer.step(action, 1.0, action + 1.0, terminated=action == 43)
+    for action in range(41, 44):  # the rest of a deleted episode is a new one
+        episodes.append(writer.step(action, 1.0, action + 1.0, terminated=action == 43))
     episodes.append(writer.reset(50.0))
     writer.step(50, 1.0, 51.0, terminated=True)
     for db in (site.db, None):
         db = db or site.reopen()
-        assert set(db["e"].sample(500)["action"]) == {10, 11, 12, 13, 30, 31, 32, 33, 50}
-        assert column(db, "SELECT episode FROM meta.episodes ORDER BY 1") == [episodes[n] for n in (1, 3, 4)]
-        assert db["e"].stats().episodes == 3
+        assert set(db["e"].sample(500)["action"]) == {10, 11, 12, 13, 30, 31, 32, 33, 41, 42, 43, 50}
+        assert column(db, "SELECT episode FROM meta.episodes ORDER BY 1") == [episodes[n] for n in (1, 3, 4, 7)]
+        assert db["e"].stats().episodes == 4

@@ -157,13 +157,59 @@ def test_the_others_go_on_when_one_episode_is_deleted_or_the_set_is_cleared(db):
     first = writer.reset(0 * ones)
     writer.step(ones, ones, ones)
     episodes.delete(first[1:2])
-    writer.step(ones, ones, 2 * ones)
-    assert sorted(episodes.get(episodes.ids())["episode"]) == [first[0]] * 2 + [first[2]] * 2
+    ids = writer.step(ones, ones, 2 * ones)
+    assert sorted(episodes.get(episodes.ids())["episode"]) == [first[0]] * 2 + [first[2]] * 2 + [ids[1]]
     episodes.clear()
     for step in (3, 4):
         writer.step(ones, ones, step * ones)
-    assert episodes.get(episodes.ids())["obs"].tolist() == [3, 3]
+    assert episodes.get(episodes.ids())["obs"].tolist() == [3, 3, 3]
     del writer
-    assert db.sql("SELECT DISTINCT status, length FROM meta.episodes").to_pylist() == [
-        {"status": "interrupted", "length": 4}
+    assert db.sql("SELECT DISTINCT status, length FROM meta.episodes ORDER BY 2").to_pylist() == [
+        {"status": "interrupted", "length": length} for length in (3, 4)
     ]
+
+
+@pytest.mark.parametrize(
+    ("loss", "depth", "envs"),
+    [
+        ("rewind", 1, None),
+        ("rewind", 3, 2),
+        ("restore", 3, None),
+        ("delete", 1, 2),
+        ("delete", 3, None),
+        ("drop", 1, 2),
+    ],
+)
+def test_a_writer_loses_no_step_after_its_open_episode_is_taken(db, tmp_path, loss, depth, envs):
+    def seen(time):
+        stack = np.arange(time, time + depth, dtype=float)
+        return np.tile(stack, (envs, 1)) if envs else stack
+
+    def step(time, terminated=False):
+        return writer.step([time] * envs if envs else time, np.ones(envs or ()), seen(time + 1), terminated)
+
+    episodes = db.episodes("e", frame_stack=depth)
+    writer = episodes.vector_writer(envs, stream="s") if envs else episodes.writer("s-0")
+    writer.reset(seen(0))
+    step(0)
+    db.checkpoint("then"), db.backup(copy := tmp_path / "copy.duckdb")
+    take = {
+        "rewind": lambda: db.rewind("then"),
+        "restore": lambda: db.restore(copy),
+        "delete": lambda: episodes.delete(where="true"),
+        "drop": lambda: (db.drop("e"), db.episodes("e", frame_stack=depth).add_episode(*whole)),
+    }[loss]
+    whole = [[-2.0], [-1.0]], [-2], [1.0]
+    for start in (1, 4):  # the second time, what is taken is the episode that the first began
+        step(start)
+        take()
+        ids = np.ravel([step(start + 1), step(start + 2)])
+        steps = episodes.get(ids)
+        assert steps["step"].tolist() == np.repeat([0, 1], envs or 1).tolist()
+        assert steps["obs"][:, 0].tolist() == steps["action"].tolist() == (steps["next_obs"][:, 0] - 1).tolist()
+    step(7, terminated=True)
+    ended = db.sql("SELECT stream, length FROM meta.episodes WHERE status = 'terminated' AND length > 1 ORDER BY 1")
+    assert ended.to_pylist() == [{"stream": f"s-{env}", "length": 3} for env in range(envs or 1)]
+    runs = episodes.sequences(50, 2)
+    assert (np.diff(runs["action"]) == 1).all() and db.check() == []
+    assert db.sql("FROM meta.episodes WHERE status = 'open'").num_rows == 0

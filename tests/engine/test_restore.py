@@ -82,8 +82,9 @@ def test_an_episode_that_went_on_after_the_backup_gets_no_false_transition(path,
         writer.step(2, 0.0, 3)
         writer.reset(10)
         writer.step(10, 0.0, 11, terminated=True)
-        assert [(step["obs"], step["next_obs"]) for step in db["e"]] == [(0, 1), (10, 11)]
+        assert [(step["obs"], step["next_obs"]) for step in db["e"]] == [(0, 1), (2, 3), (10, 11)]
         assert db.sql("SELECT status FROM meta.episodes ORDER BY episode")[0].to_pylist() == [
+            "interrupted",
             "interrupted",
             "terminated",
         ]

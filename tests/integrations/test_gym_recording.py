@@ -295,3 +295,14 @@ def test_a_missing_extra_says_what_to_install(extra, module):
             print(isinstance(error, replaydb.Error), error)
     """
     assert run_python(code, extra, module).startswith(f"True replaydb.{extra} needs {module}. Install it with")
+
+
+def test_recording_goes_on_after_a_rewind_in_mid_episode(db):
+    with RecordEpisodes(gymnasium.make("CartPole-v1"), db.episodes("e")) as env:
+        db.checkpoint("start")
+        env.reset(seed=0)
+        seen = [env.step(0)[0]]
+        db.rewind("start")
+        seen += [env.step(action)[0] for action in (1, 0, 1)]
+    steps = db["e"].get(db["e"].ids())
+    assert np.array_equal(steps["obs"], seen[:-1]) and np.array_equal(steps["next_obs"], seen[1:])

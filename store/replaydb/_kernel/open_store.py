@@ -56,7 +56,7 @@ class OpenStore:
             with self.committer.writer.held(), self.lock:
                 self.registry = Registry(self.context, entries)
                 self.clients = Clients(self.committer, self.database.writer, silence_limit)
-                self.ids = Ids(self.committer, self.database.writer)
+                self.ids = self.context.ids = Ids(self.committer, self.database.writer)
             self.queries = Queries(self.database, lambda: [entry.sql_name for entry in list(entries.values())])
             self.spools = BulkTransactions(self.database.scratch)
             self.conditions = Conditions(self)

@@ -1,9 +1,7 @@
 """VectorWriter: the episodes of many environments that step together."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +9,13 @@ from replaydb._client.collection import Collection
 from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
 from replaydb._core.arrays import NO_POSITIONS, Array, lowest
-from replaydb._core.errors import Error, InvalidInput, InvalidType
+from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._core.rows import cells, packing
 from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Rows
 from replaydb._core.rows.packing import Values
 from replaydb._core.settings import OWN_FIELDS
 from replaydb._features.episodes import messages as m
-from replaydb._features.episodes.frames import Stacking
 from replaydb._features.episodes.step_fields import (
     by_path,
     check_entries,
@@ -27,7 +24,7 @@ from replaydb._features.episodes.step_fields import (
     reward_column,
     transposed,
 )
-from replaydb._features.episodes.writer import PlainStep
+from replaydb._features.episodes.writer import PlainStep, StepWriter
 from replaydb._kernel import protocol as p
 
 MOST_ENVS = 2**20
@@ -40,7 +37,7 @@ Extras = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 Frames = dict[Path, Array]  # (environments, frame_stack, ...)
 
 
-class VectorWriter:
+class VectorWriter(StepWriter):
     """Adds a step of every environment in one call, and stores what a writer for each would.
 
     Get one from `Episodes.vector_writer`, and use it from one thread. Every argument has a row for each environment,
@@ -56,16 +53,13 @@ class VectorWriter:
     """
 
     def __init__(self, episodes: Collection, count: int, stream: str) -> None:
-        self.stream, self._first_stream = stream, f"{stream}-0"
-        self._set, self._connection, self._encoder = episodes, episodes._connection, episodes._encoder
+        super().__init__(episodes, stream)
+        self._first_stream = f"{stream}-0"
         self._envs = np.arange(count, dtype=np.int32)
         self._open: Array = np.full(count, -1)
         self._steps = np.zeros(count, np.int32)
         self._unmarked = NO_POSITIONS  # episodes left by a `close` that Ctrl-C cut short
-        self._client = self._connection.client
         self._frames: Frames = {}  # under `frame_stack`, of each environment's last observation
-        self._plain: PlainStep | None = None
-        self._plain_for: p.Description | None = None  # the fields and settings that it suits
 
     def __len__(self) -> int:
         return len(self._envs)
@@ -76,7 +70,7 @@ class VectorWriter:
         return self._own_episodes().copy()
 
     def _own_episodes(self) -> Array:
-        if self._client != self._connection.client:  # a fork inherits no episode
+        if self._client != self._connection.client:
             self._open[:], self._unmarked, self._client = -1, NO_POSITIONS, self._connection.client
         return self._open
 
@@ -289,10 +283,6 @@ class VectorWriter:
 
     # Frame stacks
 
-    @property
-    def _stacking(self) -> Stacking:
-        return Stacking(self._encoder.settings.frame_stack, self._encoder.settings.stack_axis)
-
     def _split(self, observations: Values) -> Frames:
         frames = self._stacking.frames
         return {path: frames(path, cells.as_numbers(".".join(path), stacks)) for path, stacks in observations.items()}
@@ -326,17 +316,6 @@ class VectorWriter:
         if len(self._unmarked):
             self._connection.submit(m.InterruptEpisodes(self._set.name, self._unmarked.tobytes()))
         self._unmarked = NO_POSITIONS
-
-    def __del__(self) -> None:
-        """The collector may run in any thread and under any lock, and `close` only leaves a write for the sender."""
-        with suppress(Error):
-            self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VectorWriter, (self._set, len(self), self.stream)

@@ -90,7 +90,37 @@ class PlainStep:
         return Rows(self.layout, NO_POSITIONS, records.view(np.uint8).reshape(len(records), -1), [])
 
 
-class EpisodeWriter:
+class StepWriter:
+    """What the writers for one environment and for many have in common."""
+
+    def __init__(self, episodes: Collection, stream: str) -> None:
+        self.stream = stream
+        self._set, self._connection, self._encoder = episodes, episodes._connection, episodes._encoder
+        self._client = self._connection.client  # that began the open episodes, which a fork does not inherit
+        self._plain: PlainStep | None = None
+        self._plain_for: p.Description | None = None  # the fields and settings that it suits
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def _stacking(self) -> Stacking:
+        settings = self._encoder.current().settings
+        return Stacking(settings.frame_stack, settings.stack_axis)
+
+    def __del__(self) -> None:
+        """The collector may run in any thread and under any lock, and `close` only leaves a write for the sender."""
+        with suppress(Error):
+            self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+
+class EpisodeWriter(StepWriter):
     """Adds one environment's episodes, step by step. Get one from `Episodes.writer`, and use it from one thread.
 
     An episode that is left unfinished, by `reset`, `close` or the end of the writer, reads as interrupted.
@@ -101,20 +131,16 @@ class EpisodeWriter:
     """
 
     def __init__(self, episodes: Collection, stream: str) -> None:
-        self.stream = stream
-        self._episodes, self._connection, self._encoder = episodes, episodes._connection, episodes._encoder
+        super().__init__(episodes, stream)
         self._episode: int | None = None
         self._unmarked: int | None = None  # left by a `close` that Ctrl-C cut short
-        self._client = ""
         self._steps = 0
         self._frames: list[Values] = []
-        self._plain: PlainStep | None = None
-        self._plain_for: p.Description | None = None  # the fields and settings that it suits
 
     @property
     def episode(self) -> int | None:
         """The id of the open episode, or None if the next call must be `reset`."""
-        return self._episode if self._client == self._connection.client else None  # a fork inherits no episode
+        return self._episode if self._client == self._connection.client else None
 
     def reset(self, obs: Any) -> int:
         """Begin an episode with its first observation, `obs`, and return the episode's id.
@@ -124,8 +150,6 @@ class EpisodeWriter:
         """
         if type(obs) is tuple and len(obs) == 2 and isinstance(obs[1], dict):
             raise InvalidInput("reset takes the observation alone. Unpack Gymnasium's pair: obs, info = env.reset().")
-        settings = self._encoder.current().settings
-        self._stacking = Stacking(settings.frame_stack, settings.stack_axis)
         frames = self._stacking.split(_observation("obs", obs))
         first_id = self._connection.take_ids(len(frames))
         rows = [
@@ -135,7 +159,7 @@ class EpisodeWriter:
         self.close()
         self._episode, self._client, self._steps, self._frames = first_id, self._connection.client, 0, frames
         try:
-            self._connection.submit(m.BeginEpisodes(self._episodes.name, self.stream, first_id.to_bytes(8, "little")))
+            self._connection.submit(m.BeginEpisodes(self._set.name, self.stream, first_id.to_bytes(8, "little")))
             for number, row in enumerate(rows):
                 self._stage(first_id + number, *row)
         except BaseException:
@@ -176,7 +200,7 @@ class EpisodeWriter:
             row, frames = self._checked(episode, action, reward, next_obs, terminated, truncated, fields)
         row_id = self._connection.take_ids(1)
         if limited := self._encoder.settings.samples_per_insert:
-            self._episodes._admit(1, timeout)
+            self._set._admit(1, timeout)
         try:
             self._stage(row_id, *row)
             self._steps, self._frames = self._steps + 1, frames
@@ -195,7 +219,7 @@ class EpisodeWriter:
     ) -> tuple[_Row, list[Values]]:  # fmt: skip
         """Any step as a row, and the frames of its observation."""
         frames = [_observation("next_obs", next_obs)]
-        if self._stacking.depth > 1:
+        if is_stacked := self._encoder.settings.frame_stack > 1:
             frames = self._stacking.split(frames[0])
             self._stacking.check_follows(self._frames, frames)
         values: Values = {
@@ -211,7 +235,7 @@ class EpisodeWriter:
             values |= extra_fields(fields, self._encoder.json_paths)
         row = self._pack(values)
         fits = self._encoder.settings.budget is None or row[0].most_bytes <= self._encoder.settings.budget
-        self._plain = PlainStep.of(row[0]) if fits and self._stacking.depth == 1 else None
+        self._plain = PlainStep.of(row[0]) if fits and not is_stacked else None
         self._plain_for = self._encoder.description
         return row, frames
 
@@ -227,32 +251,21 @@ class EpisodeWriter:
 
     def _stage(self, row_id: int, layout: Layout, record: bytes, blobs: list[list[bytes]]) -> None:
         ids = row_id.to_bytes(8, "little")
-        self._connection.stage(self._episodes.name, layout.key, ids, record, blobs, None, None, (self.stream, None))
+        self._connection.stage(self._set.name, layout.key, ids, record, blobs, None, None, (self.stream, None))
 
     def close(self) -> None:
         """Mark the open episode, if there is one, as interrupted. The writer can still `reset`."""
         if (episode := self.episode) is not None:
             self._episode, self._unmarked = None, episode
         if self._unmarked is not None and self._client == self._connection.client:
-            self._connection.submit(m.InterruptEpisodes(self._episodes.name, self._unmarked.to_bytes(8, "little")))
+            self._connection.submit(m.InterruptEpisodes(self._set.name, self._unmarked.to_bytes(8, "little")))
         self._unmarked = None
 
-    def __del__(self) -> None:
-        """The collector may run in any thread and under any lock, and `close` only leaves a write for the sender."""
-        with suppress(Error):
-            self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return EpisodeWriter, (self._episodes, self.stream)
+        return EpisodeWriter, (self._set, self.stream)
 
     def __repr__(self) -> str:
-        return f"<EpisodeWriter {self.stream!r} of {self._episodes.name!r}>"
+        return f"<EpisodeWriter {self.stream!r} of {self._set.name!r}>"
 
 
 def _observation(argument: str, value: Any, field: str = "obs") -> Values:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from replaydb._kernel.commit.clients import Ids
 from replaydb._kernel.commit.committer import Committer
 from replaydb._kernel.rows.cache import CacheFiles, Memory
 from replaydb._kernel.rows.sql_order import SqlOrder
@@ -18,6 +19,7 @@ class Context:
     sql_order: SqlOrder = field(default_factory=SqlOrder)
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     chores: dict[object, Callable[[], None]] = field(default_factory=dict)  # optional work, for when a reply has gone
+    ids: Ids = field(init=False)
 
     def announce(self) -> None:
         self.committer.lock.announce()

@@ -1,6 +1,7 @@
 """Episodes on a buffer's storage. links.py says what its rows hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import cast
 
@@ -12,6 +13,7 @@ from replaydb._core.arrays import Array, lowest
 from replaydb._core.errors import Empty, InvalidInput, NotFound
 from replaydb._core.rows.layout import Rows
 from replaydb._features.episodes.engine import walks
+from replaydb._features.episodes.engine.cuts import Cut
 from replaydb._features.episodes.engine.editor import EpisodeEditor
 from replaydb._features.episodes.engine.episode_log import ALONE, RECORD_BYTES, EpisodeLog, Writer, episode_records
 from replaydb._features.episodes.engine.goals import Goals
@@ -80,35 +82,75 @@ class LiveEpisodes(LiveCollection, Watcher):
         self.log.begin(episodes, envs, Writer(self.entry.id, stream, *holder))
 
     def accept(self, write: Append, rows: Rows, calls: Sequence[int], holder: Holder) -> None:
-        if write.stream is None:
-            super().accept(write, rows, calls, holder)
+        if write.pool is not None:
+            super().accept(write, rows, calls, holder)  # which refuses them
+        elif not len(rows):
+            return
+        elif write.stream is None:
+            self._append_live(self.log.cuts.redirected(rows), holder)
         elif len(calls) == len(write.calls):
             # No writer holds these open. Each begins at the row whose id is the episode's.
             self.begin(np.sort(rows.ids[rows.ids == rows.stored(EPISODE)]), write.stream, ALONE, holder)
-            self._append(rows, INTERRUPTED)
+            self._append(rows, INTERRUPTED, holder)
 
     def editor(self) -> EpisodeEditor:
         return EpisodeEditor(self)
 
-    def append(self, rows: Rows, calls: Sequence[int] = ()) -> None:
-        if len(rows) and (stretch := Stretch.of(rows)) and (slot := self.log.carried_on_by(stretch)) is not None:
+    def _append_live(self, rows: Rows, holder: Holder) -> None:
+        if (stretch := Stretch.of(rows)) and (slot := self.log.carried_on_by(stretch)) is not None:
             self._arriving = slot
-            super().append(rows)
+            self.append(rows)
             self.log.advance_one(slot, stretch)
         else:
-            self._append(rows, OPEN)
+            self._append(rows, OPEN, holder)
 
-    def _append(self, rows: Rows, unfinished: int) -> None:
-        """Steps that do not carry on a recorded episode are dropped: it was deleted, or a restore took it back."""
-        if not len(rows):
-            return
+    def _append(self, rows: Rows, unfinished: int, holder: Holder) -> None:
         progress = Progress(rows, unfinished)
         if lowest(slots := self._carried_on(progress, is_live=unfinished == OPEN)) < 0:
-            kept = np.isin(rows.stored(EPISODE), progress.runs.episodes[slots >= 0])
-            return self._append(rows.take(np.flatnonzero(kept)), unfinished)
+            progress = Progress(rows := self._begun_anew(rows, progress, slots < 0, holder), unfinished)
+            slots = self.log.find(progress.runs.episodes)
         self._arriving = progress.runs, slots
-        super().append(rows)
+        self.append(rows)
         self.log.advance(slots, progress)
+
+    def note_cuts(self, slots: Array) -> None:
+        """Before these open episodes lose rows that their writers' next steps would follow."""
+        log, lasts = self.log, self.index.find_seqs(self.log.tails[slots])
+        frames = dict(self._last_frames(lasts[lasts >= 0]))
+        columns = (log.at(slots, name).tolist() for name in ("episode", "env", "length"))
+        for slot, episode, env, length in zip(slots.tolist(), *columns, strict=True):
+            writer = log.writer_at(slot)
+            log.cuts.waiting[episode] = Cut(writer.holder, writer.stream, env, length, frames.get(episode))
+
+    def _last_frames(self, lasts: Array) -> Iterator[tuple[int, Rows]]:
+        """Each episode with the rows that would begin one from the observation in its last row."""
+        layout = self.layout.only({EPISODE, STEP, *(path for path in self.layout.number if path[0] == "obs")})
+        for start in range(0, len(lasts), step := max(1, self.rows.chunk_rows() // self._stack)):
+            some = lasts[start : start + step]
+            rows = self.rows.read(np.union1d(self._links.frames_before(some)[:, 1:], some), admit=False)
+            runs, frames = Runs(rows.stored(EPISODE)), rows.conformed(layout)
+            yield from zip(runs.episodes.tolist(), map(frames.take, np.split(runs.order, runs.firsts[1:])), strict=True)
+
+    def _begun_anew(self, rows: Rows, progress: Progress, lost: Array, holder: Holder) -> Rows:
+        """Give each run that carries on no episode a new one, which has the id of the run's first row."""
+        log, runs, parts = self.log, progress.runs, []
+        log.interrupt(episodes := runs.episodes[lost])
+        log.make_room(len(episodes))
+        firsts, skipped = rows.ids[runs.order[runs.firsts[lost]]], (progress.lengths - progress.steps)[lost]
+        for episode, first, length in zip(episodes.tolist(), firsts.tolist(), skipped.tolist(), strict=True):
+            cut = log.cuts.waiting.pop(episode, None) or Cut(holder, f"after-{episode}", ALONE, length, None)
+            self.begin(np.array([first]), cut.stream, cut.env, holder)
+            log.cuts.succeed(episode, first, length, holder.client)
+            if cut.frames is not None and cut.length == length:
+                with suppress(InvalidInput):  # the set was made anew for other observations
+                    parts.append(self._with_free_ids(self.conformed(cut.frames)))
+        return log.cuts.redirected(Rows.concatenate([*parts, rows]))
+
+    def _with_free_ids(self, frames: Rows) -> Rows:
+        """A rewind or a restore may have left the rows that they came from. Shards do neither, and give no ids."""
+        if (self.index.find_ids(frames.ids) >= 0).any():
+            frames.ids = self.context.ids.reserve(len(frames))[0] + np.arange(len(frames))
+        return frames
 
     def _carried_on(self, progress: Progress, *, is_live: bool) -> Array:
         """The slot of each run's episode, or -1. A live writer's run must start where its episode has got to."""
@@ -149,6 +191,8 @@ class LiveEpisodes(LiveCollection, Watcher):
     def remove_episodes(self, positions: Array) -> int:
         """These are all the rows of some episodes, whose records go too. Returns how many were steps."""
         recorded = self.log.records(np.unique(self.index[EPISODE_ID][positions])).table["episode"]
+        slots = self.log.find(recorded)
+        self.note_cuts(slots[slots >= 0])
         self.log.delete(recorded)
         self.episodes -= len(recorded)
         before = len(self)

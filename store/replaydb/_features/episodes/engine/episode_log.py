@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from replaydb._core.arrays import NO_POSITIONS, Array, distinct, last_of_each
+from replaydb._features.episodes.engine.cuts import Cuts
 from replaydb._features.episodes.engine.progress import INTERRUPTED, OPEN, STATUSES, Progress, Stretch
 from replaydb._kernel.commit.changes import Change, Insert, KeyDeleted, now
 from replaydb._kernel.commit.clients import Holder
@@ -172,14 +173,14 @@ class EpisodeLog(Holdings):
     """
 
     def __init__(self, registry: Registry, cursor: Cursor) -> None:
-        self.endings = 0
+        self.endings, self.cuts = 0, Cuts()
         self.tails: Array = NO_POSITIONS
         self._ids: Array = NO_POSITIONS  # the records' own, side by side for searching
         self._table: Array = np.zeros(0, _RECORD)
         self._end = 0
         self._writers: dict[int, Writer] = {}
         self._holders: set[Holder] = set()
-        self._committer = registry.context.committer
+        self._registry, self._committer = registry, registry.context.committer
         self.reopen(Records.stored(cursor.all(sa.select(episode_records).where(episode_records.c.status == "open"))))
 
     def holders(self) -> set[Holder]:
@@ -187,11 +188,15 @@ class EpisodeLog(Holdings):
 
     def release(self, holder: Holder, loss: str | None) -> bool:
         self._holders -= {held for held in self._holders if held.client == holder.client}
+        self.cuts.release(holder.client)
         self._interrupt(slots := self._open_with("client", holder.client))
         return bool(len(slots))
 
     def dropped(self, entry: Entry) -> None:
-        self._table["status"][self.open_in(entry.id)] = INTERRUPTED
+        if len(slots := self.open_in(entry.id)):
+            episodes: Any = self._registry.get(entry.name)
+            episodes.note_cuts(slots)
+            self._table["status"][slots] = INTERRUPTED
 
     # Slots
 
@@ -218,6 +223,9 @@ class EpisodeLog(Holdings):
         table = self._table[: self._end]
         return np.flatnonzero(np.isin(table["writer"], codes) & (table["status"] == OPEN)) if codes else NO_POSITIONS
 
+    def writer_at(self, slot: int) -> Writer:
+        return self._writers[self._table["writer"].item(slot)]
+
     def at(self, slots: Array, name: str) -> Array:
         values: Array = self._table[name][slots]
         return values
@@ -225,14 +233,16 @@ class EpisodeLog(Holdings):
     def reopen(self, records: Records) -> None:
         """Episodes that were taken for interrupted, as when a lease ran out, have gone on."""
         records.table["status"] = OPEN
-        self._make_room(len(records.table))
+        for episode in records.table["episode"].tolist():
+            self.cuts.waiting.pop(episode, None)
+        self.make_room(len(records.table))
         self._enter(records)
 
     def _enter(self, records: Records) -> None:
         if not (count := len(records.table)):
             return
         if self._end + count > len(self._ids):
-            self._make_room(count)
+            self.make_room(count)
         self._writers |= records.writers
         self._holders.update(writer.holder for writer in records.writers.values())
         new, episodes = slice(self._end, self._end + count), records.table["episode"]
@@ -242,7 +252,8 @@ class EpisodeLog(Holdings):
             for column in (self._ids, self._table, self.tails):
                 column[first : new.stop] = column.take(order)
 
-    def _make_room(self, count: int) -> None:
+    def make_room(self, count: int) -> None:
+        """The episodes that have ended lose their slots."""
         kept = np.flatnonzero(self._table["status"][: self._end] == OPEN)
         self._end, spare = len(kept), len(kept) // 2 + count + 256
         self._ids, self._table, self.tails = (

@@ -65,4 +65,5 @@ def begin_episodes(call: Call, write: m.BeginEpisodes) -> None:
 @handles(m.InterruptEpisodes)
 def interrupt_episodes(call: Call, write: m.InterruptEpisodes) -> None:
     """A writer may be closed after its set has been dropped."""
-    call.store.registry.held(EpisodeLog).interrupt(from_bytes(write.episodes, "int64"))
+    log = call.store.registry.held(EpisodeLog)
+    log.interrupt(log.cuts.ended(from_bytes(write.episodes, "int64")))
