@@ -68,6 +68,45 @@ def test_an_old_versions_scores_do_not_crowd_out_the_new(db, evict):
     assert new.lineage("best")["version"].tolist() == ["new", "old"]
 
 
+@quiet
+@pytest.mark.parametrize("evict", ["lru", "fifo", "worst"])
+@pytest.mark.parametrize("mistaken", [0, 20])
+def test_a_misspelt_version_costs_the_real_one_none_of_its_best_samples(site, evict, mistaken):
+    real = site.db.search("s", version="v2", capacity=6, keep_best=2, evict=evict)
+    real.record_many(["best", "second"], [100, 99], {"checkpoint": [b"x" * 5000] * 2})
+    typo = site.db.search("s", version="v2 ")
+    for action in range(mistaken):
+        typo.record(action, 1000 + action)
+    for start in (0, 40):
+        for action in range(start, start + 20):
+            real.record(action, action)
+        real = site.reopen().search("s", version="v2")
+    assert real.top_k(2)["checkpoint"].tolist() == [b"x" * 5000] * 2 and site.db["s"].version == "v2 "
+    assert {18, 19} <= set(site.db["s"].to_dict()["action"]) if mistaken else 58 in real
+
+
+def test_every_version_keeps_its_front_and_its_niches_in_the_pool(db):
+    old = db.search("s", goal={"gain": "max", "cost": "min"}, niche="cell", keep_best=1, capacity=7)
+    old.record_many(list("abc"), {"gain": [3, 2, 1], "cost": [2, 1, 5]}, {"cell": [0, 0, 1]})
+    new = db.search("s", version="new")
+    for action in range(20):
+        new.record(action, {"gain": 50 - action, "cost": 0}, {"cell": action % 2})
+    assert all(action in old for action in "abc") and 0 in new and 1 in new
+    old.record("d", {"gain": 0, "cost": 0}, {"cell": 1})
+    assert (actions(old.pareto()), actions(new.pareto())) == (list("abd"), [0])
+    new.invalidate([0])
+    assert actions(new.elites()) == [1, 2] and 2 in new
+
+
+def test_evicting_the_worst_takes_an_earlier_versions_samples_first(db):
+    old = db.search("s", version="old", capacity=5, keep_best=1, evict="worst")
+    old.record_many(range(5), range(100, 105))
+    new = db.search("s", version="new")
+    for action in (3, 1, 4, 5, 2, 0):
+        new.record(action, action)
+    assert (list(old.to_dict()["action"]), sorted(new.to_dict()["action"])) == ([4], [2, 3, 4, 5])
+
+
 def test_fields_keep_the_names_version_and_feasible(db):
     old, new = db.search("s"), db.search("s", version="2")
     assert len(old.to_dict()["score"]) == 0

@@ -1,7 +1,6 @@
 """Paying once: for one action, in a thread or an asyncio task, and for a whole population."""
 
 import inspect
-import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -13,10 +12,10 @@ from typing import Any, TypeVar
 from replaydb._client.waiting import off_loop, wait_for, wait_for_async
 from replaydb._core import arguments
 from replaydb._core.actions import spelled
-from replaydb._core.errors import ClaimLost, Error, InvalidInput, InvalidType
+from replaydb._core.errors import ClaimLost, InvalidInput, InvalidType
 from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
-from replaydb._features.searches.job import Job
+from replaydb._features.searches.job import Job, give_back
 from replaydb._features.searches.recorder import Recorder, by_labels, many_of, one_each, parent_digests, parents_of_each
 from replaydb._features.searches.result import Result, Score
 from replaydb._features.searches.versions import key_of
@@ -38,14 +37,8 @@ def with_token(recorder: Recorder, attempt: Callable[[str], T]) -> T:
     try:
         return attempt(token)
     except BaseException:
-        release(recorder, token)
+        give_back(recorder, token)
         raise
-
-
-def release(recorder: Recorder, token: str) -> None:
-    """It does not wait, and does no harm if the token holds nothing."""
-    with suppress(Error):
-        recorder.connection.submit(m.EndClaim(recorder.name, token, "released"))
 
 
 class Unawaited(InvalidType):
@@ -150,7 +143,7 @@ class Evaluation(_Paying):
             try:
                 job = await wait_for_async(self._connection, self._name, timeout, partial(self._claim, token), line)
             except BaseException:
-                release(self._recorder, token)
+                give_back(self._recorder, token)
                 raise
             if not isinstance(job, Job):
                 return job
@@ -188,7 +181,7 @@ class Evaluation(_Paying):
     def _is_failure(self, result: Score | Result) -> bool:
         with suppress(InvalidInput):
             score = self._recorder.score(result.score if isinstance(result, Result) else result)
-            return any(map(math.isnan, score.values() if isinstance(score, Mapping) else [score]))
+            return Result(score).status == "failed"
         return False
 
 
@@ -299,8 +292,8 @@ class Population(_Paying):
         recorder, on_policy = self._recorder, self._on_policy and is_last
         self._in_window.update(places if on_policy else ())
         with suppress(InvalidInput, ClaimLost):
-            request, scores = recorder.of_results([self._given[place] for place in places], results, on_policy)
-            request.token, request.claimed, request.of_many = token, True, True
+            request, scores = recorder.of_results(token, [self._given[place] for place in places], results, on_policy)
+            request.claimed = request.of_many = True
             request.replay, request.repeat = self._replay, self._repeats > 1
             request.parents = [self._parents[place] for place in places] if self._parents else []
             request.state = (self._entries if is_whole else {}) | request.state

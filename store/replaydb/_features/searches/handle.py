@@ -173,7 +173,7 @@ class Search(SearchReading):
         """
         given, repeat = spelled(action), arguments.flag("repeat", repeat)
         ancestors = parent_digests(parents, given[0])
-        request, _ = self._recorder.one(given, score, fields, None if lookup_only else on_policy, state)
+        request, _ = self._recorder.one(new_token(), given, score, fields, None if lookup_only else on_policy, state)
         request.replay, request.lookup_only, request.repeat = bool(replay), bool(lookup_only), repeat
         request.parents = [ancestors] if ancestors else []
         self._recorder.note(self._connection.call(request))

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -20,7 +19,6 @@ from replaydb._core.state_codec import Fields, encoded_state
 from replaydb._features.searches import messages as m
 from replaydb._features.searches.recorder import Recorder, Spelled, parent_digests
 from replaydb._features.searches.result import Result, Score, is_feasible
-from replaydb._transport.interface import Connection
 
 
 class Job:
@@ -39,9 +37,9 @@ class Job:
     ) -> None:
         self._recorder, self._connection, self._name = recorder, recorder.connection, recorder.name
         self._token, self._action, self._is_draw, self._parents = token, action, is_draw, parents
-        self._give_back = partial(_give_back, self._connection, self._connection.client, self._name, token)
+        self._client = self._connection.client
         # Python drops a Ctrl-C that comes during __del__, so a finished job must have nothing to run.
-        self._if_dropped = weakref.finalize(self, self._give_back)
+        self._if_dropped = weakref.finalize(self, give_back, recorder, token, self._client)
         self._if_dropped.atexit = False
 
     @property
@@ -151,8 +149,8 @@ class Job:
         self, score: Score | Result, fields: Fields, on_policy: bool, replay: bool, state: Fields, error: str | None
     ) -> Score:
         self._check_held()
-        request, value = self._recorder.one(self._action, score, fields, on_policy, state)
-        request.token, request.claimed, request.replay, request.error = self._token, True, bool(replay), error
+        request, value = self._recorder.one(self._token, self._action, score, fields, on_policy, state)
+        request.claimed, request.replay, request.error = True, bool(replay), error
         request.repeat, request.parents = self._is_draw, [self._parents] if self._parents else []
         answer = self._recorder.insist(request)
         self._if_dropped.detach()
@@ -176,7 +174,7 @@ class Job:
 
     def _drop(self) -> None:
         if not self._ended:
-            self._give_back()
+            give_back(self._recorder, self._token, self._client)
             self._if_dropped.detach()
 
     def __reduce__(self) -> Any:
@@ -186,11 +184,14 @@ class Job:
         return f"<Job {self._action[0][:60].decode(errors='ignore')} of {self._name!r}>"
 
 
-def _give_back(connection: Connection, client: str, name: str, token: str) -> None:
-    """The collector may run in any thread and under any lock, so this only leaves a write for the sender."""
-    if client == connection.client:
+def give_back(recorder: Recorder, token: str, client: str | None = None) -> None:
+    """End whatever the token holds, unless that is of another `client`, from before a fork.
+
+    The collector may run in any thread and under any lock, so this only leaves a write for the sender.
+    """
+    if client in (None, recorder.connection.client):
         with suppress(Error):
-            connection.submit(m.EndClaim(name, token, "released", None))
+            recorder.connection.submit(m.EndClaim(recorder.name, token, "released"))
 
 
 def _text_of(error: str | BaseException | None) -> str | None:

@@ -25,7 +25,7 @@ from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.recorder import many_of, warn
 from replaydb._features.searches.result import Result
 from replaydb._kernel import protocol as p
-from replaydb._kernel.selectors import Best, Uniform
+from replaydb._kernel.selectors import Uniform
 from replaydb._transport import process_hooks
 from replaydb._transport.interface import Address, Connection
 
@@ -145,20 +145,11 @@ class SearchReading(Similar):
         ranked = super()._ranked
         if not isinstance(request, p.Select):
             return ranked(request)
-        selector = Best() if self._is_latest else Best("score")  # the pool itself ranks only the latest
-        return self._in_version(
-            request.filter, lambda filter: ranked(replace(request, selector=selector, filter=filter))
-        )
+        return self._in_version(request.filter, lambda filter: ranked(replace(request, filter=filter)))
 
     def _neighbours(self, vectors: Array, count: int, metric: Any, filter: p.Filter | None, *more: Any) -> list[Batch]:
         neighbours = super()._neighbours
         return self._in_version(filter, lambda filter: neighbours(vectors, count, metric, filter, *more))
-
-    @property
-    def _is_latest(self) -> bool:
-        if self._encoder.current().settings.versions != ():
-            self._encoder.refresh()
-        return self._version == versions.latest(self._encoder.settings)
 
     # The history
 
@@ -184,12 +175,12 @@ class SearchReading(Similar):
             NotFound: If the search has results, and one of the `columns` is none of theirs.
         """
         names = None if columns is None else [arguments.text("A column", name) for name in many_of("columns", columns)]
-        listed = self._connection.call(m.ListResults(self.name, self._history_filter(where, params)))
+        keys = self._listed(where, params)
         if names is None:
-            return batches.results(list(self._pieces(listed.digests)))
+            return batches.results(list(self._pieces(keys)))
         self._encoder.refresh()
         layout = self._encoder.packer.layout
-        pieces = list(self._pieces(listed.digests, batches.paths_for(names, layout)))
+        pieces = list(self._pieces(keys, batches.paths_for(names, layout)))
         return batches.chosen(pieces, names, layout)
 
     def top_k(self, k: int, where: str | None = None, params: Params = None, *, by: str | None = None) -> Batch:
@@ -220,10 +211,10 @@ class SearchReading(Similar):
         return m.BestResults(self.name, count, by_niche=True, version=self._version)
 
     def _count_results(self, where: str, params: Params) -> int:
-        return (
-            len(self._connection.call(m.ListResults(self.name, self._history_filter(where, params))).digests)
-            // DIGEST_BYTES
-        )
+        return len(self._listed(where, params)) // DIGEST_BYTES
+
+    def _listed(self, where: str | None, params: Params) -> bytes:
+        return self._connection.call(m.ListResults(self.name, self._history_filter(where, params))).digests
 
     def _history_filter(self, where: str | None, params: Params) -> p.Filter | None:
         if (filter := filter_of(where, params)) is None:
@@ -324,8 +315,6 @@ class SearchReading(Similar):
         else:
             seed = arguments.seed_from(random)
             shape = None if min_rank is None else m.RankedAtLeast(min_rank)
-            if shape and not self._is_latest:
-                shape, filter = None, _both(filter, f"coalesce(rank >= '{min_rank!r}'::DOUBLE, true)")
             drawn = self._draw(p.Select(self.name, n, Uniform(replace=False), filter, shape, seed), None)
             self._connection.call(p.Get(self.name, drawn.rows.ids, skip_missing=True))  # which counts as use
         if n and not len(drawn.rows):

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,8 @@ from replaydb._kernel.protocol.base import new_token
 from replaydb._transport.interface import Connection
 
 Spelled = tuple[bytes, str]  # an action's canonical JSON and its form
-T = TypeVar("T")
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class Recorder:
@@ -94,14 +93,15 @@ class Recorder:
         return self.encoder
 
     def _row(self, values: Values) -> tuple[Layout, bytes, list[list[bytes]]]:
-        return self._stretching(lambda: self._current().row(values), values.items())
-
-    def _stretching(self, pack: Callable[[], T], values: Iterable[tuple[Path, Any]]) -> T:
-        """A list that was learned with one length comes to vary when another arrives."""
         try:
-            return pack()
+            return self._current().row(values)
         except InvalidInput:
             pass
+        self._stretch(values.items())
+        return self._current().row(values)
+
+    def _stretch(self, values: Iterable[tuple[Path, Any]]) -> None:
+        """A list that was learned with one length comes to vary when another arrives."""
         self.encoder.refresh()
         settings, offered, empty = self.encoder.settings, dict[Spec, None](), set()
         for path, value in () if settings.declared else values:
@@ -116,10 +116,9 @@ class Recorder:
             spec for spec in stretched(held, offered) if spec not in held and spec.path != (settings.embedding,)
         ]:
             self.encoder._define(tuple(ragged))
-        return pack()
 
     def one(
-        self, action: Spelled, score: Score | Result, fields: Fields, on_policy: bool | None, state: Fields
+        self, token: str, action: Spelled, score: Score | Result, fields: Fields, on_policy: bool | None, state: Fields
     ) -> tuple[m.Record, Score]:
         """Also returns the score. `on_policy=None` leaves a held sample's flag as it is."""
         values, entries, infeasible = self._action_values(action), {} if state is None else encoded_state(state), []
@@ -138,7 +137,7 @@ class Recorder:
             values["on_policy",] = bool(on_policy)
         layout, record, blobs = self._row(values)
         rows = Packed(layout.key, self.connection.take_ids(1).to_bytes(8, "little"), record, blobs)
-        return m.Record(self.name, new_token(), rows, state=entries, program=self.program, infeasible=infeasible), score
+        return m.Record(self.name, token, rows, state=entries, program=self.program, infeasible=infeasible), score
 
     def many(self, actions: Sequence[Any], scores: Any, fields: Fields, on_policy: bool, parents: Any) -> m.Record:
         actions = list(many_of("actions", actions))
@@ -146,7 +145,9 @@ class Recorder:
         digests = parents_of_each(parents, [text for text, _ in given])
         return m.Record(self.name, new_token(), self._rows(given, values, scores, on_policy), parents=digests)
 
-    def of_results(self, given: list[Spelled], results: list[Any], on_policy: bool) -> tuple[m.Record, list[Any]]:
+    def of_results(
+        self, token: str, given: list[Spelled], results: list[Any], on_policy: bool
+    ) -> tuple[m.Record, list[Any]]:
         """For a score or a Result of each action. Also returns the scores."""
         columns: Values = {}
         scores, entries, infeasible = list(results), encoded_state(None), [False] * len(results)
@@ -157,7 +158,7 @@ class Recorder:
                 for path, value in self.fields(result.fields).items():
                     (columns.get(path) or columns.setdefault(path, [None] * len(results)))[place] = value
         scores = list(map(self.score if self.objectives else score_of, scores))
-        request = m.Record(self.name, "?", self._rows(given, columns, scores, on_policy), state=entries)
+        request = m.Record(self.name, token, self._rows(given, columns, scores, on_policy), state=entries)
         request.infeasible = infeasible if any(infeasible) else []
         return request, scores
 
@@ -170,8 +171,13 @@ class Recorder:
         values |= self._score_columns(scores)
         values["on_policy",] = np.full(len(values["score",]), bool(on_policy))
         columns, count = packing.columns_of(values)
-        each = ((path, value) for path, column in columns.items() for value in column)
-        rows = self._stretching(lambda: self._current().columns(columns, count), each)
+        try:
+            rows = self._current().columns(columns, count)
+        except InvalidInput:
+            rows = None
+        if rows is None:
+            self._stretch((path, value) for path, column in columns.items() for value in column)
+            rows = self._current().columns(columns, count)
         rows.ids = self.connection.take_ids(len(rows)) + np.arange(len(rows))
         return rows.pack()
 

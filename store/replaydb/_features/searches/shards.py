@@ -24,6 +24,7 @@ from replaydb._transport.shards.router import Router, places, routes
 from replaydb._transport.shards.sampling import POLL_SECONDS
 
 WithActions = TypeVar("WithActions", m.Enqueue, m.Withdraw)
+WithDigests = TypeVar("WithDigests", m.Ancestry, m.PinResults)
 
 
 def joined_results(parts: Sequence[m.Results], order: Array | None = None) -> m.Results:
@@ -47,6 +48,10 @@ def _by_shard(router: Router, digests: Sequence[bytes]) -> dict[int, list[int]]:
     for offset, digest in enumerate(digests):
         offsets[router.placer.of_digest(digest)].append(offset)
     return offsets or {0: []}
+
+
+def _by_digest(router: Router, request: WithDigests, digests: list[bytes]) -> dict[int, WithDigests]:
+    return {s: replace(request, digests=[digests[n] for n in some]) for s, some in _by_shard(router, digests).items()}
 
 
 @routes(m.ListResults)
@@ -89,10 +94,7 @@ def ancestry(router: Router, request: m.Ancestry) -> m.Ancestors:
     asked, pending = set[bytes](), request.digests
     while pending:
         asked.update(pending)
-        parts = {
-            s: replace(request, digests=[pending[n] for n in some]) for s, some in _by_shard(router, pending).items()
-        }
-        answers = router.group.some(parts)
+        answers = router.group.some(_by_digest(router, request, pending))
         new = {d: parents for answer in answers for d, parents in zip(answer.digests, answer.parents, strict=True)}
         found |= new
         keys |= {d: key for answer in answers for d, key in zip(answer.digests, answer.keys, strict=True)}
@@ -141,8 +143,7 @@ def stats(router: Router, request: m.GetVersionStats) -> p.Stats:
 @routes(m.PinResults)
 def pin(router: Router, request: m.PinResults) -> int:
     """Each shard has its share of the limits, and if one would refuse, none is asked."""
-    offsets = _by_shard(router, request.digests)
-    parts = {shard: replace(request, digests=[request.digests[n] for n in some]) for shard, some in offsets.items()}
+    parts = _by_digest(router, request, request.digests)
     if request.pinned:
         router.group.some({shard: replace(part, rehearsal=True) for shard, part in parts.items()})
     return sum(router.group.some(parts))

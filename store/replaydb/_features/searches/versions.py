@@ -8,7 +8,11 @@ file format, where they stand in the columns called `digest`.
 import hashlib
 from functools import lru_cache
 
+import numpy as np
+
 from replaydb._core.actions import DIGEST_BYTES, digest
+from replaydb._core.arrays import Array
+from replaydb._core.niches import NO_NICHE
 from replaydb._core.rows.layout import Rows
 from replaydb._core.settings import VERSION, Settings
 from replaydb._core.sql_text import literal
@@ -27,6 +31,12 @@ def mixed(digest: bytes, version: str) -> bytes:
 
 def key_of(action: bytes, version: str) -> bytes:
     return mixed(digest(action), version) if version else digest(action)
+
+
+def own_niches(keys: Array, versions: list[str]) -> Array:
+    """The keys of some results' niches, changed so that no two versions share one. They stay odd."""
+    salts = np.array([_salt(version) & ~1 for version in versions], np.uint64).view(np.int64)
+    return np.where(keys == NO_NICHE, NO_NICHE, keys ^ salts)
 
 
 def latest(settings: Settings) -> str:

@@ -13,8 +13,8 @@ from replaydb._client.waiting import off_loop, wait_for, wait_for_async
 from replaydb._core import arguments
 from replaydb._core.errors import ClaimLost, GaveUp, InvalidInput, InvalidType
 from replaydb._features.searches import messages as m
-from replaydb._features.searches.evaluation import check_result, release, with_token
-from replaydb._features.searches.job import Job
+from replaydb._features.searches.evaluation import check_result, with_token
+from replaydb._features.searches.job import Job, give_back
 from replaydb._features.searches.recorder import Recorder
 from replaydb._kernel.protocol import Held
 from replaydb._kernel.protocol.base import new_token
@@ -168,7 +168,7 @@ class Worker:
             else:
                 granted = await off_loop(self._connection, take, 0.0)
         except BaseException:
-            release(self._recorder, token)
+            give_back(self._recorder, token)
             raise
         return (self._job(token, granted), granted) if isinstance(granted, m.Granted) else granted
 

@@ -1,4 +1,4 @@
-"""All that a search knows of its results, evicted or not: the ledger, the history of their fields, and the front."""
+"""All that a search knows of its results, evicted or not: the ledger, the history of their fields, and the fronts."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from replaydb._core import fronts, score_keys
+from replaydb._core import score_keys
 from replaydb._core.actions import split_digests
 from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.niches import leaders, niche_keys, niche_paths
@@ -14,6 +14,7 @@ from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import FORM, VERSION
 from replaydb._features.searches import versions
+from replaydb._features.searches.engine.fronts import Fronts
 from replaydb._features.searches.engine.history import History
 from replaydb._features.searches.engine.history_view import LONGEST_VALUE, MOST_NUMBERS
 from replaydb._features.searches.engine.ledger import Attempt, Ledger, Outcome
@@ -25,7 +26,6 @@ from replaydb._features.searches.engine.results import (
     ONE_DRAW,
     REPLAYS,
     Draws,
-    ResultIndex,
     draws_with,
     mean_with,
 )
@@ -36,61 +36,6 @@ from replaydb._kernel.storage.entry import Entry
 T = TypeVar("T")
 
 _REMEMBERED_BYTES = 4 * 2**20
-
-
-class Front:
-    """A new result is compared with the front alone. Only the correction of a member looks at all the results."""
-
-    def __init__(self, results: ResultIndex, goals: list[str], version: int, among: Array | None = None) -> None:
-        """It is of one version's results. One that is `among` some ordinals cannot be updated."""
-        self.ordinals = NO_POSITIONS  # best first by the first objective, then by the second, and so on
-        self._results, self._goals, self._version = results, goals, version
-        self._points: Array = np.zeros((0, len(goals)))
-        self._offer(self._counted(np.arange(results.ordinals.end) if among is None else among))
-
-    def ids(self) -> Array:
-        ids: Array = self._results["id"][self.ordinals]
-        return ids
-
-    def update(self, ordinals: Array, *, all_new: bool = False) -> Array:
-        """These results have changed. Returns the ordinals of any others that have come onto the front by it."""
-        counted = self._counted(ordinals)
-        if all_new or not len(uncovered := self._remove(ordinals)):
-            self._offer(counted)
-            return NO_POSITIONS
-        self._offer(np.union1d(counted, uncovered))
-        return np.intersect1d(np.setdiff1d(uncovered, ordinals), self.ordinals)
-
-    def _counted(self, ordinals: Array) -> Array:
-        counted: Array = ordinals[self._results.having(COUNTS, self._version, ordinals)]
-        return counted
-
-    def _costs(self, ordinals: Array | slice) -> Array:
-        return fronts.costs(self._results["objectives"][ordinals], self._goals)
-
-    def _remove(self, ordinals: Array) -> Array:
-        """Returns the results that only those which left may have been hiding."""
-        if not (gone := np.isin(self.ordinals, ordinals)).any():
-            return NO_POSITIONS
-        corner = self._points[gone].min(axis=0)
-        self.ordinals, self._points = self.ordinals[~gone], self._points[~gone]
-        behind = (self._costs(slice(None)) >= corner).all(axis=1) & self._results.having(COUNTS, self._version)
-        behind[self.ordinals] = False
-        return np.flatnonzero(behind)
-
-    def _offer(self, ordinals: Array) -> None:
-        points = self._costs(ordinals)
-        if not len(ordinals) or (len(ordinals) == 1 and fronts.is_dominated(points[0], self._points)):
-            return
-        if len(ordinals) == 1:
-            stay = ~fronts.dominated_by(points[0], self._points)
-            ordinals, points = np.append(self.ordinals[stay], ordinals), np.concatenate([self._points[stay], points])
-        else:
-            ordinals, points = np.append(self.ordinals, ordinals), np.concatenate([self._points, points])
-            front = fronts.front_of(points)
-            ordinals, points = ordinals[front], points[front]
-        order = np.lexsort((self._results["id"][ordinals], *points.T[::-1]))
-        self.ordinals, self._points = ordinals[order], points[order]
 
 
 class Details(NamedTuple):
@@ -131,7 +76,7 @@ class Archive:
         self.ledger = Ledger(context, entry)
         self.history = History(context.committer, entry)
         self.objectives = Objectives(entry.settings)
-        self.front: Front | None = None  # of the latest version
+        self.fronts: Fronts | None = None  # if it has objectives
         self.left_out = ""  # what the history has had to leave out since this was last reset
         self._context, self._entry, self._settings = context, entry, entry.settings
         self._remembered: tuple[dict[int, int], Rows] = {}, Rows.blank(entry.layout, NO_POSITIONS)  # by attempt
@@ -140,7 +85,6 @@ class Archive:
     def load(self, cursor: Cursor) -> None:
         self.ledger.load(cursor)
         self.results = results = self.ledger.results
-        self.latest = self.ledger.tally(versions.latest(self._settings)).number
         paths = self.objectives.paths + niche_paths(self._settings.niche or (), self._entry.specs)
         if paths and results.ordinals.end:
             order = results["number"].argsort()
@@ -151,13 +95,19 @@ class Archive:
                 self._note_values(ordinals, rows)
         if self.objectives.paths:
             results["objectives"][:, 0] = results["score"]
-            self.front = Front(results, self.objectives.goals, self.latest)
+            self.fronts = Fronts(results, self.objectives.goals)
 
     def _note_values(self, ordinals: Array | list[int], rows: Rows) -> None:
         if self.objectives.paths:
             self.results["objectives"][ordinals] = self.objectives.values(rows)
         if self._settings.niche:
-            self.results["niche"][ordinals] = niche_keys(rows, self._settings.niche)
+            self._note_niches(ordinals, rows)
+
+    def _note_niches(self, ordinals: Array | list[int], rows: Rows) -> None:
+        keys = niche_keys(rows, self._settings.niche or ())
+        if len(self._settings.versions) > 1:
+            keys = versions.own_niches(keys, list(map(self.ledger.version_of, ordinals)))
+        self.results["niche"][ordinals] = keys
 
     # Writing
 
@@ -169,7 +119,7 @@ class Archive:
         """
         rows, count = arrivals.rows, len(ordinals)
         drawn = rows.stored(SCORE).tolist()
-        own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.front else [None] * count
+        own = [*map(self.objectives.as_json, self.objectives.values(rows).tolist())] if self.fronts else [None] * count
         draws = self._average(arrivals, ordinals, standing) if arrivals.repeat else {}
         scores = rows.stored(SCORE).tolist() if draws else drawn
         numbers = [self._context.committer.next_number() for _ in ordinals]
@@ -194,10 +144,11 @@ class Archive:
             filled.append(self.ledger.finish(numbers[n], outcome, arrivals.attempts[n]))
         if max(map(len, texts)) > self.ledger.longest_action:
             self._note_long_actions([text for text, is_whole in zip(texts, whole, strict=True) if not is_whole])
-        self._note_values(filled, rows)
+        if self.fronts or self._settings.niche:
+            self._note_values(filled, rows)
         arrivals.are_plain = not (any(on_policy) or any(kept_out))
         self.ledger.finished([text for text, ordinal in zip(texts, ordinals, strict=True) if ordinal is None])
-        return self.front.update(np.array(filled), all_new=not standing) if self.front else NO_POSITIONS
+        return self.fronts.update(np.array(filled), all_new=not standing) if self.fronts else NO_POSITIONS
 
     def _average(self, arrivals: Arrivals, ordinals: list[int | None], standing: list[int]) -> dict[int, Draws]:
         """A draw adds to a result that has a score, and replaces a failure. One infeasible draw makes it infeasible."""
@@ -229,7 +180,7 @@ class Archive:
         if left_out:
             self._note_large_fields(left_out)
         if self._settings.niche:
-            self.results["niche"][[ordinal]] = niche_keys(new, self._settings.niche)
+            self._note_niches([ordinal], new)
             self.ledger.leaders.changed([ordinal])
 
     def _keep_fields(self, rows: Rows, numbers: Array, whole: list[bool]) -> list[int]:
@@ -281,8 +232,8 @@ class Archive:
         return rows
 
     def belongs_in_pool(self, ordinals: Array) -> Array:
-        """Whether the pool would keep them for their scores, as it does only for the latest version."""
-        return self.results.having(COUNTS | REPLAYS, self.latest, ordinals)
+        belongs: Array = self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS
+        return belongs
 
     def elites(self, niches: Array) -> Array:
         """The ordinals of the `keep_best` best results of each of these niches."""

@@ -7,26 +7,24 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from replaydb._core import actions, score_keys
+from replaydb._core import actions
 from replaydb._core.arrays import NO_POSITIONS, Array, objects
 from replaydb._core.embedding import check_vectors
-from replaydb._core.errors import Busy, InvalidInput, NotFound
+from replaydb._core.errors import Busy, InvalidInput
 from replaydb._core.niches import NO_NICHE
-from replaydb._core.rows.fields import Path
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._core.settings import FORM, OWN_FIELDS, VERSION, shown_fields
+from replaydb._core.settings import FORM, VERSION, unseen
 from replaydb._features.embeddings.engine.field import Embedded
 from replaydb._features.searches import versions
-from replaydb._features.searches.engine import joins, recording, tables
+from replaydb._features.searches.engine import history_view, keeping, recording, tables
 from replaydb._features.searches.engine.archive import Archive, Arrivals
 from replaydb._features.searches.engine.claims import Claims
 from replaydb._features.searches.engine.jobs import Jobs
 from replaydb._features.searches.engine.recording import ACTION, ON_POLICY, RANK, SCORE, fill_left_out, rank
-from replaydb._features.searches.engine.results import COUNTS, HAS_FIELDS, HAS_FORM, INFEASIBLE, REPLAYS, STANDS
+from replaydb._features.searches.engine.results import COUNTS, HAS_FIELDS, HAS_FORM, INFEASIBLE, STANDS
 from replaydb._features.searches.messages import RankedAtLeast
 from replaydb._features.searches.versions import key_of
 from replaydb._kernel.commit.clients import Holder
-from replaydb._kernel.edits import Editor
 from replaydb._kernel.index import MERIT
 from replaydb._kernel.limits import Part
 from replaydb._kernel.lock import in_one_hold, unlocked
@@ -35,12 +33,10 @@ from replaydb._kernel.query.mentions import Mentions
 from replaydb._kernel.rows.context import Context
 from replaydb._kernel.rows.rowset import Derived, RowSet
 from replaydb._kernel.select.candidates import Candidates
-from replaydb._kernel.select.niches import NICHE
+from replaydb._kernel.select.niches import NICHE, Niches
 from replaydb._kernel.select.victims import Kept, KeptFront
 from replaydb._kernel.storage.cursor import Cursor, name_of
 from replaydb._kernel.storage.entry import Entry
-
-Wanted = tuple[bytes, str, str]  # an action's text and form, and a version
 
 
 class _OnPolicy(Part):
@@ -75,30 +71,34 @@ class LiveSearch(Embedded):
         self._has_forms = FORM in self.layout.number
 
     def _derived(self) -> list[Derived]:
-        """Scores of different versions cannot be compared, so the pool ranks only those of the latest."""
-        by_score, *others = super()._derived()
-        if not self.settings.versions:
-            return [by_score, *others]
-        latest = versions.latest(self.settings)
+        rules, names = super()._derived(), self.settings.versions
+        self._has_rivals = len(names) > 1
+        by_worst = self._has_rivals and self.settings.evict == "worst"
+        self._marks = list(map(keeping.version_column, names)) if by_worst else []
+        if self._has_rivals:
+            rules = [*(rule for rule in rules if rule.column is not NICHE), keeping.niche_column(self.entry)]
+        return rules + self._marks
 
-        def merits(rows: Rows) -> Array:
-            is_latest = [version == latest for version in versions.versions_of(rows)]
-            return np.where(is_latest, by_score.compute(rows), score_keys.UNRANKED)
-
-        return [Derived(MERIT, [SCORE, VERSION], merits), *others]
+    def load(self, cursor: Cursor) -> None:
+        super().load(cursor)
+        if self._marks:
+            self.victims = keeping.EarliestFirst(self, self._kept_back, self._marks)
 
     def _load_own(self, cursor: Cursor) -> None:
         for part in (self.archive, self.jobs):
             part.load(cursor)
         self.results = self.archive.results
-        if self.settings.niche:  # the pool may have fields that the history left out before they named a niche
+        # The pool may have fields that the history left out before they named a niche.
+        if self.settings.niche and not unseen(self.settings, self.entry.specs, "niche"):
             lacking = np.flatnonzero(self.results["niche"] == NO_NICHE)
             positions = self.index.find_ids(self.results["id"][lacking])
             self.results["niche"][lacking[positions >= 0]] = self.index[NICHE][positions[positions >= 0]]
 
     def _kept(self) -> Kept | None:
-        front = self.archive.front
-        return KeptFront(self.rows, front.ids, super()._kept()) if front else super()._kept()
+        count, fronts = self.settings.keep_best, self.archive.fronts
+        best = (self.niches or Niches(self.rows, count)) if self._has_rivals and count else super()._kept()
+        self._kept_back = KeptFront(self.rows, fronts.ids, best) if fronts else best
+        return self._kept_back
 
     def close(self) -> None:
         super().close()
@@ -126,7 +126,7 @@ class LiveSearch(Embedded):
         rows, digests = arrivals.rows, arrivals.digests
         if rows.any_absent(ACTION) or rows.any_absent(SCORE):
             raise InvalidInput("A result needs an action and a score.")
-        if self.archive.front:
+        if self.archive.fronts:
             self.archive.objectives.check(rows)
         if self.embeddings:
             check_vectors(self.embeddings.vector.path[0], rows)
@@ -142,9 +142,9 @@ class LiveSearch(Embedded):
         else:
             for some in (recording.rounds_of_draws if arrivals.repeat else recording.runs_without_repeats)(digests):
                 self._record_distinct(arrivals.only(some))
-        return self._left_out()
+        return self.left_out()
 
-    def _left_out(self) -> str:
+    def left_out(self) -> str:
         return self.archive.left_out if self.settings.budget or self.settings.capacity else ""
 
     def _check_pinned_growth(self, arrivals: Arrivals) -> None:
@@ -171,9 +171,10 @@ class LiveSearch(Embedded):
                 parents = parents or results.parents(results.standing(other) or 0)
             arrivals.details[n] = details._replace(parents=parents)
         if replaced:
-            old = in_one_hold(self.read_results(np.array([results.standing(digest) for digest in replaced])))
+            standing = results.standing_of(replaced)
+            old = in_one_hold(self.read_results(np.array([*standing.values()])))
             fill_left_out(arrivals.rows, np.array([*replaced.values()]), old, self.layout.number.keys() - {RANK, FORM})
-            self.withdraw(list(replaced), arrivals.attempts[0].token, False, {})
+            self.withdraw(standing, arrivals.attempts[0].token)
 
     def _text_of(self, digest: bytes, action: bytes, version: str) -> bytes:
         """The action as the result that answers for it spells it."""
@@ -185,7 +186,7 @@ class LiveSearch(Embedded):
 
     def _record_distinct(self, arrivals: Arrivals) -> None:
         rows, ordinals = arrivals.rows, self.results.ordinals.get_all(arrivals.digests)
-        if ordinals.count(None) == len(ordinals) and not (self.embeddings or self.archive.front):
+        if ordinals.count(None) == len(ordinals) and not (self.embeddings or self.archive.fronts):
             self._record_new(arrivals, ordinals)
             return
         known = {n: self.results.get(ordinal) for n, ordinal in enumerate(ordinals) if ordinal is not None}
@@ -202,7 +203,7 @@ class LiveSearch(Embedded):
         rank(stored, self.settings)
         self.jobs.finished(arrivals.digests)
         self._enter(stored, positions, arrivals)
-        self._bring_back(uncovered, niches)
+        self.bring_back(uncovered, niches)
 
     def _record_new(self, arrivals: Arrivals, ordinals: list[int | None]) -> None:
         """The usual case, in which no earlier result is affected. A numpy call costs much beside one row."""
@@ -279,7 +280,7 @@ class LiveSearch(Embedded):
             rows.assign(FORM, form.encode())
         if version:
             rows.assign(VERSION, version.encode())
-        if self.archive.front:
+        if self.archive.fronts:
             self.archive.objectives.assign(rows, self.results["objectives"][[ordinal]])
         rank(rows, self.settings)
         self._inherit_from_pool(rows, positions := self.index.find_ids(rows.ids))
@@ -301,91 +302,13 @@ class LiveSearch(Embedded):
         rows = in_one_hold(self.archive.read(ordinals := np.array([ordinal])))
         rows.assign(ACTION, self._text_of(digest, action, version))
         self.ledger.admit(ordinal)
-        if self.archive.front:
-            self.archive.front.update(ordinals, all_new=True)
+        if self.archive.fronts:
+            self.archive.fronts.update(ordinals, all_new=True)
         self._readmit(rows)
 
-    def annotate(self, digest: bytes, patch: Rows) -> str:
-        """Give a result the patch's fields. It returns as `record` does."""
-        self.check_known(patch)
-        patch, own = patch.conformed(self.layout.only(patch.layout.number)), {*self.archive.objectives.paths}
-        if len(patch) != 1 or not all(path in self._fields and path not in own for path in patch.layout.number):
-            raise InvalidInput("Only a result's own fields can be annotated.")
-        (ordinal,) = ordinals = self._standing([digest])
-        patch.ids, niches = (
-            self.results["id"][ordinals],
-            self.results["niche"][ordinals] if self.niches else NO_POSITIONS,
-        )
-        is_held, history = self.index.find_ids(patch.ids)[0] >= 0, self.archive.history
-        if not is_held and (lost := patch.layout.number.keys() - history.paths):
-            raise InvalidInput(
-                f"Only the pool keeps the codes of {'.'.join(min(lost))!r}, and this result is not in it."
-            )
-        old = in_one_hold(self.archive.read(ordinals))
-        old_bytes, self.archive.left_out = in_one_hold(history.size_of(self.results.get(ordinal).number)), ""
-        if is_held:
-            Editor(self).update(patch)
-            is_held = self.index.find_ids(patch.ids)[0] >= 0  # as it grew, it may have been evicted
-        self.archive.annotate(ordinal, old, old_bytes, patch, is_held=is_held)
-        if self.niches and (niches != self.results["niche"][ordinals]).any():
-            self._bring_back(NO_POSITIONS, np.append(niches, self.results["niche"][ordinals]))
-        return self._left_out()
-
-    @property
-    def _fields(self) -> list[Path]:
-        return [spec.path for spec in shown_fields("search", self.layout.specs[len(OWN_FIELDS["search"]) :])]
-
-    def _standing(self, digests: list[bytes]) -> Array:
-        if missing := (ordinals := self.results.find_all(digests)).count(None):
-            which = "this action" if len(digests) == 1 else f"{missing:,} of these {len(digests):,} actions"
-            under = " under this handle's version" * bool(self.settings.versions)
-            raise NotFound(f"{self.entry.name!r} has no result for {which}{under}. Evaluate or record it first.")
-        return np.array(ordinals, np.int64)
-
-    def pin(self, digests: list[bytes], *, rehearsal: bool) -> int:
-        """An evicted result returns to the pool if the history has all of it. One that is not for it is skipped."""
-        ordinals = np.unique(self._standing(digests))
-        positions = self.index.find_ids(self.results["id"][ordinals])
-        fresh = positions[(positions >= 0) & ~self.pins.among(positions)]
-        is_evicted = (positions < 0) & (self.results["flags"][ordinals] & (COUNTS | REPLAYS) == COUNTS | REPLAYS)
-        self.pins.check_room(count := len(fresh) + int(is_evicted.sum()), nbytes := self.rows.size_of(fresh))
-        evicted = in_one_hold(self.archive.read(ordinals[is_evicted]))
-        history, fields = self.archive.history, set(self._fields)
-        doubtful = [
-            ACTION,
-            *(spec.path for spec in self.layout.specs if spec.path in fields and history.may_lack(spec)),
-        ]
-        if lost := [path for path in doubtful if evicted.any_absent(path)]:
-            raise InvalidInput(
-                f"Nothing was pinned: one of these results did not fit the limits of {self.entry.name!r} and has been "
-                f"evicted. The history has no {'.'.join(lost[0])!r} for it, and cannot tell whether one was left out. "
-                "Record it again with its fields and then pin it, or use history='full' from now on."
-            )
-        evicted.assign(ON_POLICY, evicted.stored(ON_POLICY))
-        self.pins.check_room(count, nbytes + evicted.conformed(self.rows.layout).nbytes)
-        if rehearsal:
-            return count
-        if len(evicted):
-            if self.embeddings:
-                self.embeddings.compressed.forget(evicted.ids)
-            self.rows.append(self.encoded(evicted))
-        positions = self.index.find_ids(self.results["id"][ordinals])
-        self.pins.add(positions[positions >= 0])
-        self.limits.enforce()
-        self.context.announce()
-        return count
-
-    def unpin(self, digests: list[bytes]) -> int:
-        ordinals = [ordinal for ordinal in self.results.find_all(digests) if ordinal is not None]
-        return self.pins.unpin(self.results["id"][ordinals])
-
-    def withdraw(self, digests: list[bytes], token: str, requeue: bool, given: dict[bytes, Wanted]) -> int:
-        """Withdraw the results that these actions have. `given` has any that the caller knows."""
-        standing = {digest: ordinal for digest in digests if (ordinal := self.results.standing(digest)) is not None}
-        if not standing:
-            return 0
+    def withdraw(self, standing: dict[bytes, int], token: str) -> None:
+        """`standing` has the ordinal of each of these actions' results."""
         ordinals = np.array(list(standing.values()))
-        again = self._to_requeue(list(standing), ordinals, given) if requeue else []
         ids, niches = self.results["id"][ordinals], self.results["niche"][ordinals] if self.niches else NO_POSITIONS
         self.ledger.withdraw(list(standing), ordinals, token)
         for rowset in (self.rows, self._window):
@@ -394,28 +317,9 @@ class LiveSearch(Embedded):
                 rowset.remove(positions)
         if self.embeddings:
             self.embeddings.compressed.forget(ids)
-        self._bring_back(self.archive.front.update(ordinals) if self.archive.front else NO_POSITIONS, niches)
-        for action, form, version in again:
-            self.jobs.enqueue([action], [form], None, version)
-        return len(ordinals)
+        self.bring_back(self.archive.fronts.update(ordinals) if self.archive.fronts else NO_POSITIONS, niches)
 
-    def _to_requeue(self, digests: list[bytes], ordinals: Array, given: dict[bytes, Wanted]) -> list[Wanted]:
-        if given:
-            wanted = set(digests)
-            return [spelled for own, spelled in given.items() if self.results.answering(own) in wanted]
-        found: list[Wanted] = []
-        for start in range(0, len(ordinals), step := self.results_at_once()):
-            rows = in_one_hold(self.read_results(ordinals[start : start + step]))
-            if rows.absent(ACTION).any():
-                raise InvalidInput(
-                    f"Nothing was withdrawn: {self.entry.name!r} no longer has the text of some of these actions, so "
-                    "it cannot queue them. Give the actions themselves, or withdraw them without requeue."
-                )
-            forms = [form.decode() for form in rows.stored(FORM)] if self._has_forms else [""] * len(rows)
-            found += zip(rows.stored(ACTION), forms, versions.versions_of(rows), strict=True)
-        return found
-
-    def _bring_back(self, uncovered: Array, niches: Array) -> None:
+    def bring_back(self, uncovered: Array, niches: Array) -> None:
         """After a correction, evicted results that are now on the front or lead their niche return to the pool."""
         if not (len(uncovered) or len(niches)) or not self.evictions.total:
             return
@@ -489,12 +393,10 @@ class LiveSearch(Embedded):
         rank(remains, self.settings)
         rows.put(compressed, remains)
 
-    def pools_all(self) -> bool:
-        """Whether the pool holds every result that counts, and they are all of one version."""
-        tallies = [tally for tally in map(self.ledger.tally, self.ledger.versions) if tally.counted]
-        return len(self) == sum(tally.counted for tally in tallies) and all(
-            tally.number == self.archive.latest for tally in tallies
-        )
+    def pools_all(self, version: str) -> bool:
+        """Whether the pool holds every result that counts, and they are all of this version."""
+        counted = sum(self.ledger.tally(each).counted for each in self.ledger.versions)
+        return len(self) == counted == self.ledger.tally(version).counted
 
     def has_fields(self, ordinal: int) -> bool:
         """Whether there may be any to read."""
@@ -525,7 +427,7 @@ class LiveSearch(Embedded):
         return Drawn(self.decoded(rows).pack()), places
 
     def source(self, mentions: Callable[[str], Mentions], *expressions: str) -> str:
-        return joins.source(self.entry, mentions, *expressions)
+        return history_view.pool_source(self.entry, mentions, *expressions)
 
     def check_shape(self, request: Select) -> None:
         if not isinstance(request.shape, RankedAtLeast):

@@ -27,7 +27,7 @@ def query(
     """SQL that gives a row if the condition holds, and the tables that it reads. It needs the lock."""
     assert doubt.filter is not None
     entry, rows = search.entry, rows.copy()
-    if search.archive.front:
+    if search.archive.fronts:
         search.archive.objectives.check(rows)
     action, score = rows.stored(ACTION)[0], rows.stored(SCORE).item()
     failed = math.isnan(score)

@@ -167,9 +167,10 @@ async def record(call: Call, request: m.Record) -> p.Texts | None:
     committer, token = call.store.committer, request.token
     await call.keep_pace()
     await call.store.conditions.await_retests(request.name)
-    if (running := call.store.registry.held(Claims).by_token.get(token)) and running.doubts:
-        await _refuse_if_withdrawn(call, request)
     claims, is_done = call.store.registry.held(Claims), False
+    if (running := claims.by_token.get(token)) and running.doubts:
+        await _refuse_if_withdrawn(call, request)
+        claims = call.store.registry.held(Claims)
     if request.of_many:  # any one of its claims tells, since they are finished together
         token = m.claim_token(token, b"".join(_keys(Rows.unpack(request.rows, trusted=False).between(0, 1))[0]))
     if claims.has_ended(token) or (token not in claims.by_token and (request.claimed or call.again)):

@@ -6,10 +6,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from replaydb._core.arrays import Array, objects
-from replaydb._core.niches import niche_paths
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Layout, Rows
-from replaydb._core.settings import FORM, objective_fields
+from replaydb._core.settings import FORM
 from replaydb._features.searches.engine import history_view, tables
 from replaydb._features.searches.engine.history_view import LONGEST_VALUE, MOST_NUMBERS
 from replaydb._features.searches.engine.ledger import OWN_BYTES_SQL
@@ -53,8 +52,7 @@ class History:
         self._committer, self._entry, self._level = committer, entry, entry.settings.history
         fields = history_view.field_columns(entry)
         self.paths = [column.spec.path for column in fields]
-        needed = {spec.path for spec in objective_fields(entry.settings)}
-        self._needed = needed.union(niche_paths(entry.settings.niche or (), entry.specs))
+        self._needed = history_view.needed_paths(entry)
         self._usual = _Part(entry, None, [column for column in fields if self._may_keep(column.spec)])
         self._dropped = [path for path in self.paths if path not in self._usual.layout.number]
         self._fields = fields

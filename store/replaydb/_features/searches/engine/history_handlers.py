@@ -1,6 +1,4 @@
-"""Reading and correcting a search's results, evicted or not."""
-
-import math
+"""Reading a search's results, evicted or not."""
 
 import msgspec
 import numpy as np
@@ -8,27 +6,23 @@ import numpy as np
 from replaydb._core import actions
 from replaydb._core.arrays import NO_POSITIONS, Array
 from replaydb._core.errors import InvalidInput, NotFound, QueryFailed
-from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import quote
 from replaydb._features.searches import messages as m
 from replaydb._features.searches import versions
 from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.engine import history_view
-from replaydb._features.searches.engine.archive import Front
-from replaydb._features.searches.engine.claims import Claims, Doubt
 from replaydb._features.searches.engine.collection import LiveSearch
-from replaydb._features.searches.engine.handlers import check_actions, search_of
+from replaydb._features.searches.engine.handlers import search_of
 from replaydb._features.searches.engine.recording import RANK, SCORE
 from replaydb._features.searches.engine.results import ANY_SPELLING, COUNTS, INFEASIBLE, REPLAYS, STANDS
 from replaydb._kernel import protocol as p
-from replaydb._kernel.commit.changes import now
 from replaydb._kernel.dispatch import Call, handles
 from replaydb._kernel.handlers import selection
 from replaydb._kernel.select.conditions import unless_too_early
 from replaydb._kernel.selectors import Best
 
 
-async def _selected(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
+async def selected_results(call: Call, name: str, filter: p.Filter | None) -> tuple[list[bytes], Array, Array]:
     """The keys, attempt numbers and times of the results that stand and pass the filter."""
 
     def too_early() -> tuple[list[bytes], Array, Array] | None:
@@ -53,7 +47,7 @@ async def _query_selected(call: Call, name: str, filter: p.Filter | None) -> tup
 
 @handles(m.ListResults)
 async def list_results(call: Call, request: m.ListResults) -> m.Listed:
-    digests, _, times = await _selected(call, request.name, request.filter)
+    digests, _, times = await selected_results(call, request.name, request.filter)
     return m.Listed(b"".join(digests), times.tobytes())
 
 
@@ -72,13 +66,12 @@ async def list_rarities(call: Call, request: m.ListRarities) -> m.Rarities:
 @handles(m.BestResults)
 async def best_results(call: Call, request: m.BestResults) -> p.Drawn:
     search, flags = search_of(call, request.name), COUNTS | REPLAYS * request.to_replay
-    is_latest = request.version == versions.latest(search.settings)
-    if request.filter and request.by is None and is_latest and search.pools_all():
+    if request.filter and request.by is None and search.pools_all(request.version):
         # A condition on the pool is kept up to date, whereas one on the history is tested on every result.
         shape = None if request.min_rank is None else m.RankedAtLeast(request.min_rank)
         in_pool = p.Select(request.name, request.count, Best(), request.filter, shape, use=request.use)
         picked = await selection.pick(call, search, in_pool)
-        if search.pools_all():
+        if search.pools_all(request.version):
             return await selection.deliver(call, search, in_pool, picked)
     ordinals = await _best(call, search, request, flags)
     if request.min_rank is not None:
@@ -115,10 +108,8 @@ async def _best(call: Call, search: LiveSearch, request: m.BestResults, flags: i
 
 
 async def _results(search: LiveSearch, ordinals: Array, paths: list[tuple[str, ...]] | None = None) -> m.Results:
-    flags, layout = (
-        search.results["flags"][ordinals],
-        None if paths is None else search.layout.only({SCORE, RANK, *paths}),
-    )
+    flags = search.results["flags"][ordinals]
+    layout = None if paths is None else search.layout.only({SCORE, RANK, *paths})
     marks = flags & STANDS != 0, flags & INFEASIBLE == 0, flags & ANY_SPELLING != 0
     stands, feasible, any_spelling, repeats, spreads = (
         v.tobytes() for v in (*marks, *search.results.draws_of(ordinals))
@@ -141,85 +132,20 @@ async def get_results(call: Call, request: m.GetResults) -> m.Results:
 @handles(m.Pareto)
 async def pareto(call: Call, request: m.Pareto) -> m.Results:
     search = search_of(call, request.name)
-    if search.archive.front is None:
+    if (fronts := search.archive.fronts) is None:
         raise InvalidInput(
             f"pareto needs objectives, and {request.name!r} has one score. Make a search with them, as in "
             "db.search(name, goal={'loss': 'min', 'ms': 'min'})."
         )
-    front, version = search.archive.front, search.ledger.tally(request.version).number
     among = None
     if request.filter:
-        _, numbers, _ = await _selected(call, request.name, request.filter)
+        _, numbers, _ = await selected_results(call, request.name, request.filter)
         search.rows.still_current()
         among = search.ledger.ordinals_of(numbers, search.results["number"].argsort(kind="stable"))[1]
-    if request.filter or version != search.archive.latest:
-        front = Front(search.results, search.archive.objectives.goals, version, among)
-    return await _results(search, front.ordinals)
+    return await _results(search, fronts.of(search.ledger.tally(request.version).number, among))
 
 
 @handles(m.Ancestry)
 def ancestry(call: Call, request: m.Ancestry) -> m.Ancestors:
     found = search_of(call, request.name).archive.ancestry(request.digests, request.version)
     return m.Ancestors(list(found), [key for key, _ in found.values()], [parents for _, parents in found.values()])
-
-
-@handles(m.Annotate)
-async def annotate(call: Call, request: m.Annotate) -> p.Texts | None:
-    patch, notes = Rows.unpack(request.patch, trusted=False), list[str]()
-    await call.keep_pace()
-    await call.store.conditions.await_retests(request.name)
-    call.once(lambda: notes.append(search_of(call, request.name).annotate(request.digest, patch)))
-    call.reply_when_durable()
-    return p.Texts(notes) if any(notes) else None
-
-
-@handles(m.PinResults)
-def pin(call: Call, request: m.PinResults) -> int:
-    search, keys = search_of(call, request.name), request.digests
-    count = call.once(lambda: search.pin(keys, rehearsal=request.rehearsal) if request.pinned else search.unpin(keys))
-    call.reply_when_durable()
-    return count
-
-
-@handles(m.Withdraw)
-async def withdraw(call: Call, request: m.Withdraw) -> int:
-    check_actions(request.actions, request.forms)
-    forms = request.forms or [""] * len(request.actions)
-    spelled, version = zip(request.actions, forms, strict=True), request.version
-    given = {versions.key_of(action, version): (action, form, version) for action, form in spelled}
-    seen = last = search_of(call, request.name).ledger.last_number
-    selected = await _selected(call, request.name, request.filter) if request.filter else None
-
-    def change() -> int:
-        nonlocal last
-        search = search_of(call, request.name)
-        digests = _still_latest(search, selected) if selected else [search.results.answering(d) for d in given]
-        count = search.withdraw(digests, request.token, request.requeue, {} if request.filter else given)
-        _doubt_claims(call, request, search, {*digests, *given})
-        last = search.ledger.last_number
-        return count
-
-    await call.keep_pace()
-    count = call.once(change)
-    if request.filter and last != seen:  # results that arrived during the query were neither tested nor doubted
-        selected = await _selected(call, request.name, request.filter)
-        search = search_of(call, request.name)
-        count += search.withdraw(_still_latest(search, selected, last), request.token, request.requeue, {})
-    call.reply_when_durable()
-    return count
-
-
-def _still_latest(
-    search: LiveSearch, selected: tuple[list[bytes], Array, Array], last: float = math.inf
-) -> list[bytes]:
-    pairs = zip(selected[0], selected[1].tolist(), strict=True)
-    return [digest for digest, number in pairs if number <= last and search.results.is_latest(digest, number)]
-
-
-def _doubt_claims(call: Call, request: m.Withdraw, search: LiveSearch, named: set[bytes]) -> None:
-    """A further draw of a withdrawn result falls with it. Any other result will be tested when it arrives."""
-    claims = call.store.registry.held(Claims)
-    for claim in claims.within(search.entry.id):
-        if claim.digest in named or request.filter:
-            filter = None if claim.digest in named else request.filter
-            claims.doubt(claim, Doubt(request.token, now(), filter, request.requeue))

@@ -3,18 +3,21 @@
 A field's column has the same name as in the searches' shared table. A row's `seq` is the number of its attempt.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
 from replaydb._core.embedding import CODE
+from replaydb._core.niches import niche_paths
 from replaydb._core.rows.fields import Path, nest
-from replaydb._core.settings import FORM, OWN_FIELDS, VERSION
-from replaydb._core.sql_text import distinct_name, literal, quote
+from replaydb._core.settings import FORM, OWN_FIELDS, VERSION, Settings, objective_fields
+from replaydb._core.sql_text import distinct_name, fold, literal, quote
 from replaydb._features.searches import parameters
-from replaydb._features.searches.columns import added_names
+from replaydb._features.searches.columns import ADDED, added_names
 from replaydb._features.searches.engine import tables
+from replaydb._kernel.query.mentions import Mentions
 from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.columns import Column
 from replaydb._kernel.storage.cursor import Cursor, name_of
@@ -52,8 +55,31 @@ def field_columns(entry: Entry) -> list[Column]:
     return [column for column in entry.stored_columns[_OWN:] if column.spec.path not in (FORM, VERSION, CODE)]
 
 
+def needed_paths(entry: Entry) -> set[Path]:
+    """The fields that every level of history keeps, since results are ranked by them."""
+    objectives = (spec.path for spec in objective_fields(entry.settings))
+    return {*objectives, *niche_paths(entry.settings.niche or (), entry.specs)}
+
+
 def view_of(entry: Entry) -> str:
     return f"{schema.HISTORY_SCHEMA}.{quote(entry.sql_name)}"
+
+
+def named_columns(entry: Entry, mentions: Callable[[str], Mentions], *expressions: str) -> dict[str, str]:
+    """Those that the expressions name and the pool's view lacks, each with what it is called in this search."""
+    if not any(name in text.lower() for text in expressions for name in ADDED):
+        return {}
+    words = mentions("SELECT " + ", ".join(f"(\n{text}\n)" for text in expressions)).words
+    names = {column: name for column, name in added_names(entry.specs).items() if fold(name) in words}
+    return {column: name for column, name in names.items() if column != "version" or not entry.settings.versions}
+
+
+def pool_source(entry: Entry, mentions: Callable[[str], Mentions], *expressions: str) -> str:
+    """The FROM clause that expressions on the pool need, which may also name the columns of the history."""
+    view = f"main.{quote(entry.sql_name)}"
+    if not (names := named_columns(entry, mentions, *expressions).values()):
+        return view
+    return f"{view} JOIN (SELECT _id, {', '.join(map(quote, names))} FROM {view_of(entry)}) USING (_id)"
 
 
 def action_types(cursor: Cursor, collection: int) -> parameters.Type:
@@ -98,7 +124,7 @@ def selected(entry: Entry, types: parameters.Type) -> str:
         "action": "t.action::JSON",
         "action_str": "t.action",
         "score": "t.score",
-        "rank": _rank(entry) or f"p.{rank}",
+        "rank": rank_of("t.score", entry.settings) or f"p.{rank}",
         "on_policy": f"coalesce(p.{on_policy}, t.on_policy)",
     }
     system = {
@@ -114,13 +140,13 @@ def selected(entry: Entry, types: parameters.Type) -> str:
     return ", ".join(f"{value} AS {quote(name)}" for name, value in named.items())
 
 
-def _rank(entry: Entry) -> str | None:
-    if entry.settings.reference is None:
+def rank_of(score: str, settings: Settings) -> str | None:
+    if settings.reference is None:
         return None
-    reference = f"'{entry.settings.reference!r}'::DOUBLE"
-    if entry.settings.goal == "max":
-        return f"t.score / {reference}"
-    return f"if(t.score <= 0, 'inf'::DOUBLE, {reference} / t.score)"
+    reference = f"'{settings.reference!r}'::DOUBLE"
+    if settings.goal == "max":
+        return f"{score} / {reference}"
+    return f"if({score} <= 0, 'inf'::DOUBLE, {reference} / {score})"
 
 
 def _params(types: parameters.Type) -> str:

@@ -8,7 +8,7 @@ from replaydb._core.errors import QueryFailed
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import VERSION
 from replaydb._features.searches.columns import added_names
-from replaydb._features.searches.engine import history_view, joins, tables, upgrade
+from replaydb._features.searches.engine import history_view, tables, upgrade
 from replaydb._features.searches.engine.claims import Claims
 from replaydb._features.searches.engine.collection import LiveSearch
 from replaydb._features.searches.engine.copying import SearchCopier
@@ -55,7 +55,7 @@ class SearchKind(Kind):
 
     def check_on_shard(self, entry: Entry, mentions: Callable[[str], Mentions], where: str) -> None:
         """A shard knows only its own actions' parameters and children."""
-        if named := joins.history_columns(entry, mentions, where).keys() & {"params", "children"}:
+        if named := history_view.named_columns(entry, mentions, where).keys() & {"params", "children"}:
             raise QueryFailed(
                 f"On shards, where= cannot use {min(named)}. Test the action itself, as in "
                 "(action ->> 'depth')::INT > 5, or merge the shards."
@@ -65,12 +65,8 @@ class SearchKind(Kind):
         if entry.settings.reference == old.settings.reference:
             return
         score, rank = (next(c.name for c in entry.columns if c.spec.path == (name,)) for name in ("score", "rank"))
-        ratio = f"{score} / $1" if entry.settings.goal == "max" else f"if({score} <= 0, 'inf'::DOUBLE, $1 / {score})"
-        cursor.execute(
-            f"UPDATE {entry.table_name} SET {rank} = if($1::DOUBLE IS NULL OR isnan({score}), NULL, {ratio}) "
-            f"WHERE collection = {entry.id}",
-            [entry.settings.reference],
-        )
+        value = f"if(isnan({score}), NULL, {history_view.rank_of(score, entry.settings) or 'NULL'})"
+        cursor.execute(f"UPDATE {entry.table_name} SET {rank} = {value} WHERE collection = {entry.id}")
 
     def row_sizes(self, entries: Sequence[Entry]) -> dict[str, str]:
         whole = ", ".join(["0", *(str(entry.id) for entry in entries if entry.settings.history == "full")])

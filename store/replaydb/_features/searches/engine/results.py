@@ -1,6 +1,7 @@
 """What a search keeps in memory of each action that has had a result. Actions and fields stay in the file."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,9 @@ class ResultIndex:
     def version(self, ordinal: int) -> int:
         return self._columns["version"].item(ordinal) if "version" in self._columns else 0
 
+    def versions_among(self, ordinals: Array) -> list[int]:
+        return list(set(self["version"][ordinals].tolist())) if "version" in self._columns else [0]
+
     def having(self, flags: int, version: int, ordinals: Array | slice = slice(None)) -> Array:
         """Which of the results have all these flags and are of this version."""
         found: Array = self["flags"][ordinals] & flags == flags
@@ -105,6 +109,9 @@ class ResultIndex:
         """The action's ordinal, if it has a result now."""
         ordinal = self.ordinals.get(digest)
         return ordinal if ordinal is not None and self._columns["result"].item(ordinal)[3] & STANDS else None
+
+    def standing_of(self, digests: Iterable[bytes]) -> dict[bytes, int]:
+        return {digest: ordinal for digest in digests if (ordinal := self.standing(digest)) is not None}
 
     def answering(self, digest: bytes) -> bytes:
         """The digest of the result that answers for the action: its own, unless one of unknown spelling does."""

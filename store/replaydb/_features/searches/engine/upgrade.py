@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from replaydb._core.actions import STEM_BYTES, canonical, digest
 from replaydb._core.forms import as_given
-from replaydb._core.niches import niche_paths
 from replaydb._core.rows.layout import ROW_OVERHEAD
-from replaydb._core.settings import FORM, objective_fields
+from replaydb._core.settings import FORM
 from replaydb._features.searches.engine import history_view, tables
 from replaydb._kernel.storage import schema
 from replaydb._kernel.storage.cursor import GIVEN, Cursor, name_of
@@ -201,11 +200,7 @@ def _start_standard_history(cursor: Cursor, entry: Entry) -> None:
         FROM {_POOLED} p WHERE t.{mine} AND p.{mine} AND p.id = t.row_id AND t.final AND t.action IS NULL
             AND strlen(text) <= {history_view.LONGEST_ACTION["standard"]}"""
     )
-    needed = {
-        *niche_paths(entry.settings.niche or (), entry.specs),
-        *(s.path for s in objective_fields(entry.settings)),
-    }
-    values, sizes = {}, []
+    needed, values, sizes = history_view.needed_paths(entry), {}, []
     for column in history_view.field_columns(entry):
         spec, name = column.spec, column.name
         size = column.stored_size() if spec.variable else str(spec.nbytes)
