@@ -5,55 +5,45 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from replaydb._client.waiting import DEFAULT_TIMEOUT
 from replaydb._core import arguments
 from replaydb._core.errors import InvalidInput, InvalidType
 from replaydb._features.episodes.handle import Episodes
-from replaydb.gym._autoreset import always_obeys_reset_mask, autoreset_wrappers, mode_of
 from replaydb.gym._references import Reference, followed
 from replaydb.gym._spaces import batch_copier, copier, info_fields, same_in, with_final_observations
 
 Info = dict[str, Any]
 
 
-class _Stream:
-    """One environment's episodes. Each begins at its first step, so a reset alone leaves no empty episode."""
+def _autoreset_wrappers(env: gymnasium.Env[Any, Any]) -> list[gymnasium.wrappers.Autoreset[Any, Any]]:
+    """Those around one environment. While a wrapper's `autoreset` is true, the next step is only a reset."""
+    found = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.Autoreset):
+            found.append(env)
+        env = env.env
+    return found
 
-    def __init__(self, episodes: Episodes, name: str, space: gymnasium.Space[Any], timeout: float | None) -> None:
-        self._writer = _checked(episodes).writer(name)
-        self._copy, self._timeout = copier("obs", space), arguments.seconds("timeout", timeout)
-        self._obs: Any = None
 
-    def begin(self, obs: Any) -> None:
-        self.interrupt()
-        self._obs = self._copy(obs)
-
-    def step(self, action: Any, reward: Any, obs: Any, terminated: Any, truncated: Any, fields: Info) -> None:
-        if self._obs is None:
-            raise InvalidInput(f"Stream {self._writer.stream!r} has no observation to step from. Call reset().")
-        before, self._obs = self._obs, None
-        try:
-            self._obs = self._copy(obs)
-            if self._writer.episode is None:
-                self._writer.reset(before)
-            self._writer.step(
-                action, reward, self._obs, bool(terminated), bool(truncated), fields or None, timeout=self._timeout
-            )
-        except BaseException:
-            self._writer.close()  # the environment has moved on, so the next step must not join the last one stored
-            raise
-
-    def interrupt(self) -> None:
-        self._obs = None
-        self._writer.close()
+def _mode_of(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """Some classes write the mode into a `metadata` that all their instances share, so the attribute goes first."""
+    base = env.unwrapped
+    declared = env.metadata.get("autoreset_mode")
+    if declared == base.metadata.get("autoreset_mode"):  # otherwise a wrapper has changed the mode
+        declared = getattr(base, "autoreset_mode", declared)
+    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
 
 
 def _checked(episodes: Episodes) -> Episodes:
     if not isinstance(episodes, Episodes):
         raise InvalidType(f"episodes must come from db.episodes(name); got {arguments.brief(episodes)}.")
     return episodes
+
+
+def _no_observation(stream: str) -> InvalidInput:
+    return InvalidInput(f"Stream {stream!r} has no observation to step from. Call reset().")
 
 
 def _info_keys(info: Iterable[str]) -> tuple[str, ...]:
@@ -97,10 +87,12 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
                 f"env must be a gymnasium.Env; got {arguments.brief(env)}. For a VectorEnv, use RecordVectorEpisodes."
             )
         self._keys, episodes = _info_keys(info), followed(episodes)
-        self._stream = _Stream(episodes, stream, env.observation_space, timeout)
+        self._writer = _checked(episodes).writer(stream)
+        self._copy_obs, self._timeout = copier("obs", env.observation_space), arguments.seconds("timeout", timeout)
+        self._obs: Any = None  # an episode begins with it at its first step, so a reset alone leaves no empty one
         _check_not_recorded(env, episodes)
         self._copy_action = copier("action", env.action_space)
-        self._episodes, self._autoresets = episodes, autoreset_wrappers(env)
+        self._episodes, self._autoresets = episodes, _autoreset_wrappers(env)
         gymnasium.utils.RecordConstructorArgs.__init__(
             self, episodes=Reference.to(episodes), stream=stream, info=self._keys, timeout=timeout,
             _disable_deepcopy=True,
@@ -108,25 +100,40 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Reco
         gymnasium.Wrapper.__init__(self, env)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        self._stream.interrupt()
+        self._interrupt()
         obs, info = self.env.reset(seed=seed, options=options)
-        self._stream.begin(obs)
+        self._obs = self._copy_obs(obs)
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         if self._autoresets and any(wrapper.autoreset for wrapper in self._autoresets):
+            self._interrupt()
             outcome = self.env.step(action)
-            self._stream.begin(outcome[0])
+            self._obs = self._copy_obs(outcome[0])
             return outcome
-        taken = self._copy_action(action)  # first, since an environment may clip it in place
+        taken, writer = self._copy_action(action), self._writer  # first, since an environment may clip it in place
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self._stream.step(taken, reward, obs, terminated, truncated, {key: info.get(key) for key in self._keys})
+        before, self._obs = self._obs, None
+        if before is None:
+            raise _no_observation(writer.stream)
+        try:
+            self._obs, fields = self._copy_obs(obs), {key: info.get(key) for key in self._keys} or None
+            if writer.episode is None:
+                writer.reset(before)
+            writer.step(taken, reward, self._obs, bool(terminated), bool(truncated), fields, timeout=self._timeout)
+        except BaseException:
+            writer.close()  # the environment has moved on, so the next step must not join the last one stored
+            raise
         return obs, reward, terminated, truncated, info
+
+    def _interrupt(self) -> None:
+        self._obs = None
+        self._writer.close()
 
     def close(self) -> None:
         """Mark the open episode as interrupted, and close the environment. The store stays open."""
         try:
-            self._stream.interrupt()
+            self._interrupt()
         finally:
             self.env.close()
 
@@ -155,7 +162,7 @@ class RecordVectorEpisodes(VectorWrapper):
                 "For one environment, use RecordEpisodes."
             )
         super().__init__(env)
-        self._keys, self._mode = _info_keys(info), mode_of(env)
+        self._keys, self._mode = _info_keys(info), _mode_of(env)
         self._writer = _checked(episodes).vector_writer(env.num_envs, stream=stream)
         self._copy_obs = batch_copier("obs", env.single_observation_space)
         self._copy_actions = batch_copier("action", env.single_action_space)
@@ -176,8 +183,8 @@ class RecordVectorEpisodes(VectorWrapper):
         return obs, infos
 
     def _obeyed(self, mask: Any, before: Any) -> bool:
-        """Whether a reset left the environments outside its mask where they were."""
-        return always_obeys_reset_mask(self.env) or same_in(~mask, before, self._obs)
+        """Whether a reset left the environments outside its mask where they were. Natively vectorised ones may not."""
+        return isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) or same_in(~mask, before, self._obs)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         taken, writer = self._copy_actions(actions), self._writer  # first, since an environment may clip them in place
@@ -190,7 +197,7 @@ class RecordVectorEpisodes(VectorWrapper):
                 self._resetting = ended
             self._obs = led_to = self._copy_obs(obs)
             if before is None:
-                raise InvalidInput(f"Stream {writer.stream!r} has no observation to step from. Call reset().")
+                raise _no_observation(writer.stream)
             if (replaced := ended & (self._mode is AutoresetMode.SAME_STEP)).any():
                 space = self.env.single_observation_space
                 led_to = with_final_observations(self._copy_obs(obs), infos, replaced, space)

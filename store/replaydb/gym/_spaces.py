@@ -51,8 +51,8 @@ def batch_copier(name: str, space: spaces.Space[Any]) -> Callable[[Any], Any]:
         by_part = Mapping if isinstance(space, spaces.Dict) else tuple | list
 
         def copy_parts(batch: Any) -> dict[str, Any]:
-            whole = isinstance(batch, by_part)
-            return {str(key): copy(batch[key] if whole else [each[key] for each in batch]) for key, copy in parts}
+            batch = batch if isinstance(batch, by_part) else _joined(space, batch)
+            return {str(key): copy(batch[key]) for key, copy in parts}
 
         return copy_parts
     if isinstance(space, spaces.Text):
@@ -74,15 +74,12 @@ def with_final_observations(columns: Any, infos: Infos, replaced: Array, space: 
             "The environment resets in the same step but gives no info['final_obs'], so the last transition is "
             "unknown. Put this wrapper inside those that rewrite info."
         )
-    if isinstance(infos, Mapping) and getattr(infos["final_obs"], "dtype", None) != "O":
-        finals = {path: column[envs] for path, column in _flat(batch_copier("obs", space)(infos["final_obs"]))}
+    given = infos["final_obs"] if isinstance(infos, Mapping) else objects([info.get("final_obs") for info in infos])
+    copy = batch_copier("obs", space)
+    if getattr(given, "dtype", None) == "O":
+        finals = dict(_flat(copy(_joined(space, given[envs]))))
     else:
-        each = (
-            infos["final_obs"][envs]
-            if isinstance(infos, Mapping)
-            else [infos[env]["final_obs"] for env in envs.tolist()]
-        )
-        finals = dict(_flat(batch_copier("obs", space)(_joined(space, each))))
+        finals = {path: column[envs] for path, column in _flat(copy(given))}
     for path, column in _flat(columns):
         column[envs] = finals[path]
     return columns

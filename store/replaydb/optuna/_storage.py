@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import threading
 import time
 import uuid
 from collections import Counter
@@ -24,7 +25,7 @@ import replaydb
 from replaydb._core import arguments
 from replaydb._core.errors import InvalidInput, InvalidType, NotFound
 from replaydb._features.studies import codec, exact_json
-from replaydb._features.studies import messages as study_messages
+from replaydb._features.studies import messages as m
 from replaydb._features.studies.mirror import Mirror
 from replaydb._features.studies.trial_references import (
     TRIAL_IDS_PER_STUDY,
@@ -34,12 +35,39 @@ from replaydb._features.studies.trial_references import (
     with_ids,
 )
 from replaydb.optuna._caller import is_ask_seeking_waiting, is_optimize, is_seeking_unvisited, value_sampled
-from replaydb.optuna._worker import Asking, RunningTrial
 
 _logger = optuna.logging.get_logger("optuna.storages.replaydb")
 
 _DEATHS_PER_POINT = 3  # after which it is taken to be what kills the workers
 _MOST_REDONE = 100  # generations whose parents a sampler chooses again, which it does by recursion
+
+
+class _Asking(threading.local):
+    """One thread's way through `Study.ask`, which lists the waiting trials, starts a trial and reads it.
+
+    The owner does all three in one step, in which no other worker can take the waiting trial first.
+    """
+
+    study: int | None = None  # whose waiting trials were passed over, for the owner to choose from
+    started: tuple[int, m.Trial] | None = None  # a trial's id, and the answer to the next read of it
+
+
+class _RunningTrials:
+    """The trials that `optimize` is running here, and the distributions that the owner has accepted.
+
+    A parameter of such a trial from such a distribution needs no answer, since nothing could be wrong with it.
+    """
+
+    def __init__(self) -> None:
+        self.trials: set[int] = set()
+        self._accepted: dict[tuple[int, str], str] = {}
+
+    def accept(self, write: m.SetTrialParam) -> None:
+        self._accepted[write.trial // TRIAL_IDS_PER_STUDY, write.key] = write.distribution
+
+    def is_routine(self, write: m.SetTrialParam) -> bool:
+        accepted = self._accepted.get((write.trial // TRIAL_IDS_PER_STUDY, write.key))
+        return write.trial in self.trials and accepted == write.distribution
 
 
 class Storage(BaseStorage):
@@ -66,23 +94,21 @@ class Storage(BaseStorage):
         self, store: str | os.PathLike[str] | replaydb.Store, *, retries: int = 0, fail_asked: bool = False,
         **options: Any,
     ) -> None:  # fmt: skip
-        self._hold = study_messages.Hold(arguments.whole("retries", retries))
+        self._hold = m.Hold(arguments.whole("retries", retries))
         self._fail_asked = arguments.flag("fail_asked", fail_asked)
         self._owns_store = not isinstance(store, replaydb.Store)
         if not isinstance(store, replaydb.Store):
             store = replaydb.open(store, **options)
         elif options:
             raise InvalidInput(f"The store is open already, so {min(options)}= cannot apply. Pass it to replaydb.open.")
-        store._connection.call(
-            study_messages.ListStudies()
-        )  # a sharded or closed store is refused here, and not at first use
+        store._connection.call(m.ListStudies())  # a sharded or closed store is refused here, and not at first use
         self._store = store
         exact_json.forget_classes()
         self._connect()
 
     def _connect(self) -> None:
         self._connection = self._store._connection
-        self._asking, self._running = Asking(), RunningTrial()
+        self._asking, self._running = _Asking(), _RunningTrials()
         self._mirrors: dict[tuple[str, int], Mirror] = {}  # by client too, since a forked child cannot use their locks
 
     @property
@@ -118,37 +144,31 @@ class Storage(BaseStorage):
         name = f"{DEFAULT_STUDY_NAME_PREFIX}{uuid.uuid4()}" if study_name is None else study_name
         if not (goals := list(map(codec.direction_of, directions))):
             raise InvalidInput("A study needs at least one direction.")
-        study = self._connection.call(
-            study_messages.CreateStudy(arguments.text("study_name", name), codec.new_token(), goals)
-        )
+        study = self._connection.call(m.CreateStudy(arguments.text("study_name", name), codec.new_token(), goals))
         if study is None:
             raise DuplicatedStudyError(f"{self._connection.address.location} has a study named {name!r} already.")
         _logger.info(f"A new study created in {self._connection.address.location} with name: {name}")
         return study
 
     def delete_study(self, study_id: int) -> None:
-        self._connection.call(study_messages.DeleteStudy(_id(study_id)))
+        self._connection.call(m.DeleteStudy(_id(study_id)))
         self._mirrors.pop((self._connection.client, study_id), None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._connection.call(
-            study_messages.SetStudyAttr(_id(study_id), "user", _key(key), *codec.attr_to_json(key, value))
-        )
+        self._connection.call(m.SetStudyAttr(_id(study_id), "user", _key(key), *codec.attr_to_json(key, value)))
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._connection.call(
-            study_messages.SetStudyAttr(_id(study_id), "system", _key(key), *codec.attr_to_json(key, value))
-        )
+        self._connection.call(m.SetStudyAttr(_id(study_id), "system", _key(key), *codec.attr_to_json(key, value)))
 
     def get_study_id_from_name(self, study_name: str) -> int:
-        ids = self._connection.call(study_messages.ListStudies()).by_name
+        ids = self._connection.call(m.ListStudies()).by_name
         if study_name not in ids:
             names = arguments.first_few(ids)
             raise NotFound(f"The store has no study named {study_name!r}. Its studies are: {names or 'none yet'}.")
         return ids[study_name]
 
-    def _study(self, study_id: int) -> study_messages.Study:
-        return self._connection.call(study_messages.GetStudy(_id(study_id)))
+    def _study(self, study_id: int) -> m.Study:
+        return self._connection.call(m.GetStudy(_id(study_id)))
 
     def get_study_name_from_id(self, study_id: int) -> str:
         return self._study(study_id).name
@@ -162,7 +182,7 @@ class Storage(BaseStorage):
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
         return self._attrs(self._study(study_id))[1]
 
-    def _attrs(self, study: study_messages.Study) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _attrs(self, study: m.Study) -> tuple[dict[str, Any], dict[str, Any]]:
         """`copy_study` brings parents by another storage's ids. A sampler that is not shown them chooses them again."""
         user, system = codec.decode_study(study)
         system = with_ids(system, moved_to(study.id))
@@ -178,7 +198,7 @@ class Storage(BaseStorage):
 
     def get_all_studies(self) -> list[FrozenStudy]:
         studies = []
-        for study_id in self._connection.call(study_messages.ListStudies()).by_name.values():
+        for study_id in self._connection.call(m.ListStudies()).by_name.values():
             try:
                 study = self._study(study_id)
             except NotFound:  # deleted meanwhile
@@ -193,14 +213,14 @@ class Storage(BaseStorage):
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if template_trial is None:
             return self._start_trial(_id(study_id))
-        request = study_messages.CreateTrial(_id(study_id), codec.new_token(), codec.encode_trial(template_trial))
+        request = m.CreateTrial(_id(study_id), codec.new_token(), codec.encode_trial(template_trial))
         return request.study * TRIAL_IDS_PER_STUDY + self._connection.call(request)
 
     def _start_trial(self, study_id: int) -> int:
         asking, optimizing = self._asking, is_optimize()
         in_ask, asking.study = asking.study == study_id, None
         hold = self._hold if optimizing or self._fail_asked else None
-        trial = self._connection.call(study_messages.StartTrial(study_id, codec.new_token(), _now(), in_ask, hold))
+        trial = self._connection.call(m.StartTrial(study_id, codec.new_token(), _now(), in_ask, hold))
         trial_id = study_id * TRIAL_IDS_PER_STUDY + trial.number
         if in_ask:
             asking.started = trial_id, trial
@@ -212,14 +232,12 @@ class Storage(BaseStorage):
         self._running.trials.discard(trial_id)
         hold = self._hold if state == TrialState.RUNNING and (self._fail_asked or is_optimize()) else None
         numbers = None if values is None else list(map(float, values))
-        request = study_messages.SetTrialState(
-            _id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold
-        )
+        request = m.SetTrialState(_id(trial_id), codec.new_token(), codec.state_of(state), numbers, _now(), hold)
         return _checked(self._connection.call(request), trial_id).outcome == "done"
 
-    def _write(self, write: study_messages.TrialWrite) -> study_messages.Verdict:
+    def _write(self, write: m.TrialWrite) -> m.Verdict:
         """It waits for the owner but not for the disk."""
-        while not isinstance(verdict := self._connection.apply(write), study_messages.Verdict):
+        while not isinstance(verdict := self._connection.apply(write), m.Verdict):
             pass  # the owner died between committing it and answering, and a repeat does no harm
         return _checked(verdict, write.trial)
 
@@ -231,7 +249,7 @@ class Storage(BaseStorage):
         if '"exact":' in described:
             _check_unchanged(param_name, chosen, value_sampled(sys._getframe(1), param_name, chosen))
         value = codec.to_json("Parameter", param_name, chosen)
-        write = study_messages.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
+        write = m.SetTrialParam("", _id(trial_id), _key(param_name), value, described)
         if self._running.is_routine(write):
             return self._connection.post(write)
         if (verdict := self._write(write)).outcome == "incompatible":
@@ -241,25 +259,19 @@ class Storage(BaseStorage):
         self._running.accept(write)
 
     def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
-        self._write(study_messages.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
+        self._write(m.ReportStep("", _id(trial_id), codec.step_of(step), float(intermediate_value)))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(study_messages.SetTrialAttr("", _id(trial_id), "user", _key(key), *codec.attr_to_json(key, value)))
+        self._write(m.SetTrialAttr("", _id(trial_id), "user", _key(key), *codec.attr_to_json(key, value)))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._write(
-            study_messages.SetTrialAttr("", _id(trial_id), "system", _key(key), *codec.attr_to_json(key, value))
-        )
+        self._write(m.SetTrialAttr("", _id(trial_id), "system", _key(key), *codec.attr_to_json(key, value)))
 
     # Reading trials
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         started, self._asking.started = self._asking.started, None
-        trial = (
-            started[1]
-            if started and started[0] == trial_id
-            else self._connection.call(study_messages.GetTrial(_id(trial_id)))
-        )
+        trial = started[1] if started and started[0] == trial_id else self._connection.call(m.GetTrial(_id(trial_id)))
         return codec.decode_trial(trial_id // TRIAL_IDS_PER_STUDY, trial)
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
@@ -270,10 +282,10 @@ class Storage(BaseStorage):
     def get_n_trials(self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None) -> int:
         wanted = (state,) if isinstance(state, TrialState) else state
         states = [codec.state_of(each) for each in TrialState if wanted is None or each in wanted]
-        return self._connection.call(study_messages.CountTrials(_id(study_id), states))
+        return self._connection.call(m.CountTrials(_id(study_id), states))
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
-        best = self._connection.call(study_messages.GetBestTrial(_id(study_id)))
+        best = self._connection.call(m.GetBestTrial(_id(study_id)))
         if best is None:
             raise ValueError("The study has no complete trial yet.")
         if len(best.values or ()) > 1:
@@ -286,9 +298,7 @@ class Storage(BaseStorage):
         if is_ask_seeking_waiting(sys._getframe(1)):
             self._asking.study = study_id
             return []
-        if states == (TrialState.WAITING,) and not self._connection.call(
-            study_messages.CountTrials(_id(study_id), ["WAITING"])
-        ):
+        if states == (TrialState.WAITING,) and not self._connection.call(m.CountTrials(_id(study_id), ["WAITING"])):
             return []
         key = self._connection.client, _id(study_id)
         mirror = self._mirrors.get(key) or self._mirrors.setdefault(key, Mirror(self._connection, key[1]))
@@ -337,7 +347,7 @@ def _key(name: str) -> str:
     return arguments.text("A name", name)
 
 
-def _checked(verdict: study_messages.Verdict, trial_id: int) -> study_messages.Verdict:
+def _checked(verdict: m.Verdict, trial_id: int) -> m.Verdict:
     if verdict.outcome == "missing":
         raise NotFound(f"The store has no trial with the id {trial_id}. Its study may have been deleted.")
     if verdict.outcome == "finished":

@@ -77,11 +77,8 @@ class RowStorage(Storage):  # type: ignore[misc]
         return data if ids.ndim else data[0]
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        ids = self._rows.ids()
-        for start in range(0, len(ids), _ROWS_PER_READ):
-            yield from tensordict_of(
-                self._rows.get(ids[start : start + _ROWS_PER_READ], skip_missing=True), self._device
-            )
+        for batch in self._rows._in_batches(self._rows.ids(), _ROWS_PER_READ):
+            yield from tensordict_of(batch, self._device)
 
     def contains(self, item: Any) -> Any:
         given, ids = torch.as_tensor(item), self._rows.ids()

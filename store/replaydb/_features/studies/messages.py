@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from replaydb._features.studies.trial_references import TRIAL_IDS_PER_STUDY as TRIAL_IDS_PER_STUDY
 from replaydb._kernel.protocol.base import Command, Count, Message, Request, Write
 
 Direction = Literal["min", "max"]

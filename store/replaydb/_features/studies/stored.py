@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +22,7 @@ class StudyView:
     """`run` is like `Store.sql_batches`. In a `union` of stores, the view's first column names a trial's store."""
 
     def __init__(
-        self,
-        run: Callable[..., Any],
-        name: str,
-        sql_name: str,
-        directions: list[Literal["max", "min"]],
-        union: bool = False,
+        self, run: Callable[..., Any], name: str, sql_name: str, directions: list[m.Direction], union: bool = False
     ) -> None:
         self._run, self._union = run, union
         self.name, self.sql_name, self.directions = name, sql_name, directions

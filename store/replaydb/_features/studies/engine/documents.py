@@ -5,9 +5,8 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from replaydb._core.errors import InvalidInput
+from replaydb._features.studies.exact_json import encode
 from replaydb._features.studies.messages import EXACT, AttrScope
-
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def parsed(text: str) -> Any:
@@ -15,7 +14,7 @@ def parsed(text: str) -> Any:
     try:
         value = json.loads(text)
         if "\\u" in text:
-            _encode(value).encode()  # half of a surrogate pair
+            encode(value).encode()  # half of a surrogate pair
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"A study holds only JSON values: {error}") from None
     return value
@@ -30,7 +29,7 @@ class Document:
         decoded = {} if text == "{}" else parsed(text)
         if not isinstance(decoded, dict):
             raise InvalidInput("Parameters and attributes must be given as a JSON object.")
-        self.members: dict[str, str] = {key: _encode(value) for key, value in decoded.items()}
+        self.members: dict[str, str] = {key: encode(value) for key, value in decoded.items()}
 
     def text(self) -> str:
         if not self.members:
