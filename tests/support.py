@@ -62,6 +62,15 @@ def eventually(condition, seconds=30):
     return result
 
 
+def size_on_disk(files):
+    """Logs come and go meanwhile."""
+    sizes = []
+    for file in files:
+        with suppress(FileNotFoundError):
+            sizes.append(file.stat().st_size)
+    return sum(sizes)
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -92,7 +92,7 @@ def run(folder: Path, scale: Scale) -> None:
     with replaydb.open(folder / "a.duckdb", in_process=True) as local, replaydb.open(folder / "b.duckdb") as served:
         searches = {"in process": local.search("new"), "through the owner": served.search("new")}
         works = {name: lambda s=search: s.evaluate(new_action(), score) for name, search in searches.items()}
-        works |= {"SQLite": lambda: sqlite.insert(new_action())}
+        works["SQLite"] = insert = lambda: sqlite.insert(new_action())
         median = results.add("`evaluate` of a new action", race(works, scale(200)))
         median |= results.add("", race({"Optuna's journal": optuna_step(folder / "journal.log")}, scale(10)))
         ratio = median["Optuna's journal"] / median["through the owner"]
@@ -120,7 +120,7 @@ def run(folder: Path, scale: Scale) -> None:
         results.target("64 known actions, owner / 64 SQLite lookups", ratio, at_most=2)
 
         ranked = with_records(served, "ranked", scale(10_000))[0]
-        works = {"through the owner": partial(record_then_top_k, ranked), "SQLite's insert": works["SQLite"]}
+        works = {"through the owner": partial(record_then_top_k, ranked), "SQLite's insert": insert}
         median = results.add("`record` then `top_k(10)`", race(works, scale(200)))
         ratio = median["through the owner"] / median["SQLite's insert"]
         results.target("`record` then `top_k(10)`, owner / SQLite's insert", ratio, at_most=4)

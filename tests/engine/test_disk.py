@@ -11,7 +11,7 @@ import pytest
 
 import replaydb
 from replaydb._kernel.storage import catalog
-from support import contents, eventually, freeze, kill, owner_pid
+from support import contents, eventually, freeze, kill, owner_pid, size_on_disk
 
 needs_rlimit = pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
 
@@ -124,7 +124,7 @@ def test_churn_levels_off_under_an_analyst_and_a_fast_writer(path, width, evict)
             for _ in range(200):
                 buffer.extend(rows)
                 buffer.get(buffer.ids()[::9][:3])
-                peak = max(peak, sum(file.stat().st_size for file in (path, log_of(path)) if file.exists()))
+                peak = max(peak, size_on_disk([path, log_of(path)]))
                 memory.append(owner.memory_info().rss)
         finally:
             stop.set()

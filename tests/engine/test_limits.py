@@ -11,14 +11,10 @@ import psutil
 import pytest
 
 import replaydb
-from support import eventually, kill, owner_pid
+from support import eventually, kill, owner_pid, size_on_disk
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_owners")]
 needs_rlimit = pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
-
-
-def size_on_disk(path):
-    return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
 
 def duckdb_share(db):
@@ -32,7 +28,7 @@ def test_results_with_lists_stay_within_the_disk_bound(path):
         for action in range(150):
             search.evaluate(action, lambda _: replaydb.Result(1.0, {"curve": np.ones(2000)}))
             db.sql("SELECT count(*) FROM s")
-            peak = max(peak, size_on_disk(path))
+            peak = max(peak, size_on_disk(path.parent.glob(f"{path.name}*")))
     assert peak < 60e6
 
 
@@ -42,7 +38,7 @@ def test_large_rows_among_small_survivors_give_their_space_back(path):
         for action in range(200):
             large.record(action, 1.0, {"blob": os.urandom(10**6)})
             small.record_many(range(5 * action, 5 * action + 5), [1.0] * 5)
-            peak = max(peak, size_on_disk(path))
+            peak = max(peak, size_on_disk(path.parent.glob(f"{path.name}*")))
     assert peak < 3 * 6e6 + 100e6
 
 

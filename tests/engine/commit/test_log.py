@@ -9,7 +9,7 @@ import pytest
 
 import replaydb
 from replaydb._core import platform
-from replaydb._kernel.commit import committer, log
+from replaydb._kernel.commit import log, pace
 from replaydb._kernel.commit.changes import Commit, StateSet
 from replaydb._kernel.storage.database import Database
 from support import contents
@@ -29,7 +29,7 @@ def wal_of(path):
 @pytest.fixture
 def slow_tables(monkeypatch):
     """The tables follow the log only when something reads them."""
-    monkeypatch.setattr(committer, "TABLES_DELAY", 3600)
+    monkeypatch.setattr(pace, "TABLES_DELAY", 3600)
 
 
 def result(number):
