@@ -206,3 +206,16 @@ def test_a_real_environment_is_unchanged_but_for_the_report(db):
     for action in [0, 1] * 6:
         np.testing.assert_equal(env.step(action)[:4], plain.step(action)[:4])
     assert env.memory.stats().compressed > 0
+
+
+def test_a_staged_memory_is_not_put_where_a_reset_would_clear_it(db):
+    with MemoryBounded(Walk(), db, "10kB") as env:
+        with pytest.raises(replaydb.InvalidInput, match="another name="):
+            replaydb.stages.StagedMemory(db)
+        assert env.memory.stats().capacity is None
+    memory = replaydb.stages.StagedMemory(db, "pairs")
+    memory.stage(np.zeros((3, 2)), np.ones(3))
+    memory.refresh()
+    with pytest.raises(replaydb.InvalidInput):
+        MemoryBounded(Walk(), db, "10kB", name="pairs")
+    assert len(memory) == 3
