@@ -1,6 +1,6 @@
 import pytest
 
-from replaydb._files import open_source
+from replaydb._files.formats import open_source
 
 
 class Table:

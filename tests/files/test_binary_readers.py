@@ -10,7 +10,8 @@ import pytest
 
 from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._files import Chunk, open_source, write_chunks
+from replaydb._files.chunk import Chunk
+from replaydb._files.formats import open_source, write_chunks
 from replaydb._files.limits import CHUNK_BYTES
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from replaydb._core.errors import FileMissing, InvalidInput
 from replaydb._core.rows.fields import Spec
-from replaydb._files import find_column, open_source
+from replaydb._files.chunk import find_column
+from replaydb._files.formats import open_source
 
 CLEAN = 'name,lr,layers,ok\nalpha,0.001,3,true\n"béta, two",1234.5,12,false\n007,-0.75,,true\n'
 VALUES = {

@@ -6,7 +6,8 @@ import pytest
 
 from replaydb._core.actions import canonical
 from replaydb._core.errors import InvalidInput
-from replaydb._files import TrialRecords, open_source
+from replaydb._files.formats import open_source
+from replaydb._files.trials.records import TrialRecords
 from support import shared_data
 
 

@@ -12,8 +12,9 @@ import pytest
 from replaydb._core.arrays import objects
 from replaydb._core.errors import FileMissing, InvalidInput, Timeout
 from replaydb._core.rows.fields import NUMERIC, Spec
-from replaydb._files import Chunk, csv_header, csv_lines, json_lines, open_source, write_chunks
-from replaydb._files.chunk import blank
+from replaydb._files.chunk import Chunk, blank
+from replaydb._files.formats import open_source, write_chunks
+from replaydb._files.formatting import csv_header, csv_lines, json_lines
 
 FORMATS = ["parquet", "npz", "csv", "jsonl"]
 
@@ -196,7 +197,8 @@ STREAM = """
 import re, sys
 import numpy as np
 from replaydb._core.rows.fields import Spec
-from replaydb._files import Chunk, write_chunks
+from replaydb._files.chunk import Chunk
+from replaydb._files.formats import write_chunks
 
 chunks = (Chunk({("x",): np.full((2000, 1000), float(n))}) for n in range(int(sys.argv[2])))  # 16 MB each
 write_chunks(sys.argv[1], [Spec(("x",), "float64", (1000,))], chunks)

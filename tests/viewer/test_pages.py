@@ -205,7 +205,7 @@ def test_a_page_of_a_live_run_shows_at_once_what_has_come_and_gone(viewing, tmp_
 def test_work_on_a_live_run_is_held_to_its_share_of_the_time(monkeypatch):
     now = 0.0
     monkeypatch.setattr(runs, "monotonic", lambda: now)
-    pace = runs.Pace()
+    pace = runs.Throttle()
     for _ in range(1000):
         now += pace.wait(following=False)
         with pace.charging():

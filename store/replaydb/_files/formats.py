@@ -23,7 +23,7 @@ from replaydb._files.npz.reader import NpzSource
 from replaydb._files.npz.writer import write_npz
 from replaydb._files.origin import Origin
 from replaydb._files.parquet import ParquetSource, write_parquet
-from replaydb._files.source import Reading, Source, file_errors, write_errors
+from replaydb._files.source import Reading, Source, belongs_to_database, file_errors, is_database, write_errors
 
 READ_FORMATS = ("csv", "tsv", "xlsx", "json", "jsonl", "parquet", "npz", "hdf5", "minari")
 WRITE_FORMATS = ("parquet", "csv", "jsonl", "npz")
@@ -61,7 +61,7 @@ def open_source(path: str | os.PathLike[str], *, format: str | None = None, **op
     with file_errors(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise InvalidInput(f"{path} is not a regular file; it is read twice, so save the data to one first")
-        if _is_database(path):
+        if is_database(path):
             raise InvalidInput(f"{path.name} is a DuckDB database; export it to Parquet first")
         with path.open("rb") as file:
             head = file.read(256)
@@ -181,22 +181,16 @@ def _check_chunk(columns: Sequence[Spec], chunk: Chunk) -> None:
             raise InvalidInput(f"column {column.name!r} is {column.dtype} of shape {column.shape}, but got {found}")
 
 
-def _is_database(path: Path) -> bool:
-    if path.with_name(f".{path.name}.scratch").is_dir():
-        return True  # it is open, and reading it would drop the lock of an engine in this process
-    with path.open("rb") as file:
-        head = file.read(20)
-    return head[8:12] == b"DUCK" and b"\0" in head[12:]  # a CSV file may have that word there, but no NUL
-
-
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     with write_errors(path):
         if path.exists() and not path.is_file():
             raise InvalidInput(f"{path} exists and is not a regular file; name a file to write")
-        if path.exists() and _is_database(path):
-            raise InvalidInput(f"{path} is a DuckDB database, which is never written over; name another file")
+        if belongs_to_database(path):
+            raise InvalidInput(
+                f"{path} is a DuckDB database or its log, which is never written over; name another file"
+            )
         file = partial.open("xb")
         try:
             with file:

@@ -1,9 +1,10 @@
 """What every reader offers."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -183,6 +184,22 @@ class Source(ABC):
                 raise InvalidInput(
                     f"{self.label} is damaged, cut short or not in {self.format} format: {error}"
                 ) from error
+
+
+def is_database(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        if (path := Path(os.path.realpath(path))).is_file():
+            if path.with_name(f".{path.name}.scratch").is_dir():
+                return True  # it is open, and reading it would drop the lock of an engine in this process
+            with path.open("rb") as file:
+                head = file.read(20)
+            return head[8:12] == b"DUCK" and b"\0" in head[12:]  # a CSV file may have that word there, but no NUL
+    return False
+
+
+def belongs_to_database(path: Path) -> bool:
+    """Whether it is a database, or has the name of a log of one."""
+    return is_database(path) or (path.suffix in (".wal", ".commits") and is_database(path.with_suffix("")))
 
 
 @contextmanager

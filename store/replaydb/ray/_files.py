@@ -59,10 +59,6 @@ def live_nodes() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
 
 
-def _alive() -> list[str]:
-    return sorted(live_nodes())
-
-
 def shards_in(folder: str) -> list[tuple[int, int, int]]:
     """The number, count and inode of each shard on this node."""
     files = ((FILE_NAME.fullmatch(file.name), file) for file in Path(folder).glob("shard-*"))
@@ -71,7 +67,7 @@ def shards_in(folder: str) -> list[tuple[int, int, int]]:
 
 def survey(folder: str) -> Survey:
     found: Survey = defaultdict(dict)
-    nodes = _alive()
+    nodes = sorted(live_nodes())
     for node, files in zip(nodes, _run(shards_in, [(node, folder) for node in nodes]), strict=True):
         for number, count, inode in files:
             found[number, count][node] = inode
@@ -130,7 +126,7 @@ def _check_unmarked(folder: str) -> None:
 
 def locate(folder: str, create: int | None, nodes: Sequence[str] | None) -> Homes:
     """Where the shards are. If there never was any, `create` is how many to make."""
-    if nodes is not None and (isinstance(nodes, str) or not nodes or not set(nodes) <= set(_alive())):
+    if nodes is not None and (isinstance(nodes, str) or not nodes or not set(nodes) <= set(live_nodes())):
         raise InvalidInput("nodes must be a list of the ids of live nodes, as in ray.nodes().")
     tries = 0
     while True:
@@ -153,7 +149,7 @@ class _Founder:
         if existing := survey(folder):
             return _homes(existing, folder)
         _run(_check_unmarked, [(node, folder) for node in _heads()])
-        places, store = list(nodes or _alive()), secrets.randbits(63)
+        places, store = list(nodes or sorted(live_nodes())), secrets.randbits(63)
         homes = [places[number % len(places)] for number in range(count)]
         calls = [(node, folder, [n for n in range(count) if homes[n] == node], count) for node in set(homes)]
         _run(_draft, [(*call, store) for call in calls])  # the slow part, which leaves no shard if it is cut short

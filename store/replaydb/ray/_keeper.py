@@ -26,19 +26,19 @@ def keep(folder: str, node: str) -> None:
     # Some autoscalers take a node for idle whose actors reserve nothing. Each node has a resource of its own name.
     own = [name for name in resources if name.startswith("node:") and name != _files.HEAD_RESOURCE]
     placed = {"resources": dict.fromkeys(own, _LEAST_SHARE), "max_restarts": -1, **_files.on(node)}
-    ray.remote(Keeper).options(**options, **placed, get_if_exists=True).remote(folder)
+    ray.remote(NodeKeeper).options(**options, **placed, get_if_exists=True).remote(folder)
 
 
 def _is_head(resources: dict[str, float]) -> bool:
     return _files.HEAD_RESOURCE in resources
 
 
-class Keeper:
+class NodeKeeper:
     def __init__(self, folder: str) -> None:
         threading.Thread(target=_stay, args=(folder, ray.get_runtime_context().current_actor), daemon=True).start()
 
 
-def _stay(folder: str, me: ray.actor.ActorHandle[Keeper]) -> None:
+def _stay(folder: str, me: ray.actor.ActorHandle[NodeKeeper]) -> None:
     while _files.shards_in(folder):
         time.sleep(_CHECK_SECONDS)
     ray.kill(me)

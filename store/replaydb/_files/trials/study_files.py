@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from replaydb._core.errors import Error, InvalidInput
-from replaydb._files.source import file_errors
+from replaydb._files.source import file_errors, is_database
 
 if TYPE_CHECKING:
     from optuna.storages import BaseStorage
@@ -21,9 +21,9 @@ _BUSY_SECONDS = 30
 
 
 def study_format(path: Path) -> StudyFormat | None:
-    """None for any other file. It must not be an open store, whose lock a read would drop."""
+    """None for any other file."""
     with file_errors(path):
-        if not path.is_file() or path.with_name(f".{path.name}.scratch").is_dir():
+        if not path.is_file() or is_database(path):
             return None
         with path.open("rb") as file:
             head = file.read(64)

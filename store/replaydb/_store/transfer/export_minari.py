@@ -14,8 +14,7 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
 from replaydb._core.rows.layout import Rows
 from replaydb._core.sql_text import view_name
-from replaydb._files import Chunk
-from replaydb._files.chunk import joined, least_bytes
+from replaydb._files.chunk import Chunk, joined, least_bytes
 from replaydb._files.limits import CHUNK_BYTES
 from replaydb._files.minari.about import About
 from replaydb._files.minari.writer import SPECS, MinariWriter

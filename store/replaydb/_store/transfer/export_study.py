@@ -10,7 +10,9 @@ from replaydb._client.params import Params
 from replaydb._core.rows.fields import Spec
 from replaydb._core.sql_text import quote
 from replaydb._features.studies.stored import StoredStudy
-from replaydb._files import Chunk, Origin, write_chunks
+from replaydb._files.chunk import Chunk
+from replaydb._files.formats import write_chunks
+from replaydb._files.origin import Origin
 from replaydb._store.transfer.imported import Progress
 
 _DTYPES = {"BIGINT": "int64", "DOUBLE": "float64", "BOOLEAN": "bool"}  # the other columns are written as text

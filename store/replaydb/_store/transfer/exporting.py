@@ -23,8 +23,9 @@ from replaydb._features.searches import messages as search_messages
 from replaydb._features.searches.columns import added_names
 from replaydb._features.searches.handle import Search
 from replaydb._features.searches.versions import mixed
-from replaydb._files import Chunk, Origin, write_chunks
-from replaydb._files.chunk import distinct, least_bytes, spans
+from replaydb._files.chunk import Chunk, distinct, least_bytes, spans
+from replaydb._files.formats import write_chunks
+from replaydb._files.origin import Origin
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer.imported import Progress
 

@@ -11,14 +11,14 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Path, Spec
 from replaydb._core.rows.layout import Rows
 from replaydb._features.episodes.frames import Stacking
-from replaydb._files import Chunk
+from replaydb._files.chunk import Chunk
 from replaydb._files.steps.numbering import Numbering, Numbers
 from replaydb._files.steps.transitions import EARLIER, EPISODE, STEP, TERMINATED, TRUNCATED, Transitions
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer import provenance
 from replaydb._store.transfer.import_fields import FieldPlan
 from replaydb._store.transfer.imported import Progress
-from replaydb._store.transfer.importing import PART_ROWS, Change, Import, Receipt
+from replaydb._store.transfer.importing import PART_ROWS, Import, Receipt, SpooledPart
 
 
 class EpisodeImport(Import):
@@ -49,7 +49,7 @@ class EpisodeImport(Import):
         stacks = np.zeros((0, *field.fixed_shape), field.read_dtype)
         return replace(field, shape=self._stacking.frames(field.path, stacks).shape[2:])
 
-    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
+    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[SpooledPart]:
         transitions, next_id = self._transitions, receipt.first
         stream = self._source.label.encode(errors="backslashreplace").decode()
         numbering = Numbering(transitions.observed, next_id, self._stacking.depth)

@@ -12,8 +12,8 @@ from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.rows.packing import Packer
 from replaydb._core.settings import DERIVED_COLUMNS, OWN_FIELDS, KindName, Settings
 from replaydb._features.episodes.step_fields import compressed_if_image
-from replaydb._files import Chunk, Source
-from replaydb._files.chunk import distinct, listed, loose, shown
+from replaydb._files.chunk import Chunk, distinct, listed, loose, shown
+from replaydb._files.source import Source
 
 
 def reserved_names(kind: KindName) -> set[str]:

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,14 @@ from replaydb._client.sql import query_of, run_query
 from replaydb._core import arguments, platform, settings
 from replaydb._core.errors import AccessDenied, InvalidInput, NotFound
 from replaydb._core.sql_text import view_name
+from replaydb._files.source import is_database
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._transport.address import memory_bytes
-from replaydb._transport.election import Seat
 from replaydb._transport.interface import Connection
 
-_SETTINGS = ("goal", "budget", "capacity", "evict")
-_OPTIONS = (*_SETTINGS, "shrink", "again", "repeats", "conflicts")
+SETTINGS = ("goal", "budget", "capacity", "evict")
+_OPTIONS = (*SETTINGS, "shrink", "again", "repeats", "conflicts")
 _CONFLICTS = ("keep", "replace", "mean", "latest", "first")
 
 
@@ -31,18 +30,8 @@ def names_stores(path: object) -> bool:
     if not isinstance(path, str | os.PathLike) or "\0" in (text := os.path.expanduser(os.fsdecode(path))):
         return False
     if not os.path.exists(text):
-        return text.endswith(".duckdb") or (glob.has_magic(text) and any(map(is_store, glob.glob(text))))
-    return is_store(text)
-
-
-def is_store(name: str) -> bool:
-    with suppress(OSError, ValueError):
-        if Seat(path := Path(os.path.realpath(name))).holder()[0]:  # a look would drop this process's own lock
-            return True
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(12)[8:] == b"DUCK"
-    return False
+        return text.endswith(".duckdb") or (glob.has_magic(text) and any(is_database(Path(f)) for f in glob.glob(text)))
+    return is_database(Path(text))
 
 
 def import_store(
@@ -75,7 +64,7 @@ def _request(name: str, source: str, options: Mapping[str, Any]) -> p.TakeIn:
     shrink, again, repeats = (arguments.flag(option, options[option]) for option in ("shrink", "again", "repeats"))
     if (conflicts := options["conflicts"]) is not None:
         arguments.one_of("conflicts", conflicts, _CONFLICTS)
-    changes = settings.checked({setting: options[setting] for setting in _SETTINGS})
+    changes = settings.checked({setting: options[setting] for setting in SETTINGS})
     return p.TakeIn(name, source, {}, {}, changes, shrink, again, conflicts or ("mean" if repeats else None))
 
 

@@ -19,14 +19,15 @@ from replaydb._core.settings import FORM, VERSION
 from replaydb._core.structures.digests import DigestMap
 from replaydb._features.searches import messages as search_messages
 from replaydb._features.searches import versions
-from replaydb._files import Source, TrialBatch, TrialRecords
 from replaydb._files.chunk import shown
+from replaydb._files.source import Source
+from replaydb._files.trials.records import TrialBatch, TrialRecords
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
 from replaydb._store.transfer.exporting import RESULT_COLUMNS
 from replaydb._store.transfer.import_fields import FieldPlan
 from replaydb._store.transfer.imported import Progress
-from replaydb._store.transfer.importing import Change, Import, Receipt
+from replaydb._store.transfer.importing import Import, Receipt, SpooledPart
 
 _POOL_COLUMNS = {("action_str",), ("score",), ("rank",), ("on_policy",)}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -104,7 +105,7 @@ class SearchImport(Import):
         self._plan = FieldPlan(source, columns, "search", self._settings(), self._held())
         self._uses = np.zeros(len(_Use), np.int64)
 
-    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
+    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[SpooledPart]:
         total, done = self._source.rows, 0
         self._means = DigestMap(b"", np.zeros(0), np.zeros(0, np.int64))  # with the number of scores
         self._next_use = DigestMap(b"", np.zeros(0), np.zeros(0, np.int64))

@@ -17,7 +17,9 @@ from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import OWN_FIELDS, KindName
 from replaydb._core.sql_text import view_name
 from replaydb._features.searches import messages as search_messages
-from replaydb._files import Origin, Source, score_column
+from replaydb._files.origin import Origin
+from replaydb._files.source import Source
+from replaydb._files.trials.scores import score_column
 from replaydb._kernel import protocol as p
 from replaydb._kernel.protocol.base import new_token
 from replaydb._store.transfer.import_fields import FieldPlan
@@ -28,7 +30,7 @@ _POLL_SECONDS = 0.05
 _MOST_ROWS = 2**30
 PART_ROWS = 2**16  # the owner holds a few parts at a time, with an index entry for each row
 
-Change = p.Open | p.Define | p.Append | search_messages.Record | p.SetState
+SpooledPart = p.Open | p.Define | p.Append | search_messages.Record | p.SetState
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +186,7 @@ class Import:
             with suppress(Error):
                 self._connection.call(p.Cancel(token))
 
-    def _changes_for(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
+    def _changes_for(self, receipt: Receipt, progress: Progress) -> Iterator[SpooledPart]:
         yield p.Open(self._name, self.kind, self._changes, shrink=self._options.shrink)
         yield p.Define(self._name, (*self._plan.specs.values(), *self._more_fields))
         progress(0, self._source.rows)
@@ -192,7 +194,7 @@ class Import:
         progress(self._source.rows, self._source.rows)
         yield p.SetState(p.IMPORT_STATE, {self._key: msgspec.json.encode(receipt)})
 
-    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[Change]:
+    def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[SpooledPart]:
         for chunk in self._source.chunks():
             rows = self._plan.pack(chunk, len(chunk), {})
             rows.ids = receipt.first + self._sent + np.arange(len(rows))

@@ -1,5 +1,6 @@
 """Where a call of `Store.import_file` or `Store.export` goes, and the paths that they take."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,31 +13,20 @@ from replaydb._core.errors import FileMissing, InvalidInput, InvalidType
 from replaydb._core.extras import needs_extra
 from replaydb._features.searches.handle import Search
 from replaydb._features.studies.stored import StoredStudy
-from replaydb._files import Source, is_optuna, open_source, optuna_state
+from replaydb._files.formats import open_source
+from replaydb._files.source import Reading, Source
+from replaydb._files.trials.optuna import is_optuna, optuna_state
 from replaydb._files.trials.study_files import study_format
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer import exporting
 from replaydb._store.transfer.export_study import export_study
 from replaydb._store.transfer.import_episodes import EpisodeImport
-from replaydb._store.transfer.import_store import import_store, names_stores
+from replaydb._store.transfer.import_store import SETTINGS, import_store, names_stores
 from replaydb._store.transfer.import_trials import SearchImport, is_exported_search
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._store.transfer.importing import Import, Options, describe
 from replaydb._transport.interface import Connection
 
-_SETTINGS = ("goal", "budget", "capacity", "evict")
-_READING = (
-    "format",
-    "separator",
-    "decimal",
-    "encoding",
-    "header_line",
-    "keep_totals",
-    "dates",
-    "sheet",
-    "text",
-    "skip",
-)
 _TEXTS = ("score", "action", "format", "separator", "encoding", "sheet", "text", "skip")
 _CHOICES = {"conflicts": ("keep", "replace"), "ends": ("terminated", "truncated")}
 
@@ -71,11 +61,11 @@ def import_file(
 def _import_rows(
     connection: Connection, path: str, name: str, progress: Progress | None, options: dict[str, Any]
 ) -> Imported:
-    changes = settings.checked({setting: options[setting] for setting in _SETTINGS})
+    changes = settings.checked({setting: options[setting] for setting in SETTINGS})
     for option in _TEXTS:
         if options[option] is not None:
             arguments.text(option, options[option])
-    reading = {option: options[option] for option in _READING}
+    reading = {option.name: options[option.name] for option in dataclasses.fields(Reading)}
     reading["keep_totals"] = arguments.flag("keep_totals", reading["keep_totals"])
     if reading["header_line"] is not None:
         reading["header_line"] = arguments.whole("header_line", reading["header_line"], 1)

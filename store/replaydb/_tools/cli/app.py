@@ -1,20 +1,24 @@
-"""What all commands share: the application, common arguments, and how errors end the program."""
+"""What all commands share: the application, common arguments, safe printing, and how errors end the program."""
 
 import io
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from typer.core import TyperGroup
 
 import replaydb
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
-from replaydb._tools.cli.text import printable
 
+# Control characters, and the marks that reverse the direction of text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # Exit codes. A command whose work found problems or had failures exits with FAILED too.
 FAILED, INTERRUPTED = 1, 130
 
@@ -27,6 +31,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for program
 MemoryOption = Annotated[
     str, typer.Option(metavar="SIZE", help="The owner process's memory limit, if this command starts it.")
 ]
+StoreMemoryOption = Annotated[str, typer.Option(metavar="SIZE", help="How much memory the store may use.")]
 QueryMemoryOption = Annotated[
     str, typer.Option(metavar="SIZE", help="The memory that a query may use in this process.")
 ]
@@ -126,3 +131,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """The text with whatever would steer a terminal spelled as an escape. `lines` keeps line ends and tabs."""
+    return _UNSAFE.sub(lambda found: found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[..., None]]:
+    """It shows only in a terminal. Gives a function of the work done, its total, and optionally a new label."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(
+        *columns, TimeElapsedColumn(), TimeRemainingColumn(), console=err, transient=True, disable=not err.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total, label=None: bar.update(task, completed=done, total=total, description=label)

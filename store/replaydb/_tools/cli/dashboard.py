@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from replaydb._core.sizes import format_size
+from replaydb._tools.cli.app import counted, printable
 from replaydb._tools.cli.tables import Quantity, print_table
-from replaydb._tools.cli.text import counted, printable
 from replaydb._tools.report.monitor import EVALUATED_KINDS, Activity, Observation
 
 _PIPED_ROWS = 40

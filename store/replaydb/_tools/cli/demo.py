@@ -8,12 +8,11 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 import replaydb
 from replaydb._core.sizes import format_size, parse_size
-from replaydb._tools.cli.app import FAILED, INTERRUPTED, app, err, out, say, warn
+from replaydb._tools.cli.app import FAILED, INTERRUPTED, app, out, progress_bar, say, warn
 from replaydb._tools.cli.options import ShrinkOption
 from replaydb.demo._graph_file import read_graph
 from replaydb.demo._placement import Graph, Placement
@@ -82,19 +81,13 @@ def _open_search(db: replaydb.Store, graph: Graph, source: str, budget: int | No
 
 
 def _run_with_progress(search: replaydb.Search, graph: Graph, total: int, workers: int, seed: int) -> int:
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
-    with Progress(*columns, console=err) as progress:
-        done = search.stats().evaluated
-        task = progress.add_task("", total=max(total, done), completed=done)
+    with progress_bar("Searching") as bar:
 
         def show() -> None:
             stats = search.stats()
-            best = "" if stats.best is None else f"best {stats.best:.6g}"
-            progress.update(task, completed=stats.evaluated, description=best)
+            bar(stats.evaluated, max(total, stats.evaluated), None if stats.best is None else f"best {stats.best:.6g}")
 
-        saved = run(search, graph, total, workers, seed, show)
-        show()
-    return saved
+        return run(search, graph, total, workers, seed, show)
 
 
 def _show_placement(graph: Graph, placement: Placement) -> None:

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import sys
 from collections.abc import Sequence
 from json import loads
@@ -17,12 +16,13 @@ import replaydb
 from replaydb._client import display
 from replaydb._client.params import Params, expression
 from replaydb._core.arguments import first_few
+from replaydb._core.settings import DEFAULTS
 from replaydb._core.sizes import format_size
 from replaydb._core.sql_text import quote
 from replaydb._features.studies.stored import StoredStudy
+from replaydb._files.source import belongs_to_database
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._store.handle import SQL_TIMEOUT
-from replaydb._store.transfer.import_store import is_store
 from replaydb._tools.cli import studies
 from replaydb._tools.cli.app import (
     FAILED,
@@ -32,6 +32,7 @@ from replaydb._tools.cli.app import (
     StoresArgument,
     app,
     connect,
+    counted,
     say,
     warn,
 )
@@ -46,7 +47,6 @@ from replaydb._tools.cli.tables import (
     print_rows,
     print_table,
 )
-from replaydb._tools.cli.text import counted
 from replaydb._tools.report.subject import Subject, subject_of
 
 _LISTED = 40
@@ -72,7 +72,7 @@ def _stores_and_name(first: str, more: list[str] | None) -> tuple[list[str], str
 
 def _is_of_a_store(name: str) -> bool:
     """A shell's glob also matches the logs beside a store."""
-    return is_store(re.sub(r"\.(wal|commits)$", "", os.path.expanduser(name)))
+    return belongs_to_database(Path(os.path.expanduser(name)))
 
 
 @app.command()
@@ -138,8 +138,6 @@ def _print_totals(shown: Sequence[dict[str, str]]) -> None:
 
 
 def _describe(subject: Subject, json: bool) -> None:
-    from replaydb._core.settings import DEFAULTS
-
     stats, settings, specs = subject.stats, msgspec.structs.asdict(subject.settings), subject.fields
     if not json:
         _print_totals([display.summary(stats)])

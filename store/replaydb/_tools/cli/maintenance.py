@@ -1,18 +1,34 @@
-"""Commands that look after the file. None of them creates a store."""
+"""Commands that look after stores' files and what they hold."""
 
+import json as json_module
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 import replaydb
+from replaydb._core.arguments import brief
 from replaydb._core.sizes import format_size
-from replaydb._tools.cli.app import FAILED, JsonOption, StoreArgument, app, err, is_missing, open_existing, say, warn
+from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
+from replaydb._store.closed import merge as merge_stores
+from replaydb._tools.cli.app import (
+    FAILED,
+    JsonOption,
+    StoreArgument,
+    StoreMemoryOption,
+    app,
+    counted,
+    err,
+    is_missing,
+    open_existing,
+    printable,
+    say,
+    warn,
+)
 from replaydb._tools.cli.inspect import file_bytes
 from replaydb._tools.cli.options import ParamOption, YesOption
 from replaydb._tools.cli.tables import Quantity, print_json, print_table
-from replaydb._tools.cli.text import counted, printable
 
 FileArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file.")]
 CheckpointArgument = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="The checkpoint's name.")]
@@ -205,3 +221,65 @@ def _confirm(question: str, yes: bool) -> None:
     if not typer.confirm(printable(question), err=True):
         warn("Nothing was deleted.")
         raise typer.Exit(FAILED)
+
+
+@app.command()
+def invalidate(
+    store: StoreArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A search.")],
+    action: Annotated[
+        list[str] | None, typer.Option("--action", metavar="JSON", help="An action; give the option once for each.")
+    ] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="A condition on the history, such as 'params.depth > 5'.")
+    ] = None,
+    param: ParamOption = None,
+    requeue: Annotated[
+        bool, typer.Option("--requeue", help="Queue the actions, for `replaydb run` or work().")
+    ] = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Withdraw results of a search, so that they can be evaluated again. The attempts stay on record."""
+    if (action is None) == (where is None):
+        raise replaydb.InvalidInput("Give either --action or --where. To withdraw every result, give --where true.")
+    actions = None if action is None else [_decoded(text) for text in action]
+    with open_existing(store) as db:
+        if not isinstance(search := db[name], replaydb.Search):
+            raise replaydb.InvalidInput(f"{name!r} is not a search, so it has no results. See `replaydb delete`.")
+        if where is not None and not yes and sys.stdin and sys.stdin.isatty():
+            selected = counted(search._count_results(where, param), "result")
+            if not typer.confirm(printable(f"Withdraw {selected} of {name!r}?"), err=True):
+                warn("Nothing was withdrawn.")
+                raise typer.Exit(FAILED)
+        count = search.invalidate(actions, requeue=requeue, where=where, params=param)
+    if json:
+        return print_json({"name": name, "withdrawn": count, "requeued": count * requeue})
+    say(f"Withdrew {counted(count, 'result')} of {name!r}{', and queued the actions again' * bool(count and requeue)}.")
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json_module.loads(text)
+    except (ValueError, RecursionError):
+        raise replaydb.InvalidInput(f"--action {brief(text)} is not JSON. Put text in double quotes.") from None
+
+
+@app.command()
+def merge(
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The new store's file.")],
+    stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="Closed stores, or folders of shards.")],
+    partial: Annotated[bool, typer.Option("--partial", help="Go on although some shards are missing.")] = False,
+    first_state: Annotated[
+        bool, typer.Option("--first-state", help="Where db.state differs, keep the first store's value.")
+    ] = False,
+    conflicts: Annotated[
+        Literal["latest", "first", "mean"] | None, typer.Option(help="Which score stands where the stores disagree.")
+    ] = None,
+    memory_limit: StoreMemoryOption = DEFAULT_MEMORY_LIMIT,
+) -> None:
+    """Write one new store from several stores or shards, which are left as they are."""
+    totals = merge_stores(
+        out, stores, partial=partial, first_state=first_state, conflicts=conflicts, memory_limit=memory_limit
+    )
+    print(f"Merged {sum(stats.rows for stats in totals):,} rows into {out}. Collections: {len(totals):,}.")

@@ -12,6 +12,7 @@ from rich.live import Live
 
 import replaydb
 from replaydb._core.sizes import format_size
+from replaydb._files.source import belongs_to_database
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._tools.cli import dashboard
 from replaydb._tools.cli.app import (
@@ -22,12 +23,12 @@ from replaydb._tools.cli.app import (
     StoresArgument,
     app,
     connect,
+    counted,
     out,
     say,
     warn,
 )
 from replaydb._tools.cli.tables import print_json
-from replaydb._tools.cli.text import counted
 from replaydb._tools.report.monitor import Monitor
 from replaydb._tools.report.page import MOST_SECTIONS, Report
 
@@ -98,9 +99,5 @@ def report(
 def _check_destination(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise replaydb.InvalidInput(f"Cannot write {path}. Give -o the name of a file in a folder that exists.")
-    is_database = False
-    if path.is_file():
-        with path.open("rb") as file:
-            is_database = file.read(12)[8:] == b"DUCK"
-    if is_database or path.suffix == ".wal":
+    if belongs_to_database(path) or path.suffix == ".wal":
         raise replaydb.InvalidInput(f"{path} belongs to a database. Give -o another name, such as report.html.")

@@ -17,7 +17,18 @@ import replaydb
 from replaydb._core import arguments, settings
 from replaydb._features.searches import versions
 from replaydb._features.searches.columns import added_names
-from replaydb._tools.cli.app import FAILED, INTERRUPTED, JsonOption, StoreArgument, app, open_existing, say, warn
+from replaydb._tools.cli.app import (
+    FAILED,
+    INTERRUPTED,
+    JsonOption,
+    StoreArgument,
+    app,
+    counted,
+    open_existing,
+    progress_bar,
+    say,
+    warn,
+)
 from replaydb._tools.cli.options import (
     BudgetOption,
     CapacityOption,
@@ -27,9 +38,7 @@ from replaydb._tools.cli.options import (
     ShrinkOption,
     given,
 )
-from replaydb._tools.cli.progress import progress_bar
 from replaydb._tools.cli.tables import print_json
-from replaydb._tools.cli.text import counted
 
 _MOST_JOBS = 256
 _MOST_MESSAGES = 10
@@ -74,8 +83,7 @@ def run(
     The command gets one candidate on standard input, and prints a score or a JSON object as its last line.
     """
     from replaydb._tools.runner.candidates import read_candidates
-    from replaydb._tools.runner.fingerprint import fingerprint
-    from replaydb._tools.runner.process import check_command
+    from replaydb._tools.runner.process import check_command, fingerprint
     from replaydb._tools.runner.runner import Plan, Runner
 
     check_command(command)

@@ -9,9 +9,8 @@ from replaydb._client.params import Params
 from replaydb._features.studies.stored import StudyView
 from replaydb._kernel.protocol import Stats
 from replaydb._store.transfer.imported import Imported
-from replaydb._tools.cli.app import say, warn
+from replaydb._tools.cli.app import counted, say, warn
 from replaydb._tools.cli.tables import Format, print_json, print_rows, print_table
-from replaydb._tools.cli.text import counted
 
 
 def describe(study: StudyView, stats: Stats, json: bool) -> None:

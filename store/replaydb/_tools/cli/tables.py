@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len, set_cell_size
 
-from replaydb._tools.cli.text import printable
+from replaydb._files.chunk import distinct
+from replaydb._tools.cli.app import printable
 
 _MEASURED_ROWS = 1000  # a table's widths are taken from these
 _WIDEST_PADDING = 80
@@ -50,7 +51,6 @@ def print_json(value: Any) -> None:
 
 
 def print_rows(names: Sequence[str], rows: Iterable[Row], format: Format) -> None:
-    from replaydb._files.chunk import distinct
     from replaydb._files.formatting import csv_cell, json_text
 
     if format == Format.table:

@@ -14,11 +14,9 @@ from replaydb._features.studies.stored import StoredStudy
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._store.transfer.imported import Imported
 from replaydb._tools.cli import studies
-from replaydb._tools.cli.app import JsonOption, MemoryOption, StoreArgument, app, say, warn
+from replaydb._tools.cli.app import JsonOption, MemoryOption, StoreArgument, app, counted, progress_bar, say, warn
 from replaydb._tools.cli.options import BudgetOption, CapacityOption, EvictOption, Goal, ParamOption, WhereOption, given
-from replaydb._tools.cli.progress import progress_bar
 from replaydb._tools.cli.tables import print_json
-from replaydb._tools.cli.text import counted
 from replaydb._transport.election import Seat
 
 _READING = "Reading the file (worked out from it unless given)"

@@ -15,7 +15,7 @@ from replaydb._core.sql_text import quote
 from replaydb._features.searches.columns import added_names
 from replaydb._tools.report.charts import Axis, Categories, LogAxis, Plot, legend
 from replaydb._tools.report.markup import nothing, panel, parts, table
-from replaydb._tools.report.scores import drawn_range
+from replaydb._tools.report.scores import drawn_range, score_axis
 from replaydb._tools.report.subject import Subject
 
 MOST_PARAMETERS = 24
@@ -99,13 +99,12 @@ class Effects:
         def link(n: int) -> str:
             return self._subject.link(sample["key"][n].as_py(), sample["run"][n].as_py())
 
-        return effect(names[place], values, scores, self._noun, self._goal, note, link)
+        return _effect(names[place], values, scores, self._noun, self._goal, note, link)
 
 
-def effect(
-    name: str, values: Sequence[Any], scores: Array, noun: str, goal: str, note: str = "",
-    link: Callable[[int], str] = lambda _: "",
-) -> Markup:  # fmt: skip
+def _effect(
+    name: str, values: Sequence[Any], scores: Array, noun: str, goal: str, note: str, link: Callable[[int], str]
+) -> Markup:
     """One parameter against finite scores. A value is None where it was not used. The first dots are the ones drawn."""
     title = f"{name} against {noun}"
     used = [
@@ -117,7 +116,9 @@ def effect(
     is_number = type(values[0]) in (int, float)
     axis, xs, groups = _numbers(values) if is_number and len(set(values)) > _MOST_CATEGORIES else _categories(values)
     low, high = drawn_range(np.quantile(scores, [0, 0.1, 0.9, 1], method="lower").tolist(), goal)
-    plot = Plot(axis, Axis(low, high, margin=0.04), name[:60] + ", log scale" * isinstance(axis, LogAxis))
+    plot = Plot(
+        axis, score_axis(low, high, _median(scores), goal), name[:60] + ", log scale" * isinstance(axis, LogAxis)
+    )
     plot.dots(zip(xs[:_MOST_DOTS].tolist(), scores[:_MOST_DOTS].tolist(), strict=True), "dots")
     medians = [(_median(xs[groups == g]), _median(scores[groups == g])) for g in np.unique(groups)]
     if isinstance(axis, Categories):
@@ -194,7 +195,7 @@ def failures(subject: Subject) -> Markup:
         ORDER BY 1 DESC, 3 LIMIT {_MOST_ERRORS}"""
     )
     if not kinds:
-        return panel("Failures by error", nothing("Nothing has failed."))
+        return panel("Failures by error", nothing("Nothing has failed."), wide=True)
     failed, distinct, total = kinds[0][4:]
     rows = (
         [count, runs, parts.prose(line or blank), parts.code(action or "")] for count, runs, line, action, *_ in kinds

@@ -51,7 +51,7 @@ class LogAxis(Axis):
         self._whole_powers = range(math.ceil(math.log10(low) - 1e-9), math.floor(math.log10(high) + 1e-9) + 1)
 
     def __call__(self, value: float) -> float:
-        return self._powers(math.log10(value))
+        return self._powers(math.log10(max(value, 5e-324)))
 
     def ticks(self) -> list[tuple[float, str]]:
         return [(self._powers(n), f"{10.0**n:g}") for n in self._whole_powers[:: 1 + len(self._whole_powers) // 8]]

@@ -17,7 +17,7 @@ from replaydb._tools.report.subject import Subject
 _CELLS = 100  # along the axis, in each of which a run has one point
 _MOST_LINES = 30
 _MOST_LISTED = 25
-_MOST_OBJECTIVES = 4
+MOST_OBJECTIVES = 4
 
 
 def curve_panels(subject: Subject) -> Iterator[Callable[[], Markup]]:
@@ -29,11 +29,11 @@ def curve_panels(subject: Subject) -> Iterator[Callable[[], Markup]]:
         yield partial(_from_series, subject, series, None, "Return", "steps")
     elif subject.kind == "study":
         study = subject.study
-        for place, goal in enumerate(study.directions[:_MOST_OBJECTIVES], 1):
+        for place, goal in enumerate(study.directions[:MOST_OBJECTIVES], 1):
             series = f"""SELECT _run AS run, number + 1 AS n,
                 if(state = 'COMPLETE' AND feasible, objectives[{place}], NULL) AS value {subject.meta("trials")}"""
             which = f" ({study.value_columns[place - 1]})" * (len(study.directions) > 1)
-            yield partial(_from_series, subject, series, goal, f"Best so far{which}", "trial")
+            yield partial(_from_series, subject, series, goal, f"Best so far{which}", "trials")
     elif subject.kind == "search":
         series = (
             f"SELECT _run AS run, evaluation AS n, if(feasible, score, NULL) AS value {subject.meta('best_so_far')}"
@@ -79,7 +79,7 @@ def median_and_spread(runs: Sequence[Sequence[Point]], *, held: bool) -> list[tu
     return [tuple(map(float, row)) for row in zip(xs[enough], *quartiles, strict=True)]
 
 
-def curves(title: str, x_label: str, runs: Mapping[str, Sequence[Point]], goal: str | None = None) -> Markup:
+def curves(title: str, x_label: str, runs: Mapping[str, Sequence[Point]], goal: str | None) -> Markup:
     """Each run's points are finite and in order. With a goal, a curve holds its value until its next point."""
     if not runs:
         return panel(title, nothing("No run has a finite score yet."), wide=True)
@@ -119,4 +119,5 @@ def listing(subject: Subject, is_live: Callable[[str], bool]) -> Markup:
     )
     names = ["run", "state", "best", "evaluated", "running", "episodes", "rows", "size", "evicted"]
     note = f"The first {_MOST_LISTED} of {len(runs):,}, best first." * (len(runs) > _MOST_LISTED)
-    return panel("Runs", table(names, rows), note, wide=True)
+    links = [subject.linker(run, None) for run, _ in runs[:_MOST_LISTED]] if subject.linker else []
+    return panel("Runs", table(names, rows, links), note, wide=True)

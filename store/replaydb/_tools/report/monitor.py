@@ -11,6 +11,8 @@ from replaydb import Stats, Store
 from replaydb._tools.report.subject import Querier, Subject
 
 EVALUATED_KINDS = ("search", "study")  # their totals count evaluations, and include the best score
+RUNNING = """(SELECT collection, worker, started, action_str FROM meta.attempts WHERE status = 'running'
+    UNION ALL SELECT collection, worker, started, params::VARCHAR FROM meta.trials WHERE state = 'RUNNING')"""
 
 _MOST_JOBS = 8
 _MOST_BUFFERS = 20
@@ -105,11 +107,8 @@ class Monitor:
         self._jobs, self._jobs_read = [], monotonic()
         if running:
             rows = Querier(self._db).rows(
-                f"""SELECT collection, worker, epoch(now()) - epoch(started), action_str FROM (
-                    SELECT collection, worker, started, action_str FROM meta.attempts WHERE status = 'running'
-                    UNION ALL SELECT collection, coalesce(worker, ''), coalesce(started, now()), left(params, 1024)
-                    FROM meta.trials WHERE state = 'RUNNING'
-                ) ORDER BY started LIMIT {_MOST_JOBS}"""
+                f"""SELECT collection, coalesce(worker, ''), coalesce(epoch(now()) - epoch(started), 0),
+                left(action_str, 1024) FROM {RUNNING} ORDER BY started LIMIT {_MOST_JOBS}"""
             )
             self._jobs = [RunningJob(*row) for row in rows]
         changed = [s for s in everything if s.kind not in EVALUATED_KINDS and self._best.get(s.name, (None,))[0] != s]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 import replaydb
 from replaydb import Stats
 from replaydb._core.sizes import format_size
-from replaydb._tools.report import causes, compare, front, panels, studies
+from replaydb._tools.report import causes, compare, front, panels
 from replaydb._tools.report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._tools.report.scores import Scores
 from replaydb._tools.report.subject import Querier, Subject, subject_of
@@ -134,7 +134,7 @@ def subtitle_of(subject: Subject) -> str:
 def panels_of(subject: Subject, k: int = 10) -> Iterator[Panel]:
     """Each runs its queries only when it is called. Finding out which there are may take a small query too."""
     if not subject.runs:
-        yield from (studies.study_panels if subject.kind == "study" else _panels)(subject, k)
+        yield from (_study_panels if subject.kind == "study" else _panels)(subject, k)
         return
     assert isinstance(subject.reader, Connection)
     yield from compare.curve_panels(subject)
@@ -144,7 +144,7 @@ def panels_of(subject: Subject, k: int = 10) -> Iterator[Panel]:
         yield from causes.Effects(subject).panels()
         yield partial(causes.failures, subject)
     if subject.kind == "study":
-        yield partial(studies.best_trials, subject, k)
+        yield partial(panels.top_trials, subject, k)
     elif subject.kind != "episodes" and subject.score:
         yield partial(panels.top_rows, subject, subject.score, k)
 
@@ -196,6 +196,24 @@ def _panels(subject: Subject, k: int) -> Iterator[Panel]:
         if subject.settings.objectives:
             yield partial(front.listing, subject, k)
         yield partial(panels.top_rows, subject, score, k)
+
+
+def _study_panels(subject: Subject, k: int) -> Iterator[Panel]:
+    study, mine = subject.study, subject.meta("trials")
+    objectives = list(zip(study.value_columns, study.directions, strict=True))
+    for place, (column, goal) in enumerate(objectives[: compare.MOST_OBJECTIVES], 1):
+        values = f"objectives[{place}] AS value {mine} AND state = 'COMPLETE' AND feasible"
+        scores = Scores(subject, column, goal, f"SELECT {values}", f"SELECT number AS n, number AS key, {values}")
+        which, note = f" ({column})" * (len(objectives) > 1), "Every complete and feasible trial."
+        yield partial(scores.trend, f"Best so far{which}", "trial", note)
+        yield partial(scores.histogram, f"Value distribution{which}", note)
+    yield from causes.Effects(subject).panels()
+    lanes = f"(SELECT worker, started, finished, state AS status {mine} AND worker IS NOT NULL)"
+    yield partial(panels.activity, subject, f"FROM {lanes}", "finished", "trials")
+    timed = Scores(subject, "seconds", "min", f"SELECT seconds AS value {mine} AND seconds >= 0")
+    yield partial(timed.histogram, "Time per trial", "Every finished trial.")
+    yield partial(causes.failures, subject)
+    yield partial(panels.top_trials, subject, k)
 
 
 def tiles_of(subject: Subject) -> list[Tile]:

@@ -16,6 +16,7 @@ from replaydb._tools.report.subject import Querier, Subject
 _MOST_FIELDS = 8
 _MOST_LANES = 12
 _MOST_COLUMNS = 6
+_MOST_PARAMETERS = 10
 _SHOWN_VALUES = 8
 _TIME_SPANS = 60
 _EVICTION_SPANS = 150
@@ -149,3 +150,15 @@ def top_episodes(subject: Subject, k: int) -> Markup:
     cells = ([place, *row[:2], Figure(row[2]), *row[3:]] for place, row in enumerate(rows, 1))
     body = table(names, cells, [subject.link(row[2]) for row in rows]) if rows else nothing("None has ended.")
     return panel(f"Top {figure(len(rows) or k)} episodes", body, "Evicted or not.", wide=True)
+
+
+def top_trials(subject: Subject, k: int) -> Markup:
+    best, objectives = subject.study.best(k), len(subject.study.directions)
+    names = best.column_names[: 1 + bool(subject.runs) + objectives + _MOST_PARAMETERS]
+    rows = zip(*(best.column(n).to_pylist() for n in range(len(names))), strict=True)
+    more = best.num_columns - len(names)
+    title = f"Top {len(best) or k}" if objectives == 1 else "Pareto front"
+    note = "Of the complete and feasible trials." + f" Parameters left out: {more:,}." * bool(more)
+    runs = best.column(0).to_pylist() if subject.runs else [None] * len(best)
+    links = list(map(subject.link, best["number"].to_pylist(), runs))
+    return panel(title, table(names, rows, links) if len(best) else nothing("No trial is complete."), note, wide=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from replaydb._tools.report.charts import Axis, Plot, Point, legend, steps
+from replaydb._tools.report.charts import Axis, LogAxis, Plot, Point, legend, steps
 from replaydb._tools.report.markup import figure, nothing, panel
 from replaydb._tools.report.subject import Querier
 
@@ -34,8 +34,14 @@ def drawn_range(marks: list[float], goal: str | None) -> tuple[float, float]:
     return low, high
 
 
+def score_axis(low: float, high: float, median: float, goal: str | None) -> Axis:
+    """A loss that falls by orders of magnitude would lie flat along an even axis."""
+    is_logarithmic = goal == "min" and 0 < low <= median < high / 100
+    return LogAxis(low, high) if is_logarithmic else Axis(low, high, margin=0.04)
+
+
 class Scores:
-    """`source` is a query for `value`, and `ordered` one for `n`, which counts from 1, `value` and its `key`."""
+    """`source` is a query for `value`, and `ordered` one for `n`, which counts up, `value` and its `key`."""
 
     def __init__(self, reader: Querier, noun: str, goal: str | None, source: str, ordered: str | None = None) -> None:
         self._reader, self._noun, self._goal = reader, noun, goal
@@ -85,7 +91,8 @@ class Scores:
         if last > _MOST_DOTS:  # only the band and the line need room
             drawn = [y for _, y in lower + upper] + [better(row[3] for row in buckets)] * (best or is_linked)
             low, high = min(max(low, min(drawn)), high), max(min(high, max(drawn)), low)
-        plot = Plot(Axis(0, last, margin=0.01, whole=True), Axis(low, high, margin=0.04), x_label)
+        up = score_axis(low, high, median_low(y for _, y in middle), self._goal)
+        plot = Plot(Axis(0, last or 1, margin=0.01, whole=True), up, x_label)
         if last <= _MOST_DOTS:
             plot.dots(middle, "dots")
             keys, middle = [("dots", f"each {self._noun}")], _running_median(middle)

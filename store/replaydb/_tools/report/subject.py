@@ -32,8 +32,9 @@ class Querier:
 
     def __init__(self, reader: Reader, name: str = "", tables: Mapping[str, Any] | None = None) -> None:
         self.reader, self.name, self._tables = reader, name, tables
-        # In the viewer, the address of a run's row, result, trial or episode, by its number. The run may be None.
-        self.linker: Callable[[str | None, int], str] | None = None
+        # In the viewer, the address of a run's row, result, trial or episode, by its number, or with None of the
+        # collection itself. The run may be None.
+        self.linker: Callable[[str | None, int | None], str] | None = None
 
     def link(self, key: int | None, run: str | None = None) -> str:
         return self.linker(run, key) if self.linker and key is not None else ""

@@ -1,5 +1,7 @@
-"""Running the command once: with no shell, a time limit and bounded output, and leaving nothing behind."""
+"""Knowing a command, and running it once: with no shell, a time limit and bounded output, leaving nothing behind."""
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -12,12 +14,18 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import IO
 
 from replaydb._core import platform
 from replaydb._core.errors import InvalidInput
 from replaydb._transport import tokens
 
+_LARGEST_FILE = 64 * 2**20
+_CODE = frozenset(
+    ".py .sh .bash .zsh .r .jl .js .mjs .ts .rb .pl .lua .awk .m .jar .php .ps1 .bat .yaml .yml .toml".split()
+)
 STDOUT_BYTES = 2**20  # kept from the end of each stream
 STDERR_BYTES = 8 * 2**10
 GRACE_SECONDS = 2.0  # between asking a command to end and killing it
@@ -182,3 +190,36 @@ def _end_group(process: "subprocess.Popen[bytes]", *, force: bool) -> None:
     else:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def fingerprint(command: Sequence[str], score_key: str) -> str:
+    """A short name for a command, which changes when its arguments or the scripts that it names do.
+
+    Other files are left out, since they may be its own logs. Scripts that are named as `-m module` or `--option=file`
+    make a second part, which results of release 0.2 lack.
+    """
+    every = [*command, *(word for argument in command for word in argument.split())]  # as in sh -c
+    words = list(dict.fromkeys(every))
+    named = b"".join(_code(word, is_program=word == command[0] and bool(os.path.dirname(word))) for word in words)
+    modules = [after.replace(".", "/") for word, after in pairwise(every) if word == "-m"]
+    implied = [f"{module}{end}" for module in modules for end in (".py", "/__main__.py")]
+    more = b"".join(map(_code, dict.fromkeys(implied + [word.partition("=")[2] for word in words if "=" in word])))
+    return _hash(json.dumps([score_key, *command]).encode() + named) + (_hash(more) if more else "")
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=6).hexdigest()
+
+
+def _code(word: str, is_program: bool = False) -> bytes:
+    with suppress(OSError, ValueError):
+        if _is_code(Path(word), is_program):
+            return Path(word).read_bytes()
+    return b""
+
+
+def _is_code(path: Path, is_program: bool) -> bool:
+    if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
+        return False
+    with path.open("rb") as file:
+        return is_program or path.suffix.lower() in _CODE or file.read(2) == b"#!"

@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Column:
+class ViewColumn:
     name: str  # nested names are joined by dots
     sql: str
     type: str
@@ -84,11 +84,11 @@ def python_values(array: Any) -> list[Any]:
     return [value and value.partition(".")[0] for value in values] if pa.types.is_timestamp(array.type) else values
 
 
-def selected(columns: Sequence[Column], most: int) -> str:
+def selected(columns: Sequence[ViewColumn], most: int) -> str:
     return ", ".join(column.fetched(most) for column in columns)
 
 
-def rows_of(table: Any, columns: Sequence[Column], most: int) -> list[Row]:
+def rows_of(table: Any, columns: Sequence[ViewColumn], most: int) -> list[Row]:
     """From a result that starts with `selected(columns, most)`."""
     each = [c.values(table.column(2 * n), table.column(2 * n + 1).to_pylist(), most) for n, c in enumerate(columns)]
     return [dict(zip((column.name for column in columns), row, strict=True)) for row in zip(*each, strict=True)]
@@ -109,16 +109,18 @@ def _renamed(level: dict[str, Any], taken: set[str]) -> dict[str, Any]:
     }
 
 
-def described(describe: Callable[[str], list[tuple[str, str]]], fields: dict[str, Any]) -> list[Column]:
+def described(describe: Callable[[str], list[tuple[str, str]]], fields: dict[str, Any]) -> list[ViewColumn]:
     """A view's columns, with one for each nested field. `describe` gives the names and types of a select list."""
     columns = []
     for name, sql_type in describe("*"):
         if isinstance(field := fields.get(name), dict):
             members = [(".".join((name, *path)), _member(name, path), spec) for path, spec in flatten(field)]
             types = describe(", ".join(sql for _, sql, _ in members))
-            columns += [Column(*member[:2], kind, member[2]) for member, (_, kind) in zip(members, types, strict=True)]
+            columns += [
+                ViewColumn(*member[:2], kind, member[2]) for member, (_, kind) in zip(members, types, strict=True)
+            ]
         else:
-            columns.append(Column(name, quote(name), sql_type, field))
+            columns.append(ViewColumn(name, quote(name), sql_type, field))
     return columns
 
 

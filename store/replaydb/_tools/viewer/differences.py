@@ -13,13 +13,13 @@ _ABSENT = object()
 Span = tuple[str, str]  # "same", "del", "ins" or "gap", and its text
 
 
-class Change(NamedTuple):
+class Difference(NamedTuple):
     path: str
     spans: list[Span]
     by_line: bool = False
 
 
-def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
+def changes(old: Any, new: Any, path: str = "") -> Iterator[Difference]:
     if _spelt(old) == _spelt(new):
         return
     if isinstance(old, dict) and isinstance(new, dict):
@@ -29,15 +29,15 @@ def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from changes(*pair, f"{path}[{index}]")
     elif isinstance(old, list) and isinstance(new, list):
-        yield Change(path, _lines(list(map(_spelt, old)), list(map(_spelt, new))), by_line=True)
+        yield Difference(path, _lines(list(map(_spelt, old)), list(map(_spelt, new))), by_line=True)
     elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
-        yield Change(path, _lines(old.split("\n"), new.split("\n")), by_line=True)
+        yield Difference(path, _lines(old.split("\n"), new.split("\n")), by_line=True)
     elif isinstance(old, str) and isinstance(new, str) and " " in old + new:
         words = _compared(*(re.findall(r"\w+|\W", text) for text in (old, new)))
-        yield Change(path, [(kind, "".join(pieces)) for kind, pieces in words])
+        yield Difference(path, [(kind, "".join(pieces)) for kind, pieces in words])
     else:
         sides = [(kind, _spelt(value)) for kind, value in (("del", old), ("ins", new)) if value is not _ABSENT]
-        yield Change(path, [sides[0], ("same", " → "), sides[1]] if len(sides) == 2 else sides)
+        yield Difference(path, [sides[0], ("same", " → "), sides[1]] if len(sides) == 2 else sides)
 
 
 def _spelt(value: Any) -> str:

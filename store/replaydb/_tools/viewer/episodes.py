@@ -11,23 +11,23 @@ from replaydb._tools.viewer import columns
 from replaydb._tools.viewer.drawing import MOST_POINTS, curve, fields, time_tile
 from replaydb._tools.viewer.listing import Listing
 from replaydb._tools.viewer.values import html
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 # A page holds a stretch of the episode, so that stepping within it asks nothing of the store.
 _MOST_STEPS = 200
 _STRETCH_BYTES = 8 * 2**20
 
 
-def episodes(visit: Visit) -> Page:
+def episodes(visit: Visit) -> WebPage:
     source = visit.mine("episodes")
     listing = Listing(
         visit, source, "episodes", partial(visit.columns, source), lambda row: visit.link("/episode", id=row["episode"])
     )
     listing.example = "status = 'terminated' AND return < 0"
-    return Page("Episodes", listing.parts(), "Episodes", "every episode, evicted or not")
+    return WebPage("Episodes", listing.parts(), "Episodes", "every episode, evicted or not")
 
 
-def episode(visit: Visit) -> Page:
+def episode(visit: Visit) -> WebPage:
     number = visit.whole("id")
     steps = f"FROM {visit.subject.view} WHERE episode = {number}"
 
@@ -65,8 +65,8 @@ def episode(visit: Visit) -> Page:
         drawn = panel("Reward", curve(each, "step", "Reward"), note)
         return drawn + panel("Return so far", curve(total, "step", "Return so far"), evicted)
 
-    drawn = {"summary": Part(summary), "player": Part(player, follows=False), "rewards": Part(rewards)}
-    return Page(f"Episode {number}", drawn, "Episodes")
+    drawn = {"summary": PagePart(summary), "player": PagePart(player, follows=False), "rewards": PagePart(rewards)}
+    return WebPage(f"Episode {number}", drawn, "Episodes")
 
 
 def _player(visit: Visit, steps: str, first: int, last: int, row_bytes: int) -> Markup:

@@ -11,11 +11,11 @@ from markupsafe import Markup
 from replaydb import NotFound
 from replaydb._core.sql_text import literal
 from replaydb._tools.report.markup import figure, panel
-from replaydb._tools.viewer.columns import Column, Row
+from replaydb._tools.viewer.columns import Row, ViewColumn
 from replaydb._tools.viewer.drawing import MOST_POINTS, curve, fields
 from replaydb._tools.viewer.listing import Listing, has_text
 from replaydb._tools.viewer.values import Unread, html, is_number, messages_of, parsed
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 _MOST_ANSWERS = 32  # on one page
 _LONGEST_ANSWER = 2**18
@@ -55,24 +55,24 @@ class _Roles:
         # Without the store's own groups, a group is the rows with one step and one prompt.
         self.keys = [f"coalesce({self.group.sql}, _id)"] if self.group else [_sql(self.step), _sql(self.prompt)]
 
-    def _chosen(self, role: str, usual: list[Any]) -> Column | None:
+    def _chosen(self, role: str, usual: list[Any]) -> ViewColumn | None:
         named = {column.name: column for column in self._choices[role]}
         if given := self._visit.text(f"{role}_field"):
             return named.get(given)
         return next((named[name] for name in usual if name in named), None)
 
-    def link(self, path: str, **given: object) -> str:
+    def link(self, path: str, /, **given: object) -> str:
         """It keeps the choice of fields, and the text that is looked for."""
         kept = {key: self._visit.text(key) for key in ("find", *(f"{role}_field" for role in _USUAL))}
         return self._visit.link(path, **kept | given)
 
-    def form(self) -> Part:
+    def form(self) -> PagePart:
         choices = [
             (role, [_NONE, *(column.name for column in columns)], getattr(getattr(self, role), "name", _NONE))
             for role, columns in self._choices.items()
         ]
         drawn = html.roles(self._visit.path, self._visit.arguments(find=self._visit.text("find")), choices)
-        return Part(lambda: drawn, follows=False, paced=False)
+        return PagePart(lambda: drawn, follows=False, paced=False)
 
     def groups(self, step: str = "") -> str:
         """A query with a row for each group: of one step, if that is given, and with the text that is looked for."""
@@ -87,11 +87,11 @@ class _Roles:
 FROM {visit.subject.view} {chosen} GROUP BY {", ".join(self.keys)}{having})"""
 
 
-def _sql(column: Column | None) -> str:
+def _sql(column: ViewColumn | None) -> str:
     return column.sql if column else "NULL::INTEGER"
 
 
-def steps(visit: Visit) -> Page:
+def steps(visit: Visit) -> WebPage:
     roles = _Roles(visit)
     if roles.step is None or visit.text("find"):
         return groups(visit)
@@ -104,19 +104,20 @@ FROM {roles.groups()} WHERE step IS NOT NULL GROUP BY step)"""
         spans = f"SELECT *, ntile({MOST_POINTS}) OVER (ORDER BY step) AS span FROM {source}"
         equal = "sum(groups_with_equal_rewards) / sum(groups)"
         found = visit.rows(f"SELECT min(step), avg(mean_reward), {equal} FROM ({spans}) GROUP BY span ORDER BY 1")
-        titles = {1: "Mean reward", 2: "Share of groups whose rewards are all equal"}
-        points = {n: [(row[0], row[n], roles.link("/groups", step=row[0])) for row in found] for n in titles}
-        label = roles.step.name if roles.step else ""
-        return Markup().join(panel(title, curve(points[n], label, title)) for n, title in titles.items() if found)
+        label, drawn = roles.step.name if roles.step else "", Markup()
+        for n, title, span in (1, "Mean reward", ()), (2, "Share of groups whose rewards are all equal", (0, 1)):
+            points = [(row[0], row[n], roles.link("/groups", step=row[0])) for row in found]
+            drawn += panel(title, curve(points, label, title, span))
+        return drawn if found else Markup()
 
     listing = Listing(
         visit, source, "steps", partial(visit.columns, source), lambda row: roles.link("/groups", step=row["step"]),
         example="groups_with_equal_rewards > 0", searches_itself=True,
     )  # fmt: skip
-    return Page("Steps", {"roles": roles.form(), "plots": Part(plots), **listing.parts()}, "Steps")
+    return WebPage("Steps", {"roles": roles.form(), "plots": PagePart(plots), **listing.parts()}, "Steps")
 
 
-def groups(visit: Visit) -> Page:
+def groups(visit: Visit) -> WebPage:
     roles, step = _Roles(visit), visit.text("step")
     source = roles.groups(step)
     listing = Listing(
@@ -124,10 +125,10 @@ def groups(visit: Visit) -> Page:
         example="min_reward < max_reward", searches_itself=True,
     )  # fmt: skip
     title = f"Groups of {roles.step.name} {step}" if step and roles.step else "Groups"
-    return Page(title, ({} if step else {"roles": roles.form()}) | listing.parts(), "Groups")
+    return WebPage(title, ({} if step else {"roles": roles.form()}) | listing.parts(), "Groups")
 
 
-def group(visit: Visit) -> Page:
+def group(visit: Visit) -> WebPage:
     roles, number, skipped = _Roles(visit), visit.whole("id"), max(0, visit.whole("from", 0))
     view = visit.subject.view
     same = (f"{key} IS NOT DISTINCT FROM (SELECT {key} FROM {view} WHERE _id = {number})" for key in roles.keys)
@@ -155,7 +156,7 @@ def group(visit: Visit) -> Page:
         ]
         return _side_by_side(visit, roles, rows, fmean(rewards) if rewards else None, back, turns, len(ranked))
 
-    return Page(f"Group {number}", {"answers": Part(answers)}, "Groups")
+    return WebPage(f"Group {number}", {"answers": PagePart(answers)}, "Groups")
 
 
 def _side_by_side(

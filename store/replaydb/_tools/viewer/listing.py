@@ -4,8 +4,8 @@ A page starts after a given row and not at a given count, so rows that come and 
 """
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,10 @@ from markupsafe import Markup
 from replaydb import InvalidInput
 from replaydb._core.sql_text import literal
 from replaydb._tools.viewer import columns
-from replaydb._tools.viewer.columns import Column, Row
+from replaydb._tools.viewer.columns import Row, ViewColumn
+from replaydb._tools.viewer.drawing import says_something
 from replaydb._tools.viewer.values import html
-from replaydb._tools.viewer.visit import Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit
 
 PAGE_ROWS = 50
 _MOST_COLUMNS = 40
@@ -24,7 +25,7 @@ _LONGEST_PLACE = 200  # characters of a sort value that an address may carry
 _PLACE = {"after": None, "before": None, "at": None}
 
 
-def has_text(searched: Sequence[Column], text: str) -> str:
+def has_text(searched: Sequence[ViewColumn], text: str) -> str:
     """The condition that one of these columns has the text, in any case."""
     spellings = {"VARCHAR": text, "JSON": json.dumps(text, ensure_ascii=False)[1:-1]}
     tests = [
@@ -41,24 +42,24 @@ class Listing:
     visit: Visit
     source: str
     noun: str
-    shown: Callable[[], list[Column]]  # the first one tells the rows apart, and is their link
+    shown: Callable[[], list[ViewColumn]]  # the first one tells the rows apart, and is their link
     link: Callable[[Row], str]
-    order: str = ""  # the column by which it is sorted at first, highest first
     example: str = ""  # of a condition
     searches_itself: bool = False  # whether `source` has only the rows with the text that is looked for
+    usual: Mapping[str, object] = field(default_factory=dict)  # a column with only this value is left out
     locator: str = ""  # a column that lets DuckDB skip most of the source when it fetches a page's rows
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, PagePart]:
         visit, is_first = self.visit, not self.visit.given.keys() & _PLACE
         kept = visit.arguments(**visit.given | _PLACE | {"where": None, "find": None})
         form = html.filters(visit.path, kept, visit.text("where"), visit.text("find"), self.example)
         return {
-            "filters": Part(lambda: form, follows=False, paced=False),
-            "table": Part(self._table, follows=is_first),
+            "filters": PagePart(lambda: form, follows=False, paced=False),
+            "table": PagePart(self._table, follows=is_first),
         }
 
     @cached_property
-    def _columns(self) -> list[Column]:
+    def _columns(self) -> list[ViewColumn]:
         return self.shown()
 
     def _conditions(self) -> list[str]:
@@ -66,8 +67,8 @@ class Listing:
         found = [has_text(self._columns, find)] if find and not self.searches_itself else []
         return [f"(\n{where}\n)"] * bool(where.strip()) + found or ["true"]
 
-    def _sorted_by(self) -> Column:
-        name = self.visit.text("sort") or self.order or self._columns[0].name
+    def _sorted_by(self) -> ViewColumn:
+        name = self.visit.text("sort") or self._columns[0].name
         for column in self._columns:
             if column.name == name and column.is_sortable:
                 return column
@@ -86,7 +87,7 @@ class Listing:
         tied = f"{value} = {place} AND {key} {sign} {start}"
         return f"({value} {sign} {place} OR {tied}{f' OR {value} IS NULL' * nulls_follow})"
 
-    def _places(self, sort: Column, ascending: bool, backwards: bool) -> list[tuple[Any, ...]]:
+    def _places(self, sort: ViewColumn, ascending: bool, backwards: bool) -> list[tuple[Any, ...]]:
         """The key, sort value and locator of the page's rows and of one more, in the direction of travel."""
         key, conditions, goes_up = self._columns[0].sql, self._conditions(), ascending != backwards
         value = sort.sql + "::VARCHAR" * (sort.type == "JSON")
@@ -101,7 +102,7 @@ class Listing:
             f"ORDER BY v {way}, k {way}"
         )
 
-    def _rows(self, places: list[tuple[Any, ...]], wanted: list[Column]) -> list[Row]:
+    def _rows(self, places: list[tuple[Any, ...]], wanted: list[ViewColumn]) -> list[Row]:
         if not places:
             return []
         among = {wanted[0].sql: [place[0] for place in places]}
@@ -121,9 +122,9 @@ class Listing:
         goes_on, places = len(places) > PAGE_ROWS, places[:PAGE_ROWS][:: -1 if backwards else 1]
         wanted = list(dict.fromkeys([*self._columns[:_MOST_COLUMNS], sort]))
         rows = self._rows(places, wanted)
-        used = [column for column in wanted if column is sort or any(row[column.name] is not None for row in rows)]
+        used = [column for column in wanted if column is sort or says_something(column.name, rows, self.usual)]
 
-        def heading(column: Column) -> tuple[str, bool, str, str]:
+        def heading(column: ViewColumn) -> tuple[str, bool, str, str]:
             way = ("ascending" if ascending else "descending") * (column is sort)
             order = "up" if way == "descending" else None
             link = visit.changed(**_PLACE, sort=column.name, order=order) * column.is_sortable

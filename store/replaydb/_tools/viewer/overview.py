@@ -12,13 +12,13 @@ from replaydb._core.sizes import format_size
 from replaydb._kernel.protocol import Description
 from replaydb._tools.report import page
 from replaydb._tools.report.markup import figure, panel, parts
-from replaydb._tools.report.monitor import added
+from replaydb._tools.report.monitor import RUNNING, added
 from replaydb._tools.report.subject import Subject, subject_of
 from replaydb._tools.viewer import columns, groups
 from replaydb._tools.viewer.drawing import fields, grid
 from replaydb._tools.viewer.runs import Run
 from replaydb._tools.viewer.values import Unread, html, parsed
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 _MOST_RUNS, _MOST_COLLECTIONS = 20, 200  # on one page
 _MOST_PLOTTED = 4
@@ -93,7 +93,7 @@ def _totals(visit: Visit, listed: Sequence[tuple[Run, Stats]], with_runs: bool) 
     return html.table(headings, shown)
 
 
-def runs(visit: Visit) -> Page:
+def runs(visit: Visit) -> WebPage:
     if len(every := visit.runs.every()) == 1:
         return run(visit)
     start = max(0, visit.whole("from", 0))
@@ -107,11 +107,11 @@ def runs(visit: Visit) -> Page:
         drawn = panel("Collections", body + html.empty_runs(links), wide=True)
         return _turns(visit, start, _MOST_RUNS, len(every)) + drawn
 
-    drawn = {"totals": Part(totals)} | _across_runs(visit, shown)
-    return Page("Runs", drawn, remark=f"{len(every):,} stores, {sum(run.is_live for run in every):,} live")
+    drawn = {"totals": PagePart(totals)} | _across_runs(visit, shown)
+    return WebPage("Runs", drawn, remark=f"{len(every):,} stores, {sum(run.is_live for run in every):,} live")
 
 
-def run(visit: Visit) -> Page:
+def run(visit: Visit) -> WebPage:
     run, start = visit.run, max(0, visit.whole("from", 0))
     every = [stats for stats, _ in visit.collections(run).values()]
 
@@ -124,9 +124,7 @@ def run(visit: Visit) -> Page:
     def running() -> Markup:
         if not any(stats.running for stats in every):
             return Markup()
-        source = """(SELECT collection, worker, started, action_str::JSON AS action
-                FROM meta.attempts WHERE status = 'running'
-            UNION ALL SELECT collection, worker, started, params FROM meta.trials WHERE state = 'RUNNING')"""
+        source = f"(SELECT * EXCLUDE (action_str), action_str::JSON AS action FROM {RUNNING})"
         rows = visit.read(visit.columns(source), f"FROM {source} ORDER BY started LIMIT {_MOST_LISTED}", columns.BRIEF)
         return panel("Running now", grid(visit, rows), "Longest first.", wide=True) if rows else Markup()
 
@@ -144,13 +142,19 @@ def run(visit: Visit) -> Page:
     def saved() -> Markup:
         return html.side_by_side(checkpoints() + state())
 
-    drawn = {"totals": Part(totals), "running": Part(running)} | _headlines(visit) | {"saved": Part(saved)}
-    return Page(run.name, drawn, remark="live" if run.is_live else "closed")
+    drawn = {"totals": PagePart(totals), "running": PagePart(running)} | _headlines(visit) | {"saved": PagePart(saved)}
+    return WebPage(run.name, drawn, remark="live" if run.is_live else "closed")
 
 
 def _linked(visit: Visit, subject: Subject) -> Subject:
     path = {"buffer": "/row", "search": "/result", "study": "/trial", "episodes": "/episode"}[subject.kind]
-    subject.linker = lambda run, key: visit.link(path, run=run or visit.text("run"), name=subject.name, id=key)
+
+    def link(run: str | None, key: int | None) -> str:
+        return visit.link(
+            "/collection" if key is None else path, run=run or visit.text("run"), name=subject.name, id=key
+        )
+
+    subject.linker = link
     return subject
 
 
@@ -163,7 +167,7 @@ def _has_curve(description: Description) -> bool:
     return description.kind != "buffer" or description.settings.score is not None
 
 
-def _headlines(visit: Visit) -> dict[str, Part]:
+def _headlines(visit: Visit) -> dict[str, PagePart]:
     """The first plot of each of the largest collections."""
     contents = visit.collections(visit.run)
 
@@ -172,7 +176,7 @@ def _headlines(visit: Visit) -> dict[str, Part]:
         return html.headline(name, visit.link("/collection", name=name), next(page.panels_of(subject))())
 
     names = _plotted(stats for stats, description in contents.values() if _has_curve(description))
-    return {_part_name(name): Part(partial(draw, name)) for name in sorted(names[:_MOST_PLOTTED])}
+    return {_part_name(name): PagePart(partial(draw, name)) for name in sorted(names[:_MOST_PLOTTED])}
 
 
 def _part_name(name: str) -> str:
@@ -184,7 +188,7 @@ def _united(visit: Visit, name: str) -> Subject:
     return _linked(visit, subject_of(visit.runs.connection, contents, name))
 
 
-def _across_runs(visit: Visit, shown: list[Run]) -> dict[str, Part]:
+def _across_runs(visit: Visit, shown: list[Run]) -> dict[str, PagePart]:
     def draw(name: str) -> Markup:
         link = visit.link("/compare", name=name)
         return html.headline(name, link, next(page.panels_of(_united(visit, name)))())
@@ -192,18 +196,18 @@ def _across_runs(visit: Visit, shown: list[Run]) -> dict[str, Part]:
     held = [stats for run in shown for stats, description in visit.collections(run).values() if _has_curve(description)]
     runs_with = Counter(stats.name for stats in held)
     names = _plotted(stats for stats in held if runs_with[stats.name] >= min(2, max(runs_with.values())))
-    return {_part_name(name): Part(partial(draw, name)) for name in sorted(names[:_MOST_PLOTTED])}
+    return {_part_name(name): PagePart(partial(draw, name)) for name in sorted(names[:_MOST_PLOTTED])}
 
 
-def _report(subject: Subject, tab: str) -> Page:
-    drawn = {"tiles": Part(lambda: parts.tiles(page.tiles_of(subject)), paced=False)}
-    drawn |= {f"panel-{n}": Part(draw) for n, draw in enumerate(page.panels_of(subject))}
-    return Page(subject.name, drawn, tab, page.subtitle_of(subject))
+def _report(subject: Subject, tab: str) -> WebPage:
+    drawn = {"tiles": PagePart(lambda: parts.tiles(page.tiles_of(subject)), paced=False)}
+    drawn |= {f"panel-{n}": PagePart(draw) for n, draw in enumerate(page.panels_of(subject))}
+    return WebPage(subject.name, drawn, tab, page.subtitle_of(subject))
 
 
-def collection(visit: Visit) -> Page:
+def collection(visit: Visit) -> WebPage:
     return _report(_linked(visit, visit.subject), "Overview")
 
 
-def compare(visit: Visit) -> Page:
+def compare(visit: Visit) -> WebPage:
     return _report(_united(visit, visit.text("name")), "All runs")

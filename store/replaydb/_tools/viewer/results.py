@@ -9,18 +9,21 @@ from markupsafe import Markup
 
 from replaydb import NotFound
 from replaydb._core.sql_text import literal, quote
+from replaydb._features.searches import versions
 from replaydb._features.searches.columns import added_names
 from replaydb._tools.report.markup import figure, nothing, panel, parts
 from replaydb._tools.viewer import columns, differences
-from replaydb._tools.viewer.columns import Column, Row
-from replaydb._tools.viewer.drawing import curve, fields, grid, time_tile
+from replaydb._tools.viewer.columns import Row, ViewColumn
+from replaydb._tools.viewer.drawing import curve, fields, grid, says_something, time_tile
 from replaydb._tools.viewer.listing import Listing
 from replaydb._tools.viewer.values import html, parsed, visible
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 _MOST_ATTEMPTS = _MOST_RELATIVES = _GENERATIONS = 50
 _MOST_PARENTS = 4
 _MOST_CHANGES = 200
+# The store's own columns, which are worth showing only when they have another value.
+_USUAL = {"lookup_only": False, "feasible": True, "excused": False, "repeats": 1}
 
 
 class _History:
@@ -30,27 +33,28 @@ class _History:
         self.view = f"history.{visit.subject.view.removeprefix('main.')}"
         self.names = added_names(visit.subject.specs)
         self.sql = {column: quote(name) for column, name in self.names.items()}
+        self.usual = {name: _USUAL[own] for own, name in self.names.items() if own in _USUAL} | {"on_policy": False}
         self.columns = cache(lambda: visit.columns(self.view, has_fields=True))
 
-    def without(self, *names: str) -> list[Column]:
+    def without(self, *names: str) -> list[ViewColumn]:
         hidden = {self.names.get(name, name) for name in names}
         return [column for column in self.columns() if column.name not in hidden]
 
 
-def results(visit: Visit) -> Page:
+def results(visit: Visit) -> WebPage:
     history = _History(visit)
 
-    def shown() -> list[Column]:
+    def shown() -> list[ViewColumn]:
         listed = history.without("action_str", "params", "digest", "parents", "_seq", "_bytes", "_priority")
         return sorted(listed, key=lambda column: (column.name != "_id", column.name != "score"))
 
     example = f"score IS NOT NULL AND {history.names['children']} > 0"
     listing = Listing(visit, history.view, "results", shown, lambda row: visit.link("/result", id=row["_id"]))
-    listing.example = example
-    return Page("Results", listing.parts(), "Results", "every result that stands, evicted or not")
+    listing.example, listing.usual = example, history.usual
+    return WebPage("Results", listing.parts(), "Results", "every result that stands, evicted or not")
 
 
-def attempts(visit: Visit) -> Page:
+def attempts(visit: Visit) -> WebPage:
     """Attempts have no id, so they are numbered in order of time."""
     numbered = "row_number() OVER (ORDER BY coalesce(started, finished), digest) AS attempt"
     first = "status, score, error, seconds"
@@ -60,11 +64,13 @@ FROM {visit.mine("attempts")})"""
     def link(row: Row) -> str:
         return visit.link("/result", digest=row["digest"], version=row["version"])
 
-    listing = Listing(visit, source, "attempts", partial(visit.columns, source), link, example="status != 'done'")
-    return Page("Attempts", listing.parts(), "Attempts", "every try, running or ended")
+    listing = Listing(
+        visit, source, "attempts", partial(visit.columns, source), link, example="status != 'done'", usual=_USUAL
+    )
+    return WebPage("Attempts", listing.parts(), "Attempts", "every try, running or ended")
 
 
-def result(visit: Visit) -> Page:
+def result(visit: Visit) -> WebPage:
     history = _History(visit)
     digest_is = history.sql["digest"]
 
@@ -91,20 +97,26 @@ def result(visit: Visit) -> Page:
         tiles.append(time_tile("Recorded", row["_time"]))
         hidden = {"action", "action_str", "score", "_time", "_bytes", "_priority", "_seq", "_id"}
         hidden |= {history.names[name] for name in ("status", "repeats", "spread", "parents", "children")}
-        rest = {name: value for name, value in row.items() if name not in hidden and value is not None}
+        rest = {
+            name: value
+            for name, value in row.items()
+            if name not in hidden and says_something(name, [row], history.usual)
+        }
         return parts.tiles(tiles) + _action(visit, row["action_str"]) + panel("Fields", fields(visit, rest))
 
-    def of_result(draw: Callable[[Visit, _History, Row], Markup]) -> Part:
-        return Part(lambda: draw(visit, history, row) if (row := found()) else Markup(), follows=draw is _children)
+    def of_result(draw: Callable[[Visit, _History, Row], Markup]) -> PagePart:
+        return PagePart(lambda: draw(visit, history, row) if (row := found()) else Markup(), follows=draw is _children)
 
     def tries() -> Markup:
         digest = visit.text("digest") or (found() or {}).get(history.names["digest"])
         return _attempts(visit, digest) if digest else Markup()
 
     number = 0 if visit.text("digest") else visit.whole("id")
-    drawn = {"summary": Part(summary, follows=bool(visit.text("digest"))), "changes": of_result(_from_parents)}
-    drawn |= {"attempts": Part(tries), "lineage": of_result(_lineage), "children": of_result(_children)}
-    return Page(f"Action {visit.text('digest')[:8]}" if visit.text("digest") else f"Result {number}", drawn, "Results")
+    drawn = {"summary": PagePart(summary, follows=bool(visit.text("digest"))), "changes": of_result(_from_parents)}
+    drawn |= {"attempts": PagePart(tries), "lineage": of_result(_lineage), "children": of_result(_children)}
+    if digest := visit.text("digest"):
+        return WebPage(f"Action {digest[:8]}", drawn, "Attempts")
+    return WebPage(f"Result {number}", drawn, "Results")
 
 
 def _action(visit: Visit, text: str | None, *, wide: bool = False) -> Markup:
@@ -119,16 +131,18 @@ def _attempts(visit: Visit, digest: str) -> Markup:
     rest = f"FROM {source} WHERE digest = {literal(digest)} ORDER BY coalesce(started, finished) DESC"
     rows = visit.read(wanted, f"{rest} LIMIT {_MOST_ATTEMPTS}", columns.BRIEF)
     errors = dict.fromkeys(row["error"] for row in rows if row["error"])
-    body = grid(visit, rows) + Markup().join(html.error(visible(error)) for error in errors)
+    body = grid(visit, rows, usual=_USUAL) + Markup().join(html.error(visible(error)) for error in errors)
     note = f"The latest {_MOST_ATTEMPTS}." * (len(rows) == _MOST_ATTEMPTS)
     return panel("Attempts", body if rows else nothing("None."), note, wide=True)
 
 
-def _standing(history: _History, digests: Iterable[str]) -> str:
-    """The latest result of each of these actions, from FROM on."""
+def _standing(history: _History, digests: Iterable[str], row: Row) -> str:
+    """The result of each of these actions under the row's version, or else its latest, from FROM on."""
     digest = history.sql["digest"]
     among = f"{digest} IN ({', '.join(map(literal, digests))})"
-    return f"FROM {history.view} WHERE {among} QUALIFY _seq = max(_seq) OVER (PARTITION BY {digest})"
+    same = versions.condition(history.sql["version"], row[history.names["version"]] or "")
+    place = f"row_number() OVER (PARTITION BY {digest} ORDER BY ({same}) IS TRUE DESC, _seq DESC)"
+    return f"FROM {history.view} WHERE {among} QUALIFY {place} = 1"
 
 
 def _from_parents(visit: Visit, history: _History, row: Row) -> Markup:
@@ -136,7 +150,7 @@ def _from_parents(visit: Visit, history: _History, row: Row) -> Markup:
         return Markup()
     wanted = [c for c in history.columns() if c.name in ("_id", "score", "action", "action_str")]
     drawn = []
-    for parent in visit.read(wanted, _standing(history, digests) + " ORDER BY _seq"):
+    for parent in visit.read(wanted, _standing(history, digests, row) + " ORDER BY _seq"):
         body = nothing("One of the actions was too long for the history, and has been evicted.")
         if parent["action_str"] and row["action_str"]:
             body = _changes(parent["action"], row["action"])
@@ -169,7 +183,7 @@ def _lineage(visit: Visit, history: _History, row: Row) -> Markup:
     )
     back = dict(found[:_MOST_RELATIVES])
     names = ("_id", "score", "action", history.names["digest"])
-    rows = visit.read([c for c in history.columns() if c.name in names], _standing(history, back), columns.BRIEF)
+    rows = visit.read([c for c in history.columns() if c.name in names], _standing(history, back, row), columns.BRIEF)
     rows = [{"_id": r["_id"], "generations back": back[r[names[3]]], "score": r["score"], "action": r["action"]}
             for r in rows]  # fmt: skip
     rows.sort(key=lambda each: (each["generations back"], -each["_id"]))
@@ -193,16 +207,21 @@ def _children(visit: Visit, history: _History, row: Row) -> Markup:
     return panel("Children", grid(visit, rows, links), note, wide=True)
 
 
-def trials(visit: Visit) -> Page:
-    def shown() -> list[Column]:
+def trials(visit: Visit) -> WebPage:
+    def shown() -> list[ViewColumn]:
         return [column for column in visit.own_columns if column.name != "system_attrs"]
 
     listing = Listing(visit, visit.subject.view, "trials", shown, lambda row: visit.link("/trial", id=row["number"]))
-    listing.example = "state = 'FAIL'"
-    return Page("Trials", listing.parts(), "Trials")
+    listing.example, listing.usual = "state = 'FAIL'", {"feasible": True, "user_attrs": {}}
+    return WebPage("Trials", listing.parts(), "Trials")
 
 
-def trial(visit: Visit) -> Page:
+def _as_call(distribution: dict[str, Any]) -> str:
+    given = ", ".join(f"{key}={value!r}" for key, value in distribution["attributes"].items() if value is not None)
+    return f"{distribution['name']}({given})"
+
+
+def trial(visit: Visit) -> WebPage:
     number, source = visit.whole("id"), visit.mine("trials")
 
     @cache
@@ -224,6 +243,7 @@ def trial(visit: Visit) -> Page:
 
     def details() -> Markup:
         row, names = read(number), ("worker", "user_attrs", "system_attrs", "distributions")
+        row = row | {"distributions": {name: _as_call(each) for name, each in (row["distributions"] or {}).items()}}
         return panel("Details", fields(visit, {name: row[name] for name in names if row[name]}), wide=True)
 
     def reported() -> Markup:
@@ -254,4 +274,4 @@ def trial(visit: Visit) -> Page:
         return panel("Changes from the best trial before it", lead + _changes(old["params"], new["params"]), wide=True)
 
     drawn = {"summary": summary, "reported": reported, "changes": from_best, "attempts": retried, "details": details}
-    return Page(f"Trial {number}", {name: Part(draw) for name, draw in drawn.items()}, "Trials")
+    return WebPage(f"Trial {number}", {name: PagePart(draw) for name, draw in drawn.items()}, "Trials")

@@ -5,17 +5,17 @@ from markupsafe import Markup
 from replaydb import NotFound
 from replaydb._tools.report.markup import panel
 from replaydb._tools.viewer import groups
-from replaydb._tools.viewer.columns import Column
+from replaydb._tools.viewer.columns import ViewColumn
 from replaydb._tools.viewer.drawing import fields
 from replaydb._tools.viewer.listing import Listing
 from replaydb._tools.viewer.values import html
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 
-def rows(visit: Visit) -> Page:
+def rows(visit: Visit) -> WebPage:
     kind = visit.stats.kind
 
-    def shown() -> list[Column]:
+    def shown() -> list[ViewColumn]:
         hidden = {"_code", *["action_str"] * (kind == "search")}
         return [column for column in visit.own_columns if column.name not in hidden]
 
@@ -23,10 +23,10 @@ def rows(visit: Visit) -> Page:
     listing = Listing(visit, visit.subject.view, "rows", shown, lambda row: visit.link("/row", id=row["_id"]))
     listing.example = f"{number.name if number and number.name.isidentifier() else '_id'} > 0"
     listing.locator = "episode" * (kind == "episodes")
-    return Page("Rows", listing.parts(), "Rows", "those that are held now")
+    return WebPage("Rows", listing.parts(), "Rows", "those that are held now")
 
 
-def row(visit: Visit) -> Page:
+def row(visit: Visit) -> WebPage:
     number, kind, view = visit.whole("id"), visit.stats.kind, visit.subject.view
 
     def draw() -> Markup:
@@ -48,4 +48,4 @@ def row(visit: Visit) -> Page:
         drawn = panel("Fields", fields(visit, values), wide=True)
         return html.links(links) + drawn + panel("Kept by the store", fields(visit, kept), wide=True)
 
-    return Page(f"Row {number}", {"row": Part(draw, follows=False)}, "Rows")
+    return WebPage(f"Row {number}", {"row": PagePart(draw, follows=False)}, "Rows")

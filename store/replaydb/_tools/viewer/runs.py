@@ -11,14 +11,14 @@ from replaydb import NotFound
 from replaydb._store.runs import Place, state_of_store
 from replaydb._tools.report.monitor import Rates
 from replaydb._tools.report.subject import Held
-from replaydb._tools.viewer.columns import Column
+from replaydb._tools.viewer.columns import ViewColumn
 from replaydb.dbapi import Connection
 
 _SHARE = 1 / 40  # of a live run's time, at most, is spent on drawing its pages
 _SAVED_SECONDS = 2.0  # of drawing that may be saved up, so that a reader seldom waits
 
 
-class Pace:
+class Throttle:
     """A bucket of seconds of work."""
 
     def __init__(self) -> None:
@@ -44,17 +44,17 @@ class Pace:
             self._now_saved(monotonic() - started)
 
 
-class Contents(NamedTuple):
+class Inventory(NamedTuple):
     """What a store held at one moment."""
 
     collections: dict[str, Held]
-    columns: dict[str, list[Column]]  # of the views that have been described since
+    columns: dict[str, list[ViewColumn]]  # of the views that have been described since
 
 
 class Run:
     def __init__(self, name: str, place: Place, connection: Connection) -> None:
         self.name, self._place, self.connection = name, place, connection
-        self._contents, self._read_state, self._rates = Contents({}, {}), "", Rates()
+        self._contents, self._read_state, self._rates = Inventory({}, {}), "", Rates()
         self._lock = threading.Lock()
 
     @property
@@ -70,12 +70,12 @@ class Run:
     def location(self) -> str:
         return str(self._place) if isinstance(self._place, Path) else self._place.address.location
 
-    def read(self) -> Contents:
+    def read(self) -> Inventory:
         """A live store is asked each time, since any collection or field may have come or gone."""
         with self._lock:
             if (state := self.state) == "live" or state != self._read_state:
                 (found,) = self.connection._contents().values()
-                self._contents, self._read_state = Contents({held[0].name: held for held in found}, {}), state
+                self._contents, self._read_state = Inventory({held[0].name: held for held in found}, {}), state
                 self._rates.note((stats for stats, _ in found), monotonic())
             return self._contents
 
@@ -85,11 +85,11 @@ class Run:
             return self._rates.of(name)[0] if self._read_state == "live" and self._rates.seconds >= 0.5 else None
 
 
-class Runs:
+class WatchedRuns:
     """They share one pace, since they may share a machine."""
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.pace = connection, Pace()
+        self.connection, self.pace = connection, Throttle()
         self._known: dict[object, Run] = {}
 
     def every(self) -> list[Run]:

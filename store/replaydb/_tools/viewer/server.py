@@ -17,16 +17,16 @@ from markupsafe import Markup
 from replaydb import Error
 from replaydb._core.extras import needs_extra
 from replaydb._tools.viewer import episodes, groups, overview, results, rows, sql
-from replaydb._tools.viewer.runs import Runs
+from replaydb._tools.viewer.runs import WatchedRuns
 from replaydb._tools.viewer.values import html, visible
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 from replaydb.dbapi import Connection
 
 with needs_extra("ui", "waitress", "werkzeug", user="replaydb ui"):
     from waitress.server import create_server
     from werkzeug import Request, Response
 
-_PAGES: dict[str, Callable[[Visit], Page]] = {
+_PAGES: dict[str, Callable[[Visit], WebPage]] = {
     "/": overview.runs,
     "/run": overview.run,
     "/collection": overview.collection,
@@ -75,7 +75,7 @@ class Viewer:
     """A WSGI application. The token is in every address: a cookie would go to every user's port on this host."""
 
     def __init__(self, connection: Connection, token: str) -> None:
-        self._runs, self._token = Runs(connection), token
+        self._runs, self._token = WatchedRuns(connection), token
 
     def start(self, listener: socket.socket) -> None:
         """It answers in the background for as long as the process lasts."""
@@ -136,7 +136,7 @@ class _Sending:
         visit = self._visit
         yield html.start(overview.title(visit), overview.trail(visit), visit.link("/sql", name=None), Markup(_STYLE))
         yield html.open_main(self._state, Markup(_SCRIPT))
-        page = Page("", {})
+        page = WebPage("", {})
 
         def heading() -> Markup:
             nonlocal page
@@ -144,14 +144,14 @@ class _Sending:
             page = _PAGES[visit.path](visit)
             return html.heading(page.title, page.remark, overview.tabs(visit), page.tab)
 
-        yield from self._part("heading", Part(heading, paced=visit.path != "/sql"))
+        yield from self._part("heading", PagePart(heading, paced=visit.path != "/sql"))
         for name, part in page.parts.items():
             if self._has_gone():
                 return
             yield from [html.kept(name)] if name in self._kept else self._part(name, part)
         yield html.end()
 
-    def _part(self, name: str, part: Part) -> Iterator[str]:
+    def _part(self, name: str, part: PagePart) -> Iterator[str]:
         is_paced, following = self._is_live and part.paced and not self._is_urgent, self._followed is not None
         if is_paced:
             if (wait := self._pace.wait(following=following)) > 0.5 and not following:

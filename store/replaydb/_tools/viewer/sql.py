@@ -12,7 +12,7 @@ from replaydb._core.sql_text import quote
 from replaydb._files.formatting import csv_header, csv_lines
 from replaydb._tools.viewer.columns import python_values
 from replaydb._tools.viewer.values import html, is_number
-from replaydb._tools.viewer.visit import Page, Part, Visit
+from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 from replaydb.dbapi import Connection
 
 _MOST_ROWS, _MOST_CELLS = 200, 6000
@@ -29,15 +29,15 @@ def _connection(visit: Visit) -> Connection:
     return visit.run.connection if is_one else visit.runs.connection
 
 
-def page(visit: Visit) -> Page:
+def page(visit: Visit) -> WebPage:
     query, is_union = visit.text("q"), visit.runs.connection._is_union
     names = [run.name for run in visit.runs.every()] if is_union else []
     form = html.sql_form(visit.arguments(run=None, name=None), query, names, visit.text("run"))
-    parts = {"form": Part(lambda: form, follows=False, paced=False)}
-    parts["views"] = Part(lambda: _views(visit), follows=False, paced=False)
+    parts = {"form": PagePart(lambda: form, follows=False, paced=False)}
+    parts["views"] = PagePart(lambda: _views(visit), follows=False, paced=False)
     if query.strip():  # it costs what was asked for, as with `replaydb sql`
-        parts["result"] = Part(lambda: _result(visit, query), follows=False, paced=False)
-    return Page("SQL", parts, remark="read-only, in DuckDB's dialect")
+        parts["result"] = PagePart(lambda: _result(visit, query), follows=False, paced=False)
+    return WebPage("SQL", parts, remark="read-only, in DuckDB's dialect")
 
 
 def _spelt(name: str) -> str:

@@ -99,7 +99,7 @@ class Shown:
             picture = images.of_file(value)
             return html.picture(picture, "image", "frame") if picture else html.text(_brief_bytes(value, 32))
         if isinstance(value, Unread):
-            return html.soft(f"{value.description}, which is too large to show")
+            return html.soft(f"{value.description}, not shown")
         if isinstance(value, str) and value.startswith(("[", "{")):
             value = parsed(value)
         return html.soft("absent") if value is None else self._tree(value, 0)

@@ -12,14 +12,14 @@ from replaydb import InvalidInput, NotFound, Stats
 from replaydb._core.sql_text import literal
 from replaydb._tools.report.subject import Held, Subject
 from replaydb._tools.viewer import columns
-from replaydb._tools.viewer.columns import WHOLE, Column, Row
-from replaydb._tools.viewer.runs import Contents, Run, Runs
+from replaydb._tools.viewer.columns import WHOLE, Row, ViewColumn
+from replaydb._tools.viewer.runs import Inventory, Run, WatchedRuns
 from replaydb._tools.viewer.values import Shown
 
 _MOST_DESCRIBED = 1000
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     """A piece of a page, which is sent as soon as it is drawn."""
 
     draw: Callable[[], Markup]
@@ -28,25 +28,25 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Page:
+class WebPage:
     title: str
-    parts: dict[str, Part]
+    parts: dict[str, PagePart]
     tab: str = ""  # of the collection
     remark: str = ""
 
 
-def _place_in_step(column: Column) -> int:
+def _place_in_step(column: ViewColumn) -> int:
     """The order in which things happen."""
     order = ["_id", "episode", "step", "obs", "action", "reward", "next_obs", column.name.partition(".")[0]]
     return order.index(order[-1])
 
 
 class Visit:
-    def __init__(self, runs: Runs, token: str, path: str, given: Mapping[str, str]) -> None:
+    def __init__(self, runs: WatchedRuns, token: str, path: str, given: Mapping[str, str]) -> None:
         self.runs, self.path, self._token = runs, path, token
         self.given = {key: value for key, value in given.items() if value != "" and key != "token"}
         self.shown = Shown(self.text("find"))
-        self._contents: Callable[[Run], Contents] = cache(Run.read)
+        self._contents: Callable[[Run], Inventory] = cache(Run.read)
 
     def text(self, key: str) -> str:
         return self.given.get(key, "")
@@ -59,15 +59,15 @@ class Visit:
             pass
         raise InvalidInput(f"The address must give {key} as a whole number; got {self.text(key)[:50]!r}.")
 
-    def arguments(self, **given: object) -> dict[str, object]:
+    def arguments(self, /, **given: object) -> dict[str, object]:
         """Those of a link, which stays in this run and collection unless it says otherwise. None leaves one out."""
         every = {key: self.text(key) for key in ("run", "name", "now")} | given | {"token": self._token}
         return {key: value for key, value in every.items() if value is not None and value != ""}
 
-    def link(self, path: str, **given: object) -> str:
+    def link(self, path: str, /, **given: object) -> str:
         return f"{path}?{urlencode(self.arguments(**given))}"
 
-    def changed(self, **given: object) -> str:
+    def changed(self, /, **given: object) -> str:
         """A link to this page, with some other arguments."""
         return self.link(self.path, **self.given | given)
 
@@ -100,7 +100,7 @@ class Visit:
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         return list(zip(*map(columns.python_values, self.run.connection.sql(query).columns), strict=True))
 
-    def columns(self, source: str, *, has_fields: bool = False) -> list[Column]:
+    def columns(self, source: str, *, has_fields: bool = False) -> list[ViewColumn]:
         def describe(selected: str) -> list[tuple[str, str]]:
             return [row[:2] for row in self.rows(f"DESCRIBE SELECT {selected} FROM {source}")]
 
@@ -113,11 +113,11 @@ class Visit:
         return found
 
     @cached_property
-    def own_columns(self) -> list[Column]:
+    def own_columns(self) -> list[ViewColumn]:
         found = self.columns(self.subject.view, has_fields=True)
         return sorted(found, key=_place_in_step) if self.stats.kind == "episodes" else found
 
-    def read(self, wanted: Sequence[Column], rest: str, most: int = WHOLE) -> list[Row]:
+    def read(self, wanted: Sequence[ViewColumn], rest: str, most: int = WHOLE) -> list[Row]:
         """`rest` is the query from FROM on."""
         table = self.run.connection.sql(f"SELECT {columns.selected(wanted, most)} {rest}")
         return columns.rows_of(table, wanted, most)
