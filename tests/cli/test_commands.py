@@ -145,3 +145,34 @@ def test_check_fails_when_the_file_disagrees_with_itself(cli, db, store, tmp_pat
     assert ran.code == 1
     with replaydb.open(copy, readonly=True, in_process=True) as damaged:
         assert json.loads(ran.out) == {"ok": False, "problems": damaged.check()}
+
+
+def test_commands_say_which_version_of_a_search_they_show(cli, tmp_path):
+    with replaydb.open(store := tmp_path / "run.duckdb") as db:
+        db.search(name := "s").record("a", 9.0)
+        db.search(name, version="v1").record_many(["a", "b"], [5.0, 4.0])
+        db.search(name, version="v2").record("a", 1.0)
+    for stores in (store, store.parent / "*.duckdb"):
+        latest = cli("top", stores, name, "--json")
+        assert [row["score"] for row in latest.json()] == [1] and "'v2'" in latest.err and "--version" in latest.err
+        for version, scores in (("v1", [5, 4]), ("", [9])):
+            assert [row["score"] for row in cli("top", stores, name, "--version", version, "--json").json()] == scores
+        assert "no version 'v3'" in cli("top", stores, name, "--version", "v3").err
+    assert "v2" in cli("info", store, name).out.split("\n\n")[0]
+    for command in (["info"], ["watch", "--once", "--interval", 0.1]):
+        assert [row["version"] for row in cli(*command, store, "--json").json()["collections"]] == ["v2"]
+    assert "version v2 (the latest of 3)" in cli("report", store, "--only", name, "-o", "-").out
+    assert "'v1'" in cli("invalidate", store, name, "--action", '"b"', "--version", "v1").out
+    assert "3 evaluations" in cli("drop", store, name).err
+
+
+def test_no_file_is_written_over_a_stores_log(cli, store, db, name):
+    db.buffer(name).add({"x": 1})
+    for log in (f"{store}.wal", f"{store}.commits"):
+        assert "database" in cli("report", store, "-o", log).err
+        assert "database" in cli("export", store, name, log, "--format", "csv").err
+
+
+def test_a_table_with_a_databases_mark_in_its_header_is_a_table(cli, store, name, tmp_path):
+    (file := tmp_path / "birds.csv").write_text("sparrow,DUCK,heron\n1,2,3\n")
+    assert cli("import", store, file, "--into", name, "--json").json()["kept"] == 1

@@ -127,7 +127,7 @@ def test_an_infeasible_trial_is_kept_but_is_not_best(db, name, load, column, cel
     rows = (f"{3 - n},{n},COMPLETE,{cell}" for n, cell in enumerate(cells))
     assert load(" / ".join([f"value,params_x,state,{column}", *rows]), action=None, score=None).failed == 1
     assert db[name].top_k(9)["score"].tolist() == [2, 1]
-    assert db[name].lookup({"x": 0}).fields["last_value"] == 3
+    assert (found := db[name].lookup({"x": 0})).score == 3 and found.feasible is False
 
 
 def test_an_exported_study_does_not_rank_its_infeasible_trials(db, name, tmp_path):
@@ -229,3 +229,43 @@ def test_a_limit_below_what_is_held_needs_shrink(db, name, load):
     with pytest.raises(InvalidInput, match="--shrink"):
         load("x / 9", **plain)
     assert len(db[name]) == 9 and load("x / 9", shrink=True, **plain).evicted == 8
+
+
+def groups_of(db, name):
+    query = f"SELECT list(x ORDER BY _seq) FROM {name} GROUP BY _group ORDER BY 1"
+    return db.sql(query)[0].to_pylist()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_groups_of_any_size_survive_an_export(db, name, tmp_path, monkeypatch, format):
+    monkeypatch.setattr("replaydb._store.transfer.import_groups.PART_ROWS", 2)
+    for group in (expected := [[1, 2, 3, 4, 5], [6], [7, 8]]):
+        db.buffer(name).add_group({"x": group})
+    db.export(name, path := tmp_path / f"queue.{format}")
+    assert db.import_file(path, copy := f"{name}_copy").kept == 8
+    assert groups_of(db, copy) == expected and list(db[copy].take(1).batch) == ["x"]
+    with pytest.raises(replaydb.Error, match="capacity"):
+        db.import_file(path, f"{name}_small", capacity=6)
+    db.import_file(path, f"{name}_small", capacity=6, evict="fifo")
+    assert groups_of(db, f"{name}_small") == expected[1:]
+
+
+@pytest.mark.parametrize("given_whole", [[], [[4, 5, 6]]])
+def test_groups_that_were_made_by_key_survive_an_export(db, name, tmp_path, given_whole):
+    queue = db.buffer(name, group_by="key", group_size=2)
+    for x in range(4):
+        queue.add({"key": x % 2, "x": x})
+    queue.add({"key": 2, "x": 8})  # whose group is unfinished
+    for group in given_whole:
+        queue.add_group({"key": [0] * 3, "x": group})
+    db.export(name, path := tmp_path / "queue.parquet")
+    db.import_file(path, copy := f"{name}_copy")
+    db[copy].add({"key": 2, "x": 9})
+    assert groups_of(db, copy) == [[0, 2], [1, 3], *given_whole, [8, 9]]
+
+
+def test_a_group_whose_rows_lie_apart_is_refused(db, name, load):
+    lines, plain = "x,_group / 1,7 / 2,8 / 3,7", {"action": None, "score": None, "goal": ...}
+    with pytest.raises(InvalidInput, match="--skip _group"):
+        load(lines, **plain)
+    assert name not in db and load(lines, skip="_group", **plain).kept == 3

@@ -65,7 +65,9 @@ def test_what_could_be_read_in_two_ways_is_refused(read, content, message):
         ("pool,n,acc\nmean,1,0.7\nmax,2,0.7\nsum,3,0.9\n", {"pool": ["mean", "max", "sum"]}),
         ('run,n\nx,"1,200"\ny,900\nTotal,"2,100"\n', {"n": [1200, 900]}),
         ("a,b\n-,-\n+,-\n", {"a": ["-", "+"]}),
-        ("a,b\n,-\nx,1\n", {"b": [1]}),
+        ("a,b\nx,1\n,-\n-,-\n", {"a": ["x", None, "-"], "b": [1, None, None]}),
+        ("a,b\n++,--\n--,--\n--,\n", {"a": ["++", "--", "--"]}),
+        ("a,b\nx,y\n---,---\n", {"a": ["x", "---"]}),
         ("a,b\nx,y\na,b\n", {"a": ["x", "a"]}),
         ('x\n1\n""\n3\n', {"x": [1, None, 3]}),
         ('"a","b"\n"1",""\n"",""\n"2","x"\n', {"a": [1, 2], "b": [None, "x"]}),
@@ -76,6 +78,14 @@ def test_what_could_be_read_in_two_ways_is_refused(read, content, message):
 def test_no_row_of_data_is_taken_for_something_else(read, content, values):
     table = read(content)
     assert {name: table.values[name] for name in values} == values
+
+
+def test_dashes_are_left_out_only_where_they_cannot_be_data(read):
+    table = read("a,b\n---,---\nx,1\n----------\ny,2\n")
+    assert table.values == {"a": ["x", "y"], "b": [1, 2]} and "rules of dashes, the first on line 2" in str(table.notes)
+    with pytest.raises(InvalidInput, match=r"line 2 has only dashes.*--header-line 1"):
+        read("a,b\n,-\nx,1\n")
+    assert read("a,b\n,-\nx,1\n", header_line=1).values["b"] == [None, 1]
 
 
 def test_an_option_that_names_nothing_is_refused(read):

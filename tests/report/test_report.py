@@ -322,3 +322,10 @@ def test_piped_watch_is_plain_text_and_ends_with_its_reader(db, path):
         watch.stdout.close()
         assert (watch.wait(60), watch.stderr.read()) == (0, "")
     assert re.search(r"tuning +search +0 +0.5 +21 .* 100% +15", frame) and "\x1b" not in frame
+
+
+def test_a_loss_that_falls_by_orders_of_magnitude_is_drawn_on_a_log_axis(db):
+    db.search("falling", goal="min").record_many(list(range(20)), [10.0**-n for n in range(20)])
+    page = page_of(db, "falling")
+    db.drop("falling")
+    assert "1e-16" in words(page.find(".//svg"))

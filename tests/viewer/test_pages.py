@@ -36,6 +36,9 @@ def store(tmp_path_factory):
         search.record(None, np.nan)
         with pytest.raises(KeyError):
             search.evaluate("fails", lambda action: {}[MARKUP])
+        for version, score in ("old", 1.0), ("new", 100.0):
+            db.search("versions", version=version).record("parent", score)
+        db.search("versions", version="old").record("child", 2.0, parents=["parent"])
         db.episodes("walks").add_episode([{"a": MARKUP, "b": np.eye(20)}] * 3, [[0.5, 1.0]] * 2, [np.nan, 1.0])
         db.search("unused search"), db.episodes("unused set"), db.buffer("unused")
         db.state[MARKUP] = MARKUP
@@ -95,7 +98,7 @@ def test_every_link_leads_to_a_page_on_which_stored_text_is_text(viewer, store):
         given = parse_qs(address.query)
         name = given.get("name", [""])[0]
         kind = address.path, name, *(given.get(key, [""])[0] * (MARKUP in name) for key in ("id", "digest"))
-        if kind in seen or address.path == "/sql.csv" or name in ("ties", "talk"):
+        if kind in seen or address.path == "/sql.csv" or name in ("ties", "talk", "versions"):
             continue
         seen.add(kind)
         tags = Tags(page := viewer.follow(html.escape(link)))
@@ -144,6 +147,11 @@ def test_a_large_group_is_paged_and_its_shared_turns_are_shown_once(viewer):
 )
 def test_a_mistake_is_named(viewer, path, given, said):
     assert said in viewer.error(path, **given)
+
+
+def test_a_result_is_compared_with_its_parent_under_its_own_version(viewer):
+    (child,) = ids_in(viewer.get("/results", name="versions", where="score = 2"))
+    assert "The score went from 1 to 2." in viewer.get("/result", name="versions", id=child)
 
 
 def test_sql_shows_values_of_any_type(viewer):

@@ -24,8 +24,8 @@ def share(settings: Mapping[str, Any], number: int, count: int) -> dict[str, Any
     """One shard's part of these settings. The parts add up exactly."""
     if settings.get("samples_per_insert") is not None:
         raise InvalidInput("samples_per_insert needs one counter, which shards lack. Omit it, or use `replaydb serve`.")
-    if settings.get("group_by") is not None or settings.get("evict") == "none":
-        raise InvalidInput("group_by and evict='none' need one queue, which shards lack. Use `replaydb serve`.")
+    if settings.get("group_by") is not None or settings.get("grouped") or settings.get("evict") == "none":
+        raise InvalidInput("Groups, group_by and evict='none' need one queue, which shards lack. Use `replaydb serve`.")
     limits = {name: settings[name] for name in DIVIDED if settings.get(name) is not None}
     for name, limit in limits.items():
         if name in _NEVER_ZERO and limit < count:

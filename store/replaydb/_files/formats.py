@@ -188,9 +188,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         if path.exists() and not path.is_file():
             raise InvalidInput(f"{path} exists and is not a regular file; name a file to write")
         if belongs_to_database(path):
-            raise InvalidInput(
-                f"{path} is a DuckDB database or its log, which is never written over; name another file"
-            )
+            raise InvalidInput(f"{path} is a DuckDB database or its log, which is never written over; name another")
         file = partial.open("xb")
         try:
             with file:

@@ -19,6 +19,9 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, tag="replaydb"):
     stack_axis: int = 0
     objectives: tuple[tuple[str, str], ...] | None = None
     bfloat16: tuple[FieldPath, ...] = ()  # columns of float32 that are such fields
+    groups: str | None = None  # the column that tells groups of any size apart
+    group_by: str | None = None
+    group_size: int | None = None
 
     def encoded(self) -> bytes:
         return msgspec.json.encode(self)

@@ -14,6 +14,7 @@ from replaydb._kernel.protocol.base import (
     Filter,
     Held,
     Message,
+    Request,
     Seconds,
     Token,
     Write,
@@ -40,6 +41,20 @@ class AddGroup(Command[None]):
     rows: Packed
     priorities: bytes | None
     room: Token | None  # the lease of room that it uses up
+
+
+class ListGroups(Request[bytes]):
+    """The ids of the rows of all complete groups, one group after another."""
+
+    name: str
+
+
+class AppendGroups(Message):
+    """A part of a spool: complete groups, one after another, for a buffer that has groups of any size."""
+
+    name: str
+    rows: Packed
+    sizes: list[Annotated[int, Meta(ge=1, le=2**30)]]
 
 
 class Destination(Struct, array_like=True):

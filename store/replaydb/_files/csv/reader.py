@@ -16,7 +16,7 @@ from replaydb._core.errors import InvalidInput
 from replaydb._core.rows.fields import Spec
 from replaydb._files.chunk import Chunk, distinct, listed, shown
 from replaydb._files.csv.dates import ORDERS
-from replaydb._files.csv.rows import Padded, Quoted, Row, find_header, first_rows, read_rows
+from replaydb._files.csv.rows import Padded, Quoted, Row, find_header, first_rows, is_rule, read_rows
 from replaydb._files.csv.types import CellProfile, Cells, CellType, NumberHabits, decide
 from replaydb._files.encoding import detect_encoding
 from replaydb._files.formatting import GUARDED_CELL
@@ -24,6 +24,7 @@ from replaydb._files.limits import TEXT_BATCH_BYTES
 from replaydb._files.source import Patterns, Reading, Source
 
 _TOTAL = re.compile(r"((grand )?totals?|gesamt|summe|(?P<could_be_data>sum)):?", re.IGNORECASE)
+_HEADERS, _RULES = "repeats of the header", "rules of dashes"
 
 
 class CsvSource(Source):
@@ -43,8 +44,8 @@ class CsvSource(Source):
             raise InvalidInput(f"the order of a date's parts must be one of {listed(ORDERS)}, not {reading.dates!r}")
         self.format = format
         self._types: dict[int, CellType] = {}
-        self._skips_headers = True
-        self._repeated_header: int | None = None
+        self._skips_layout = True
+        self._layout_lines: dict[str, int] = {}  # the first line of each kind that may be layout and not data
         self._totals_line: int | None = None
         super().__init__(path, replace(reading, separator=separator))
 
@@ -64,12 +65,13 @@ class CsvSource(Source):
         self._quotes_names = all(type(name) is Quoted for name in self._header.cells if name)
         self._pads_names = Padded in map(type, self._header.cells)
         profiles, last = self._profile()
-        if self._repeated_header and not any(p.number_like == p.values > 0 for p in profiles):
-            self.notes.append(f"line {self._repeated_header} is like the header, but is kept, since it could be data")
-            self._skips_headers = False
+        has_numbers = any(p.number_like == p.values > 0 for p in profiles)  # among which no such line can be data
+        for kind, line in self._layout_lines.items():
+            kept = f"kept {kind}, the first on line {line}, since they could be data"
+            self.notes.append(f"skipped {kind}, the first on line {line}" if has_numbers else kept)
+        if self._layout_lines and not has_numbers:
+            self._skips_layout = False
             profiles, last = self._profile()
-        elif self._repeated_header:
-            self.notes.append(f"skipped repeats of the header, the first on line {self._repeated_header}")
         if last and not self.reading.keep_totals and self._is_totals_row(last):
             self._totals_line = last.line
             self.notes.append(f"skipped line {last.line}, which says that it holds totals, and does")
@@ -182,10 +184,11 @@ class CsvSource(Source):
         names = self._header.cells
         width = len(names)
         named = max(index for index, name in enumerate(names, 1) if name)
-        for number, row in enumerate(self._body()):
+        for row in self._body():
             cells = row.cells
-            if not number and set(cells) == {"", "-"}:
-                continue  # units, of which there are none
+            if self._skips_layout and width > 1 and is_rule(cells):
+                self._layout_lines.setdefault(_RULES, row.line)
+                continue
             if not any(cells):
                 if self._quotes_names and width > 1:
                     continue
@@ -195,8 +198,8 @@ class CsvSource(Source):
                 if len(cells) < named or any(map(str.strip, cells[width:])):
                     raise self._wrong_width(row, named)
                 cells[:] = (cells + [""] * width)[:width]
-            if self._skips_headers and cells == names and width > 1:
-                self._repeated_header = self._repeated_header or row.line
+            if self._skips_layout and cells == names and width > 1:
+                self._layout_lines.setdefault(_HEADERS, row.line)
             elif row.line != self._totals_line:
                 yield row
 

@@ -104,12 +104,15 @@ def _as_marked(cell: str, raw: str) -> str:
 
 
 def is_filler(cells: list[str]) -> bool:
-    """An empty row, a rule of dashes or a code fence."""
+    """An empty row or a code fence."""
     if len(cells) == 1:
         return type(cells[0]) is not Quoted and (not cells[0] or bool(_FENCE.fullmatch(cells[0])))
-    if any(cell.strip("-") for cell in cells):
-        return False
-    return "--" in " ".join(cells) if any(cells) else Quoted not in map(type, cells)
+    return not any(cells) and Quoted not in map(type, cells)
+
+
+def is_rule(cells: list[str]) -> bool:
+    """A line of dashes across a table. One or two dashes are more often a value, or mark a gap."""
+    return not any(cell.strip("-") for cell in cells) and any(len(cell) > 2 for cell in cells)
 
 
 def read_rows(path: Path, encoding: str, separator: str, header: Row) -> Iterator[Row]:
@@ -141,7 +144,7 @@ def first_rows(path: Path, encoding: str, separator: str | None, header_line: in
 
 
 def find_header(sample: list[Row], header_line: int | None, notes: list[str]) -> Row:
-    sample = [row for row in sample if any(row.cells)]
+    sample = [row for row in sample if any(row.cells) and not is_rule(row.cells)]
     if not sample:
         raise InvalidInput(f"there is no line {header_line}" if header_line else "the file is empty")
     rows = [Row(row.line, [cell.strip() for cell in row.cells], row.size) for row in sample]
@@ -220,6 +223,11 @@ def _refuse_rival_header(rows: list[Row], index: int) -> None:
 
 def _refuse_second_header(rows: list[Row]) -> None:
     """Words above numbers in several columns are units or names, and would turn those columns into text."""
+    if len(rows) > 1 and set(rows[1].cells) == {"", "-"}:
+        raise InvalidInput(
+            f"line {rows[1].line} has only dashes and gaps; remove the line if it says that the columns have no units, "
+            f"or pass --header-line {rows[0].line} if it is data"
+        )
     if len(rows) < 3 or _numbers(rows[1]) or rows[1].cells == rows[0].cells:
         return
     words = []

@@ -35,6 +35,7 @@ class TrialBatch(NamedTuple):
     fields: Chunk
     rows: Array  # their places in the file
     blurred: Array  # whether the file leaves open which of an action's whole numbers were floats
+    feasible: Array
 
 
 class TrialRecords:
@@ -81,26 +82,23 @@ class TrialRecords:
         for whole in self._source.chunks():
             for offset in range(0, len(whole), _BATCH_ROWS):
                 chunk = whole.take(slice(offset, offset + _BATCH_ROWS))
-                batch, keep, flags = self._convert(chunk, start)
+                batch, flags = self._convert(chunk, start)
                 for note, flagged in flags.items():
                     if len(rows := np.flatnonzero(flagged)):
                         first, count = tally.get(note, (start + int(rows[0]), 0))
                         tally[note] = first, count + len(rows)
                 start += len(chunk)
-                self.skipped += int((~keep).sum())
-                if keep.any():
-                    actions = [action for action, kept in zip(batch.actions, keep, strict=True) if kept]
-                    yield TrialBatch(
-                        actions, batch.scores[keep], batch.fields.take(keep), batch.rows[keep], batch.blurred[keep]
-                    )
+                self.skipped += len(chunk) - len(batch.actions)
+                if batch.actions:
+                    yield batch
         self.notes[:] = self._actions.notes + [
             note.replace("{}", f"{count:,} trial{'s' * (count != 1)}", 1)
             + f", starting at {self._source.locate(first)}"
             for note, (first, count) in tally.items()
         ]
 
-    def _convert(self, chunk: Chunk, start: int) -> tuple[TrialBatch, Array, Flags]:
-        """Every row as a record, which of them to keep, and which to tell the user of."""
+    def _convert(self, chunk: Chunk, start: int) -> tuple[TrialBatch, Flags]:
+        """The rows that are records, and which of all the rows to tell the user of."""
         scores = chunk.columns[self.score.path].astype(np.float64).reshape(-1)
         scores[~chunk.has(self.score.path)] = np.nan
         has_result, pending = ~np.isnan(scores), np.zeros(len(chunk), bool)
@@ -109,7 +107,7 @@ class TrialRecords:
         if self._state:
             states = np.array([state_name(state) for state in chunk.columns[self._state.path]])
             broken = (states == "COMPLETE") & infeasible(self._source, chunk)
-            counts = (states == "COMPLETE") & ~broken
+            counts = states == "COMPLETE"
             fields.put(self.field_columns[-1].path, np.where(has_result & ~counts, scores, 0.0), has_result & ~counts)
             scores[~counts] = np.nan
             pending = np.isin(states, ["RUNNING", "WAITING"])
@@ -122,7 +120,7 @@ class TrialRecords:
                 "belongs to no action; remove the row, or export with --where 'action_str IS NOT NULL'"
             )
         flags = {
-            "recorded {} that broke a constraint as failed, with the value in 'last_value'": broken,
+            "recorded {} that broke a constraint as infeasible": broken,
             "skipped {} still running or waiting": pending,
             "skipped {} without an action": empty & ~has_result,
             f"read the action as None in {{}} with a score but nothing in {names}": empty & has_result,
@@ -133,5 +131,6 @@ class TrialRecords:
             flags[f"an action cannot hold inf or nan, so for {{}} it has that text from column {column.name!r}"] = rows
             for row in np.flatnonzero(rows):
                 actions[row] = spelled_out(actions[row])
-        batch = TrialBatch(actions, scores, fields, start + np.arange(len(chunk)), self._actions.blurred(chunk))
-        return batch, ~pending & (~empty | has_result), flags
+        kept = np.flatnonzero(~pending & (~empty | has_result))
+        actions, blurred = [actions[row] for row in kept], self._actions.blurred(chunk)[kept]
+        return TrialBatch(actions, scores[kept], fields.take(kept), start + kept, blurred, ~broken[kept]), flags

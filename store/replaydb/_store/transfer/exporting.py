@@ -18,6 +18,7 @@ from replaydb._core.rows import json_values
 from replaydb._core.rows.fields import Spec
 from replaydb._core.settings import FORM
 from replaydb._core.sql_text import view_name
+from replaydb._features.queues.messages import ListGroups
 from replaydb._features.searches import batches
 from replaydb._features.searches import messages as search_messages
 from replaydb._features.searches.columns import added_names
@@ -47,11 +48,22 @@ def export(
     columns = list(columns_of(collection, description.kind))
     if not columns:
         raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
-    pieces = (
-        (_chunk(_fetch(collection, ids[span]), columns), span.stop)
-        for span in spans(_sizes(collection, ids, columns), _FETCH_BYTES)
-    )
-    return _write(collection, path, columns, pieces, len(ids), format, progress)
+    groups, waiting = None, NO_POSITIONS
+    if description.settings.grouped:  # its groups are written one after another, and then the unfinished ones' rows
+        (groups,) = distinct(["_group"], (column.path[0] for column in columns))
+        complete = from_bytes(collection._connection.call(ListGroups(collection.name)), "int64")
+        waiting = ids[~np.isin(ids, complete)]
+        ids = np.concatenate([complete[np.isin(complete, ids)], waiting])
+
+    def pieces() -> Iterator[tuple[Chunk, int]]:
+        for span in spans(_sizes(collection, ids, columns), _FETCH_BYTES):
+            chunk = _chunk(batch := _fetch(collection, ids[span]), columns)
+            if groups and batch.groups is not None:
+                chunk.put((groups,), batch.groups, ~np.isin(batch.ids, waiting))
+            yield chunk, span.stop
+
+    written = [*columns, Spec((groups,), "int64")] if groups else columns
+    return _write(collection, path, written, pieces(), len(ids), format, progress, groups)
 
 
 def export_results(
@@ -114,7 +126,7 @@ def _chunk(batch: Batch, columns: list[Spec]) -> Chunk:
 
 def _write(
     collection: Collection, path: str, columns: list[Spec], pieces: Iterator[tuple[Chunk, int]], total: int,
-    format: str | None, progress: Progress | None,
+    format: str | None, progress: Progress | None, groups: str | None = None,
 ) -> int:  # fmt: skip
     """Each piece comes with the number of rows that are done after it."""
     description = collection._encoder.description
@@ -124,9 +136,10 @@ def _write(
     columns = [replace(column, dtype="text" if column.path in json_paths else column.read_dtype) for column in columns]
     compressed = tuple(column.path for column in columns if column.compress)
     goal: Any = settings.goal
-    stacking = settings.frame_stack, settings.stack_axis
-    ranking = settings.score, goal, settings.reference
-    origin = Origin(description.kind, *ranking, compressed, json_paths, *stacking, settings.objectives, widened)
+    origin = Origin(
+        description.kind, settings.score, goal, settings.reference, compressed, json_paths, settings.frame_stack,
+        settings.stack_axis, settings.objectives, widened, groups, settings.group_by, settings.group_size,
+    )  # fmt: skip
 
     def chunks() -> Iterator[Chunk]:
         for chunk, done in pieces:

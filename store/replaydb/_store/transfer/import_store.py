@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from replaydb._files.source import is_database
 from replaydb._kernel import protocol as p
 from replaydb._store.transfer.imported import Imported, Progress
 from replaydb._transport.address import memory_bytes
+from replaydb._transport.election import Seat
 from replaydb._transport.interface import Connection
 
 SETTINGS = ("goal", "budget", "capacity", "evict")
@@ -30,8 +32,15 @@ def names_stores(path: object) -> bool:
     if not isinstance(path, str | os.PathLike) or "\0" in (text := os.path.expanduser(os.fsdecode(path))):
         return False
     if not os.path.exists(text):
-        return text.endswith(".duckdb") or (glob.has_magic(text) and any(is_database(Path(f)) for f in glob.glob(text)))
-    return is_database(Path(text))
+        return text.endswith(".duckdb") or (glob.has_magic(text) and any(map(_is_store, glob.glob(text))))
+    return _is_store(text)
+
+
+def _is_store(name: str) -> bool:
+    with suppress(OSError, ValueError):
+        if Seat(Path(os.path.realpath(name))).holder()[0]:  # a look would drop this process's own lock
+            return True
+    return is_database(Path(name))
 
 
 def import_store(

@@ -1,7 +1,6 @@
 """Copying a study from one of Optuna's own files, whole or not at all."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from optuna.storages import BaseStorage
@@ -9,15 +8,14 @@ from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 from replaydb._core import arguments
-from replaydb._core.errors import Error, InvalidInput
+from replaydb._core.errors import InvalidInput
 from replaydb._features.studies import codec
 from replaydb._features.studies import messages as study_messages
 from replaydb._features.studies.mirror import Mirror
 from replaydb._files.chunk import listed
 from replaydb._files.trials.study_files import StudyFormat, open_studies, reading
-from replaydb._kernel import protocol as p
-from replaydb._kernel.protocol.base import new_token
 from replaydb._store.transfer.imported import Imported, Progress
+from replaydb._store.transfer.importing import spooled
 from replaydb._transport.interface import Connection
 
 _PART_TRIALS = 500
@@ -43,7 +41,9 @@ def import_study(
             )
         return Imported(name, "study", len(trials), len(trials), already=True)
     attrs = codec.encode_study(study, trials)
-    _commit(connection, _parts(study_messages.CreateStudy(name, codec.new_token(), goals, *attrs), trials, progress))
+    create = study_messages.CreateStudy(name, codec.new_token(), goals, *attrs)
+    with spooled(connection, _parts(create, trials, progress)) as spool:
+        connection.call(spool)
     failed, running = (sum(t.state == state for t in trials) for state in (TrialState.FAIL, TrialState.RUNNING))
     notes = (f"{running:,} of the trials are RUNNING in the file, and stay so until they are told",) * bool(running)
     return Imported(name, "study", len(trials), len(trials), failed=failed, notes=notes)
@@ -80,16 +80,3 @@ def _parts(
         yield study_messages.AddTrials(create.name, list(map(codec.encode_trial, part)))
         if progress:
             progress(start + len(part), len(trials))
-
-
-def _commit(connection: Connection, parts: Iterator[study_messages.CreateStudy | study_messages.AddTrials]) -> None:
-    token, count = new_token(), 0
-    try:
-        for part in parts:
-            connection.call(p.Spool(token, count, part))
-            count += 1
-        connection.call(p.ApplySpool(token, count))
-    except BaseException:
-        with suppress(Error):
-            connection.call(p.Cancel(token))
-        raise

@@ -126,6 +126,8 @@ class SearchImport(Import):
             yield from self._records(batch, receipt)
             progress(min(total, (done := done + len(batch.actions)) // 2), total)
         self._notes += self._trials.notes
+        if self._version:
+            self._notes.append(f"the results are of the search's latest version, {self._version!r}")
         notes = {
             _Use.REPLACE: "{} of the search's results now have the file's scores",
             _Use.DRAW: "{} of the rows are further draws; each action has their mean, and the last one's fields",
@@ -201,7 +203,7 @@ class SearchImport(Import):
         rows = self._plan.pack(fields, len(used), own)
         rows.ids = receipt.first + self._sent + np.arange(len(rows))
         self._sent += len(rows)
-        self._failed += int(np.isnan(scores).sum())
+        self._failed += sum(math.isnan(batch.scores[n]) or not details[n].feasible for n in used)
         chosen = [(offset, uses[n], details[n]) for offset, n in enumerate(used)]
         for (lookup_only, program), run in groupby(chosen, lambda trial: (trial[2].lookup_only, trial[2].program)):
             for use, trials in groupby(sorted(run, key=lambda trial: trial[1]), lambda trial: trial[1]):
@@ -216,7 +218,8 @@ class SearchImport(Import):
 
     def _details(self, batch: TrialBatch) -> list[_Details]:
         try:
-            found = [_Details(canonical(action), version=self._version) for action in batch.actions]
+            trials = zip(batch.actions, batch.feasible.tolist(), strict=True)
+            found = [_Details(canonical(action), version=self._version, feasible=ok) for action, ok in trials]
         except InvalidInput as error:
             raise InvalidInput(f"{self._source.label}: {error}") from None
         for details, is_blurred in zip(found, batch.blurred.tolist(), strict=True):
@@ -240,10 +243,10 @@ class SearchImport(Import):
                     ) from None
         return found
 
-    def _commit(self, token: str, count: int, receipt: Receipt) -> None:
+    def _commit(self, spool: p.ApplySpool, receipt: Receipt) -> None:
         self._latest = self._value("SELECT epoch_us(max(_time)) FROM {}") if self._stored else None
         try:
-            super()._commit(token, count, receipt)
+            super()._commit(spool, receipt)
         except Busy:
             raise Busy(
                 f"Nothing was imported: {self._name!r} got a result for one of the file's actions meanwhile. "

@@ -13,10 +13,12 @@ from replaydb._client.sql import run_query
 from replaydb._core import settings as settings_rules
 from replaydb._core.errors import Busy, ConnectionFailed, Error, InvalidInput, NotFound
 from replaydb._core.rows.fields import Path, Spec, merge
-from replaydb._core.rows.layout import Layout
+from replaydb._core.rows.layout import Layout, Rows
 from replaydb._core.settings import OWN_FIELDS, KindName
 from replaydb._core.sql_text import view_name
+from replaydb._features.queues.messages import AppendGroups
 from replaydb._features.searches import messages as search_messages
+from replaydb._files.chunk import Chunk
 from replaydb._files.origin import Origin
 from replaydb._files.source import Source
 from replaydb._files.trials.scores import score_column
@@ -30,7 +32,7 @@ _POLL_SECONDS = 0.05
 _MOST_ROWS = 2**30
 PART_ROWS = 2**16  # the owner holds a few parts at a time, with an index entry for each row
 
-SpooledPart = p.Open | p.Define | p.Append | search_messages.Record | p.SetState
+SpooledPart = p.Open | p.Define | p.Append | AppendGroups | search_messages.Record | p.SetState
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +61,10 @@ class Import:
 
     def __init__(
         self, connection: Connection, source: Source, name: str, score: str | None, action: str | None,
-        changes: dict[str, Any], options: Options | None = None,
+        changes: dict[str, Any], options: Options,
     ) -> None:  # fmt: skip
         self._connection, self._source, self._name, self._changes = connection, source, name, dict(changes)
-        self._options = options or Options()
+        self._options = options
         self._notes: list[str] = []
         self._sent = self._failed = self._episodes = 0
         self._most_ids = source.rows
@@ -88,6 +90,8 @@ class Import:
             raise InvalidInput(f"{self._name!r} is not a buffer, so the file cannot fill it. Use another name.")
         if action is not None:
             raise InvalidInput(f"{self._name!r} is a buffer, and --action fills a search. Use another name.")
+        if origin and not stored and any(column.path == (origin.group_by,) for column in source.columns):
+            self._changes |= {"group_by": origin.group_by, "group_size": origin.group_size}
         ranking = stored.settings.score if stored else None
         if origin and origin.score and any(column.path == (origin.score,) for column in source.columns):
             score = score or (None if stored else origin.score)
@@ -150,22 +154,14 @@ class Import:
             if receipt.tracked or self._still_has(receipt):
                 return already
         first = self._connection.take_ids(max(self._most_ids, 1))
-        receipt, token = Receipt(first, first + self._most_ids - 1, tracked=True), new_token()
-        try:
-            count = 0
-            for change in self._changes_for(receipt, progress or _ignore):
-                call(p.Spool(token, count, change))
-                count += 1
-            with self._alone():
-                if not again and call(p.GetState(p.IMPORT_STATE, self._key)) != earlier:  # another was quicker
-                    call(p.Cancel(token))
-                    return already
-                before = call(p.GetStats(self._name)).evicted if self._stored else 0
-                self._commit(token, count, receipt)
-        except BaseException:
-            with suppress(Error):
-                call(p.Cancel(token))
-            raise
+        receipt = Receipt(first, first + self._most_ids - 1, tracked=True)
+        parts = self._changes_for(receipt, progress or (lambda done, total: None))
+        with spooled(self._connection, parts) as spool, self._alone():
+            if not again and call(p.GetState(p.IMPORT_STATE, self._key)) != earlier:  # another was quicker
+                call(p.Cancel(spool.token))
+                return already
+            before = call(p.GetStats(self._name)).evicted if self._stored else 0
+            self._commit(spool, receipt)
         evicted = call(p.GetStats(self._name)).evicted - before
         counts = source.rows, self._count_kept(receipt, evicted), evicted, self._failed, source.rows - self._sent
         notes = (*source.notes, *self._plan.notes, *self._notes)
@@ -196,17 +192,22 @@ class Import:
 
     def _writes(self, receipt: Receipt, progress: Progress) -> Iterator[SpooledPart]:
         for chunk in self._source.chunks():
-            rows = self._plan.pack(chunk, len(chunk), {})
-            rows.ids = receipt.first + self._sent + np.arange(len(rows))
-            self._sent += len(rows)
+            rows = self._numbered(chunk, receipt)
             for start in range(0, len(rows), PART_ROWS):
                 part = rows.between(start, start + PART_ROWS).pack()
                 yield p.Append(self._name, part, [len(part)])
             progress(self._sent, self._source.rows)
 
-    def _commit(self, token: str, count: int, receipt: Receipt) -> None:
+    def _numbered(self, chunk: Chunk, receipt: Receipt) -> Rows:
+        """The chunk's rows, with the next ids."""
+        rows = self._plan.pack(chunk, len(chunk), {})
+        rows.ids = receipt.first + self._sent + np.arange(len(rows))
+        self._sent += len(rows)
+        return rows
+
+    def _commit(self, spool: p.ApplySpool, receipt: Receipt) -> None:
         try:
-            self._connection.call(p.ApplySpool(token, count))
+            self._connection.call(spool)
         except ConnectionFailed:  # the owner died, and the receipt tells whether it had committed
             if self._connection.call(p.GetState(p.IMPORT_STATE, self._key)) != msgspec.json.encode(receipt):
                 raise
@@ -229,12 +230,23 @@ class Import:
         return run_query(self._connection, query.format(view), params, None, None).read_all()[0][0].as_py()
 
 
+@contextmanager
+def spooled(connection: Connection, parts: Iterable[Any]) -> Iterator[p.ApplySpool]:
+    """Set the parts aside in the owner, and give the request that applies them. Any error takes them back."""
+    token, count = new_token(), 0
+    try:
+        for part in parts:
+            connection.call(p.Spool(token, count, part))
+            count += 1
+        yield p.ApplySpool(token, count)
+    except BaseException:
+        with suppress(Error):
+            connection.call(p.Cancel(token))
+        raise
+
+
 def describe(connection: Connection, name: str) -> p.Description | None:
     try:
         return connection.call(p.Open(name))
     except NotFound:
         return None
-
-
-def _ignore(done: int, total: int) -> None:
-    pass

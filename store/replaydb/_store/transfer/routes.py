@@ -21,6 +21,7 @@ from replaydb._kernel import protocol as p
 from replaydb._store.transfer import exporting
 from replaydb._store.transfer.export_study import export_study
 from replaydb._store.transfer.import_episodes import EpisodeImport
+from replaydb._store.transfer.import_groups import GroupImport, group_column
 from replaydb._store.transfer.import_store import SETTINGS, import_store, names_stores
 from replaydb._store.transfer.import_trials import SearchImport, is_exported_search
 from replaydb._store.transfer.imported import Imported, Progress
@@ -91,14 +92,15 @@ def _importer_for(
         return EpisodeImport
     if source.format == "minari":
         raise InvalidInput(f"A Minari dataset fills only an episode set, and {name!r} would not be one.")
+    of_rows = GroupImport if group_column(source, stored) else Import
     if stored:
-        return SearchImport if stored.kind == "search" else Import
+        return SearchImport if stored.kind == "search" else of_rows
     if action is None and source.origin and source.origin.kind != "search":
-        return Import
+        return of_rows
     has_trials = (
         action is not None or is_exported_search(source) or (is_optuna(source.columns) and optuna_state(source))
     )
-    return SearchImport if has_trials else Import
+    return SearchImport if has_trials else of_rows
 
 
 def export(

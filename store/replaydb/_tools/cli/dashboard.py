@@ -18,7 +18,7 @@ _PIPED_ROWS = 40
 _LONGEST_ACTION = 200
 _GAUGE = 8
 _BY_NEED = ["evicted/s", "kind", "evicted", "size", "queued", "running", "rows"]  # what a narrow terminal loses first
-_TEXT_COLUMNS = ("name", "kind", "search", "worker", "action")
+_TEXT_COLUMNS = ("name", "kind", "version", "search", "worker", "action")
 
 Rows = list[dict[str, str]]
 
@@ -27,6 +27,7 @@ def plain(reading: Observation) -> dict[str, Any]:
     collections = [
         msgspec.structs.asdict(p.stats)
         | {"best": p.best, "per_second": p.per_second, "evicted_per_second": p.evicted_per_second}
+        | ({"version": p.version} if p.version else {})
         for p in reading.collections
     ]
     jobs = [asdict(job) for job in reading.jobs]
@@ -80,6 +81,7 @@ def _row(progress: Activity, gauge: str) -> dict[str, str]:
     return {
         "name": printable(stats.name),
         "kind": stats.kind,
+        "version": printable(progress.version[:24]),
         "new/s": _rate(progress.per_second),
         "best": "" if progress.best is None else f"{progress.best:.7g}",
         "evaluated": f"{stats.evaluated:,}" * (stats.kind in EVALUATED_KINDS),

@@ -16,10 +16,9 @@ import replaydb
 from replaydb._client import display
 from replaydb._client.params import Params, expression
 from replaydb._core.arguments import first_few
-from replaydb._core.settings import DEFAULTS
+from replaydb._core.settings import DEFAULTS, Settings
 from replaydb._core.sizes import format_size
 from replaydb._core.sql_text import quote
-from replaydb._features.studies.stored import StoredStudy
 from replaydb._files.source import belongs_to_database
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._store.handle import SQL_TIMEOUT
@@ -36,7 +35,7 @@ from replaydb._tools.cli.app import (
     say,
     warn,
 )
-from replaydb._tools.cli.options import ParamOption, WhereOption
+from replaydb._tools.cli.options import ParamOption, VersionOption, WhereOption
 from replaydb._tools.cli.tables import (
     CsvOption,
     Format,
@@ -47,12 +46,14 @@ from replaydb._tools.cli.tables import (
     print_rows,
     print_table,
 )
-from replaydb._tools.report.subject import Subject, subject_of
+from replaydb._tools.report.subject import Subject, subject_of, version_label
 
 _LISTED = 40
 _LISTED_CHECKPOINTS = 5
 _LARGEST_SHOWN_ARRAY = 64
-_TOTALS = "run name kind rows size evicted compressed staged episodes evaluated running queued kept best".split()
+_TOTALS = (
+    "run name kind version rows size evicted compressed staged episodes evaluated running queued kept best".split()
+)
 _OFTEN_UNUSED = ("rank", "on_policy", "stderr")
 _BASIC_SETTINGS = ("budget", "capacity", "evict")
 
@@ -88,14 +89,19 @@ def info(
         contents = con._contents()
         if wanted is not None and not con._is_union:
             return _describe(subject_of(con, contents, wanted), json)
-        listed = [(run, s) for run, each in contents.items() for s, _ in each if wanted in (None, s.name)]
+        listed = [
+            (stats, _labels(description.settings, run if con._is_union else None))
+            for run, each in contents.items()
+            for stats, description in each
+            if wanted in (None, stats.name)
+        ]
         if wanted is not None and not listed:
             subject_of(con, contents, wanted)  # which says what there is
         checkpoints = [] if wanted else con.sql("FROM meta.checkpoints ORDER BY time").to_pylist()
         sizes = [file_bytes(str(at)) if isinstance(at, Path) else None for at in con._places().values()]
     size = None if None in sizes else sum(filter(None, sizes))
     if json:
-        collections = [({"run": run} if con._is_union else {}) | msgspec.structs.asdict(s) for run, s in listed]
+        collections = [labels | msgspec.structs.asdict(stats) for stats, labels in listed]
         return print_json(
             {"file_bytes": size, "collections": collections} | ({"checkpoints": checkpoints} if checkpoints else {})
         )
@@ -103,7 +109,7 @@ def info(
     say(f"{counted(len(contents), 'store') if con._is_union else store}: {counted(len(listed), 'collection')}{on_disk}")
     if listed:
         shown = listed if every else listed[:_LISTED]
-        _print_totals([({"run": run} if con._is_union else {}) | display.summary(stats) for run, stats in shown])
+        _print_totals([labels | display.summary(stats) for stats, labels in shown])
     if len(listed) > _LISTED and not every:
         say(f"... and {len(listed) - _LISTED:,} more; --all lists them.")
     if checkpoints:
@@ -114,6 +120,11 @@ def info(
             for c in newest
         )
         print_table(list(newest[0]), (list(each.values()) for each in cells))
+
+
+def _labels(settings: Settings, run: str | None = None) -> dict[str, str]:
+    """What a collection's totals are of, where that needs saying."""
+    return {name: text for name, text in (("run", run), ("version", version_label(settings))) if text}
 
 
 def file_bytes(store: str) -> int | None:
@@ -133,14 +144,18 @@ def _print_totals(shown: Sequence[dict[str, str]]) -> None:
     names = [name for name in _TOTALS if any(name in row for row in shown)]
     print()
     print_table(
-        names, ([row[n] if n in ("run", "name", "kind") else Quantity(row.get(n, "")) for n in names] for row in shown)
+        names,
+        (
+            [row.get(n, "") if n in ("run", "name", "kind", "version") else Quantity(row.get(n, "")) for n in names]
+            for row in shown
+        ),
     )
 
 
 def _describe(subject: Subject, json: bool) -> None:
     stats, settings, specs = subject.stats, msgspec.structs.asdict(subject.settings), subject.fields
     if not json:
-        _print_totals([display.summary(stats)])
+        _print_totals([_labels(subject.settings) | display.summary(stats)])
     if subject.kind == "study":
         return studies.describe(subject.study, stats, json)
     if json:
@@ -162,6 +177,7 @@ def top(
     k: Annotated[int, typer.Option("-k", "-n", min=0, help="How many rows.")] = 10,
     where: WhereOption = None,
     param: ParamOption = None,
+    version: VersionOption = None,
     format: FormatOption = None,
     json: JsonOption = False,
     csv: CsvOption = False,
@@ -171,12 +187,11 @@ def top(
     stores, wanted = _stores_and_name(store, name)
     with connect(stores) as con:
         wanted = _only_scored(con) if wanted is None else wanted
-        if con._is_union:
-            return _print_top_of_runs(subject_of(con, con._contents(), wanted), k, where, params, format)
+        _choose_version(subject := subject_of(con, con._contents(), wanted), version)
+        if con._is_union or subject.kind == "study":
+            return _print_top_by_sql(subject, k, where, params, format)
     with replaydb.open(store, readonly=True) as db:
-        if study := StoredStudy.find(db._connection, wanted):
-            return studies.print_best(study, k, where, params, format)
-        collection = db[wanted]
+        collection = db[wanted] if version is None else replaydb.Search(db._connection, wanted, None, version)
         if isinstance(collection, replaydb.Episodes) or not (score := collection._encoder.current().settings.score):
             raise _no_score(wanted)
         batch = collection.top_k(k, where, params)
@@ -192,11 +207,23 @@ def top(
     print_rows(list(columns), zip(*columns.values(), strict=True), format)
 
 
+def _choose_version(subject: Subject, version: str | None) -> None:
+    known, name = subject.known_versions, subject.name
+    if version is not None and subject.kind != "search":
+        raise replaydb.InvalidInput(f"{name!r} is not a search, so it has no versions. Omit --version.")
+    if version is not None and version not in known:
+        raise replaydb.NotFound(f"{name!r} has no version {version!r}. It has {first_few(known)}.")
+    subject.version = version
+    if version is None and len(known) > 1:
+        shown = first_few(sorted(set(subject.shown_versions)))
+        warn(f"These are of the latest version, {shown}. --version chooses among {first_few(known)}.")
+
+
 def _no_score(name: str) -> replaydb.Error:
     return replaydb.InvalidInput(f"{name!r} has no score to rank its rows by. Use `replaydb sql` with ORDER BY.")
 
 
-def _print_top_of_runs(subject: Subject, k: int, where: str | None, params: Params, format: Format) -> None:
+def _print_top_by_sql(subject: Subject, k: int, where: str | None, params: Params, format: Format) -> None:
     from replaydb._files.formatting import plain_rows
 
     if subject.kind == "study":

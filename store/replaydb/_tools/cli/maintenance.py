@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import replaydb
-from replaydb._core.arguments import brief
+from replaydb._core.arguments import brief, first_few
 from replaydb._core.sizes import format_size
 from replaydb._kernel.protocol import DEFAULT_MEMORY_LIMIT
 from replaydb._store.closed import merge as merge_stores
@@ -27,7 +27,7 @@ from replaydb._tools.cli.app import (
     warn,
 )
 from replaydb._tools.cli.inspect import file_bytes
-from replaydb._tools.cli.options import ParamOption, YesOption
+from replaydb._tools.cli.options import ParamOption, VersionOption, YesOption
 from replaydb._tools.cli.tables import Quantity, print_json, print_table
 
 FileArgument = Annotated[str, typer.Argument(metavar="STORE", help="The store's file.")]
@@ -206,8 +206,10 @@ def drop(store: StoreArgument, name: NameArgument, yes: YesOption = False) -> No
         loss = f"{name!r} with its {counted(stats.rows, 'row')}"
         if stats.kind == "study":
             loss = f"the study {name!r} with its {counted(stats.rows, 'trial')}"
-        elif stats.evaluated:
-            loss += f" and its ledger of {counted(stats.evaluated, 'evaluation')}"
+        elif stats.kind == "search":  # whose totals are only of its latest version
+            counts = db.sql("SELECT count(*) FROM meta.ledger WHERE collection = ?", [name], timeout=None)[0]
+            if evaluated := sum(counts.to_pylist()):
+                loss += f" and its ledger of {counted(evaluated, 'evaluation')}"
         _confirm(f"Delete {loss}?", yes)
         db.drop(name)
     say(f"Deleted {loss}. `replaydb compact` gives the space back to the disk.")
@@ -234,6 +236,7 @@ def invalidate(
         str | None, typer.Option(metavar="SQL", help="A condition on the history, such as 'params.depth > 5'.")
     ] = None,
     param: ParamOption = None,
+    version: VersionOption = None,
     requeue: Annotated[
         bool, typer.Option("--requeue", help="Queue the actions, for `replaydb run` or work().")
     ] = False,
@@ -247,6 +250,12 @@ def invalidate(
     with open_existing(store) as db:
         if not isinstance(search := db[name], replaydb.Search):
             raise replaydb.InvalidInput(f"{name!r} is not a search, so it has no results. See `replaydb delete`.")
+        if version is not None:
+            if where is not None:
+                raise replaydb.InvalidInput("--where covers every version. Add a test of the column version to it.")
+            if version not in (known := list(search._encoder.current().settings.versions or [""])):
+                raise replaydb.NotFound(f"{name!r} has no version {version!r}. It has {first_few(known)}.")
+            search = replaydb.Search(db._connection, name, None, version)
         if where is not None and not yes and sys.stdin and sys.stdin.isatty():
             selected = counted(search._count_results(where, param), "result")
             if not typer.confirm(printable(f"Withdraw {selected} of {name!r}?"), err=True):
@@ -255,7 +264,9 @@ def invalidate(
         count = search.invalidate(actions, requeue=requeue, where=where, params=param)
     if json:
         return print_json({"name": name, "withdrawn": count, "requeued": count * requeue})
-    say(f"Withdrew {counted(count, 'result')} of {name!r}{', and queued the actions again' * bool(count and requeue)}.")
+    which = f" (version {search.version!r})" * bool(actions and search.version)
+    again = ", and queued the actions again" * bool(count and requeue)
+    say(f"Withdrew {counted(count, 'result')} of {name!r}{which}{again}.")
 
 
 def _decoded(text: str) -> Any:

@@ -31,6 +31,9 @@ WhereOption = Annotated[str | None, typer.Option(metavar="SQL", help="Only the r
 ParamOption = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="TEXT", help="The value of the next ?, as text.")
 ]
+VersionOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A search's version, or '' for none. By default, the latest.")
+]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 

@@ -112,6 +112,8 @@ def run(
             "failed_attempts": runner.failed_attempts, "evaluated": stats.evaluated, "unfinished": stats.queued,
             "goal": search._encoder.current().settings.goal, "best": _best(search),
         }  # fmt: skip
+        if search.version:
+            report["version"] = search.version
         if failing := runner.slots.failing():
             report["failing_slots"] = [{"slot": slot, "failures": count} for slot, count in failing.items()]
         print_json(report) if json else _print_report(report)
@@ -199,9 +201,10 @@ def _best(search: replaydb.Search) -> dict[str, Any] | None:
 
 def _print_report(report: dict[str, Any]) -> None:
     no_score = f" ({report['no_score']:,} with no score)" * bool(report["no_score"])
+    version = f" of version {report['version']!r}" if "version" in report else ""
     say(
         f"Evaluated {counted(report['evaluated_now'], 'candidate')}{no_score}; "
-        f"{report['name']!r} holds {counted(report['evaluated'], 'result')}."
+        f"{report['name']!r} holds {counted(report['evaluated'], 'result')}{version}."
     )
     if best := report["best"]:
         action = json_module.dumps(best["action"], ensure_ascii=False)

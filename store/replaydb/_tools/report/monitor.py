@@ -5,17 +5,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, sleep
+from typing import NamedTuple
 
 import replaydb
 from replaydb import Stats, Store
-from replaydb._tools.report.subject import Querier, Subject
+from replaydb._kernel import protocol as p
+from replaydb._tools.report.subject import Querier, Subject, version_label
 
 EVALUATED_KINDS = ("search", "study")  # their totals count evaluations, and include the best score
 RUNNING = """(SELECT collection, worker, started, action_str FROM meta.attempts WHERE status = 'running'
     UNION ALL SELECT collection, worker, started, params::VARCHAR FROM meta.trials WHERE state = 'RUNNING')"""
 
 _MOST_JOBS = 8
-_MOST_BUFFERS = 20
+_MOST_DESCRIBED = 20  # collections at each reading
 _RATE_SECONDS = 10.0
 _REST = 40  # after each kind of reading, leave the owner alone for this many times as long as it took
 
@@ -26,6 +28,7 @@ class Activity:
     per_second: float  # evaluations for a search, and otherwise rows
     evicted_per_second: float
     best: float | None  # for episodes, the best return
+    version: str  # of a search, which its totals are of
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Observation:
     collections: list[Activity]
     jobs: list[RunningJob]  # those that had run longest when they were last read
     jobs_age: float  # how many seconds ago that was
+
+
+class _Details(NamedTuple):
+    """What the totals do not say, and the totals at which it was read."""
+
+    stats: Stats | None = None
+    best: float | None = None
+    version: str = ""
 
 
 def added(stats: Stats) -> int:
@@ -75,7 +86,7 @@ class Monitor:
     def __init__(self, db: Store) -> None:
         self._db = db
         self._rates, self._is_warm = Rates(), False  # the first reading is slower than the others
-        self._best: dict[str, tuple[Stats, float | None]] = {}  # with the totals at which it was read
+        self._details: dict[str, _Details] = {}
         self._jobs: list[RunningJob] = []
         self._jobs_read = self._next_query = self._next_totals = 0.0
 
@@ -100,8 +111,9 @@ class Monitor:
         return Observation(activities, self._jobs if running else [], max(0.0, now - self._jobs_read))
 
     def _activity(self, stats: Stats) -> Activity:
-        best = stats.best if stats.kind in EVALUATED_KINDS else self._best.get(stats.name, (stats, None))[1]
-        return Activity(stats, *self._rates.of(stats.name), best)
+        _, best, version = self._details.get(stats.name, _Details())
+        best = stats.best if stats.kind in EVALUATED_KINDS else best
+        return Activity(stats, *self._rates.of(stats.name), best, version)
 
     def _query(self, everything: list[Stats], running: bool) -> None:
         self._jobs, self._jobs_read = [], monotonic()
@@ -111,12 +123,12 @@ class Monitor:
                 left(action_str, 1024) FROM {RUNNING} ORDER BY started LIMIT {_MOST_JOBS}"""
             )
             self._jobs = [RunningJob(*row) for row in rows]
-        changed = [s for s in everything if s.kind not in EVALUATED_KINDS and self._best.get(s.name, (None,))[0] != s]
-        for stats in sorted(changed, key=lambda stats: stats.name in self._best)[:_MOST_BUFFERS]:
-            self._best[stats.name] = (
-                stats,
-                _best_of(Subject(self._db, stats, self._db[stats.name]._encoder.description)),
-            )
+        changed = [s for s in everything if s.kind != "study" and self._details.get(s.name, _Details()).stats != s]
+        changed.sort(key=lambda stats: (stats.name in self._details, stats.kind == "search"))
+        for stats in changed[:_MOST_DESCRIBED]:
+            subject = Subject(self._db, stats, self._db._connection.call(p.Open(stats.name)))
+            best = None if stats.kind == "search" else _best_of(subject)
+            self._details[stats.name] = _Details(stats, best, version_label(subject.settings))
 
 
 def _best_of(subject: Subject) -> float | None:

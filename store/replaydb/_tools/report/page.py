@@ -15,7 +15,7 @@ from replaydb._core.sizes import format_size
 from replaydb._tools.report import causes, compare, front, panels
 from replaydb._tools.report.markup import TEMPLATES, Figure, figure, nothing, panel, parts, table
 from replaydb._tools.report.scores import Scores
-from replaydb._tools.report.subject import Querier, Subject, subject_of
+from replaydb._tools.report.subject import NO_VERSION, Querier, Subject, subject_of
 from replaydb.dbapi import Connection
 
 MOST_SECTIONS = 6
@@ -126,8 +126,9 @@ def _together(runs: Sequence[Stats]) -> Stats:
 def subtitle_of(subject: Subject) -> str:
     goals = subject.study.directions if subject.kind == "study" else [subject.settings.goal] * bool(subject.score)
     better = ", ".join("higher" if goal == "max" else "lower" for goal in goals)
-    versions = {each.versions[-1] for each in subject.all_settings if each.versions} - {""}
-    version = f", version {', '.join(sorted(versions))}" * bool(versions)
+    shown, known = sorted(set(subject.shown_versions)), subject.known_versions
+    version = f", version {', '.join(each or NO_VERSION for each in shown)}" * any(known)
+    version += f" (the latest of {len(known):,})" * (len(known) > len(shown))
     return subject.kind + version + f", {better} is better" * bool(goals)
 
 

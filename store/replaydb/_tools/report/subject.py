@@ -11,7 +11,7 @@ from replaydb._core.arguments import first_few
 from replaydb._core.arrays import Array
 from replaydb._core.errors import InvalidInput, NotFound
 from replaydb._core.fronts import costs, front_of
-from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec
+from replaydb._core.rows.fields import SYSTEM_COLUMNS, Path, Spec, flatten, nest
 from replaydb._core.rows.layout import Layout
 from replaydb._core.settings import Settings, shown_fields
 from replaydb._core.sql_text import distinct_name, literal, quote, view_name
@@ -21,6 +21,8 @@ from replaydb._features.studies.stored import StudyView
 from replaydb._kernel.protocol import Description, Stats
 from replaydb._store.handle import Store
 from replaydb.dbapi import Connection
+
+NO_VERSION = "(none)"
 
 Reader = Store | Connection
 Held = tuple[Stats, Description]
@@ -56,6 +58,7 @@ class Subject(Querier):
         self.specs = _specs_of(description)  # those that its view has
         self.sql_name, self.view = description.sql_name, view_name(description.sql_name)
         self.runs: dict[str, Held] = {}  # if its views are unions
+        self.version: str | None = None  # of a search's evaluator, if another than the latest has been chosen
 
     @property
     def run(self) -> str:
@@ -67,9 +70,17 @@ class Subject(Querier):
         """Of each run."""
         return [description.settings for _, description in self.runs.values()] or [self.settings]
 
+    @property
+    def known_versions(self) -> list[str]:
+        return list(dict.fromkeys(version for each in self.all_settings for version in each.versions or [""]))
+
+    @property
+    def shown_versions(self) -> list[str]:
+        """For each run. A search's scores are comparable only within one version of its evaluator."""
+        return [versions.latest(each) if self.version is None else self.version for each in self.all_settings]
+
     def _is_current(self, version: str, run: str) -> str:
-        """A search's scores are comparable only within one version of its evaluator, so the latest is shown."""
-        latest = [literal(versions.latest(each)) for each in self.all_settings]
+        latest = list(map(literal, self.shown_versions))
         if len(set(latest)) == 1:
             return f"coalesce({version}, '') = {latest[0]}"
         cases = " ".join(f"WHEN {literal(name)} THEN {each}" for name, each in zip(self.runs, latest, strict=True))
@@ -115,21 +126,34 @@ class Subject(Querier):
         """The field that ranks the rows, once a row has given it."""
         return next((spec for spec in self.specs if spec.path == (self.settings.score,)), None)
 
-    def column(self, path: Path) -> str:
-        """A field in SQL, where names that differ only in case have suffixes. The view's alias must be `v`."""
-        if self.kind == "episodes" and path[0] == "obs":
-            return self._member("v.next_obs", path)  # a step stores the observation that it led to
-        own = {"search": ["action"], "episodes": ["next_obs"]}.get(self.kind, [])
-        taken = {*SYSTEM_COLUMNS, *own}
-        names = {name: distinct_name(name, taken) for name in dict.fromkeys(spec.path[0] for spec in self.specs)}
-        return self._member(f"v.{quote(names[path[0]])}", path)
+    @cached_property
+    def fields_in_view(self) -> dict[str, Any]:
+        """The fields, nested, under its view's names, where those that differ only in case have suffixes."""
+        fields = nest((spec.path, spec) for spec in self.specs)
+        if self.kind == "episodes" and "obs" in fields:
+            fields = {"next_obs": fields["obs"]} | fields
+        return _renamed(fields, {*SYSTEM_COLUMNS, *["action"] * (self.kind == "search")})
 
-    def _member(self, column: str, path: Path) -> str:
-        for depth in range(1, len(path)):
-            taken: set[str] = set()
-            siblings = dict.fromkeys(spec.path[depth] for spec in self.specs if spec.path[:depth] == path[:depth])
-            column += "." + quote({name: distinct_name(name, taken) for name in siblings}[path[depth]])
-        return column
+    @cached_property
+    def _names_in_view(self) -> dict[Path, Path]:
+        """The first counts, since a step stores as `obs` the observation that it led to."""
+        return {spec.path: names for names, spec in reversed(list(flatten(self.fields_in_view)))}
+
+    def column(self, path: Path) -> str:
+        """A field in SQL. The view's alias must be `v`."""
+        return ".".join(["v", *map(quote, self._names_in_view[path])])
+
+
+def _renamed(level: dict[str, Any], taken: set[str]) -> dict[str, Any]:
+    return {
+        distinct_name(name, taken): inner if isinstance(inner, Spec) else _renamed(inner, set())
+        for name, inner in level.items()
+    }
+
+
+def version_label(settings: Settings) -> str:
+    """The version that a search's totals are of, or "" if it has never had one."""
+    return (versions.latest(settings) or NO_VERSION) * any(settings.versions or ())
 
 
 def _specs_of(description: Description) -> list[Spec]:

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from replaydb._core.rows import cells
-from replaydb._core.rows.fields import SYSTEM_COLUMNS, Spec, flatten, nest
+from replaydb._core.rows.fields import Spec, flatten
 from replaydb._core.sizes import format_size
-from replaydb._core.sql_text import distinct_name, literal, quote
+from replaydb._core.sql_text import literal, quote
 from replaydb._files.formatting import plain_values
 from replaydb._tools.viewer.values import Unread, parsed
 
@@ -92,21 +92,6 @@ def rows_of(table: Any, columns: Sequence[ViewColumn], most: int) -> list[Row]:
     """From a result that starts with `selected(columns, most)`."""
     each = [c.values(table.column(2 * n), table.column(2 * n + 1).to_pylist(), most) for n, c in enumerate(columns)]
     return [dict(zip((column.name for column in columns), row, strict=True)) for row in zip(*each, strict=True)]
-
-
-def fields_in_view(kind: str, specs: Sequence[Spec]) -> dict[str, Any]:
-    """The fields, nested, under the names that the collection's view gives them."""
-    fields = nest((spec.path, spec) for spec in specs)
-    if kind == "episodes" and "obs" in fields:
-        fields = {"next_obs": fields["obs"]} | fields
-    return _renamed(fields, {*SYSTEM_COLUMNS, *["action"] * (kind == "search")})
-
-
-def _renamed(level: dict[str, Any], taken: set[str]) -> dict[str, Any]:
-    return {
-        distinct_name(name, taken): inner if isinstance(inner, Spec) else _renamed(inner, set())
-        for name, inner in level.items()
-    }
 
 
 def described(describe: Callable[[str], list[tuple[str, str]]], fields: dict[str, Any]) -> list[ViewColumn]:

@@ -13,11 +13,11 @@ from replaydb._kernel.protocol import Description
 from replaydb._tools.report import page
 from replaydb._tools.report.markup import figure, panel, parts
 from replaydb._tools.report.monitor import RUNNING, added
-from replaydb._tools.report.subject import Subject, subject_of
+from replaydb._tools.report.subject import Subject, subject_of, version_label
 from replaydb._tools.viewer import columns, groups
 from replaydb._tools.viewer.drawing import fields, grid
 from replaydb._tools.viewer.runs import Run
-from replaydb._tools.viewer.values import Unread, html, parsed
+from replaydb._tools.viewer.values import Unread, html, parsed, visible
 from replaydb._tools.viewer.visit import PagePart, Visit, WebPage
 
 _MOST_RUNS, _MOST_COLLECTIONS = 20, 200  # on one page
@@ -74,6 +74,7 @@ def _totals(visit: Visit, listed: Sequence[tuple[Run, Stats]], with_runs: bool) 
             "collection": stats.name,
             "run": html.run(run.name, visit.link("/run", run=run.name), run.is_live) if with_runs else "",
             "kind": stats.kind,
+            "version": visible(version_label(visit.collections(run)[stats.name][1].settings)),
             "rows": figure(stats.rows),
             "size": format_size(stats.bytes),
             "limit": html.gauge(share, f"{share:.0%} of {limit}") if limit else "",
@@ -88,7 +89,7 @@ def _totals(visit: Visit, listed: Sequence[tuple[Run, Stats]], with_runs: bool) 
 
     rows = [(visit.link("/collection", run=run.name, name=stats.name), cells(run, stats)) for run, stats in listed]
     used = [name for name in rows[0][1] if any(row[name] for _, row in rows)]
-    headings = [(name, name not in ("collection", "run", "kind", "limit"), "", "") for name in used]
+    headings = [(name, name not in ("collection", "run", "kind", "version", "limit"), "", "") for name in used]
     shown = [(link, [visit.shown.brief(row[n]) if n == "collection" else row[n] for n in used]) for link, row in rows]
     return html.table(headings, shown)
 

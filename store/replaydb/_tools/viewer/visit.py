@@ -106,7 +106,7 @@ class Visit:
 
         known = self._contents(self.run).columns
         if (found := known.get(source)) is None:
-            fields = columns.fields_in_view(self.stats.kind, self.subject.specs) if has_fields else {}
+            fields = self.subject.fields_in_view if has_fields else {}
             found = columns.described(describe, fields)
             if len(known) < _MOST_DESCRIBED:
                 known[source] = found

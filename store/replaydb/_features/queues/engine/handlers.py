@@ -28,7 +28,7 @@ from replaydb._features.queues.engine.moves import (
 )
 from replaydb._kernel import protocol as p
 from replaydb._kernel.collection import LiveCollection
-from replaydb._kernel.dispatch import Call, handles
+from replaydb._kernel.dispatch import Call, handles, handles_spooled
 from replaydb._kernel.handlers.rows import received
 from replaydb._kernel.handlers.selection import matching
 from replaydb._kernel.handlers.state import write_state
@@ -72,6 +72,24 @@ async def lease_room(call: Call, request: m.LeaseRoom) -> p.Held | None:
     if not (held := await call.until_free(request.wait, attempt)):
         call.reply_when_kept()
     return held
+
+
+@handles(m.ListGroups)
+def list_groups(call: Call, request: m.ListGroups) -> bytes:
+    members = members_of(buffer := buffer_named(call, request.name))
+    ids: Array = buffer.index.id[members.of(np.flatnonzero(members.is_head[: buffer.index.end]))]
+    return ids.astype(np.int64).tobytes()
+
+
+@handles_spooled(m.AppendGroups)
+def append_groups(call: Call, cursor: Cursor, part: m.AppendGroups) -> None:
+    buffer = buffer_named(call, part.name)
+    rows, sizes = buffer.conformed(received(call, buffer, part.rows)), np.array(part.sizes, np.int64)
+    if not (isinstance(buffer, Grouped) and buffer.settings.grouped and 0 < len(rows) == sizes.sum()):
+        raise InvalidInput(f"These rows do not make groups that {part.name!r} can take.")
+    check_fit(buffer, int(sizes.max()), 0)
+    buffer.append_groups(rows, sizes)
+    buffer.limits.check_room()
 
 
 @handles(m.AddGroup)
