@@ -98,6 +98,23 @@ def test_every_version_keeps_its_front_and_its_niches_in_the_pool(db):
     assert actions(new.elites()) == [1, 2] and 2 in new
 
 
+@pytest.mark.parametrize("evict", ["lru", "worst"])
+@pytest.mark.parametrize("settings", [{"niche": "cell", "keep_best": 1}, {"goal": {"gain": "max", "cost": "min"}}])
+@pytest.mark.parametrize("pinned", [[], [0]])
+def test_versions_share_a_pool_that_cannot_hold_all_their_best(db, evict, settings, pinned):
+    def fill(search, bonus):
+        for n in range(7):
+            search.record(n, {"gain": bonus + n, "cost": n} if "goal" in settings else bonus + n, {"cell": n})
+
+    fill(old := db.search("s", version="old", capacity=7, evict=evict, **settings), 100)
+    old.pin(pinned)
+    fill(new := db.search("s", version="new"), 0)
+    assert sorted(new.to_dict()["action"]) == [3, 4, 5, 6][len(pinned) :]
+    assert sorted(old.to_dict()["action"]) == [*pinned, 4, 5, 6]
+    db.search("s", capacity=4 + len(pinned), shrink=True)
+    assert sorted(new.to_dict()["action"]) == [5, 6] and db.check() == []
+
+
 def test_evicting_the_worst_takes_an_earlier_versions_samples_first(db):
     old = db.search("s", version="old", capacity=5, keep_best=1, evict="worst")
     old.record_many(range(5), range(100, 105))

@@ -137,5 +137,10 @@ class Niches(Watcher):
         return np.array([-self._last[0][2]])
 
     def worst_first(self, positions: Array) -> Array:
-        places = [(bisect_left(self._leaders[key], leader), leader) for key, leader in self._entries(positions)]
-        return np.array([at for _, (_, at) in sorted(places, reverse=True)], np.int64)
+        keys, merits = self._index[NICHE], self._index[MERIT]
+        rows = np.union1d(np.fromiter(self.positions, np.int64), positions)
+        rows = rows[np.lexsort((merits[rows], keys[rows]))]
+        places = np.arange(len(rows)) - keys[rows].searchsorted(keys[rows])
+        rows = rows[np.lexsort((rows, merits[rows], places))[::-1]]
+        ordered: Array = rows[np.isin(rows, positions)]
+        return ordered

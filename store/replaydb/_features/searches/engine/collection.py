@@ -77,6 +77,7 @@ class LiveSearch(Embedded):
         self._marks = list(map(keeping.version_column, names)) if by_worst else []
         if self._has_rivals:
             rules = [*(rule for rule in rules if rule.column is not NICHE), keeping.niche_column(self.entry)]
+            rules.append(keeping.number_column(names))
         return rules + self._marks
 
     def load(self, cursor: Cursor) -> None:
@@ -97,7 +98,8 @@ class LiveSearch(Embedded):
     def _kept(self) -> Kept | None:
         count, fronts = self.settings.keep_best, self.archive.fronts
         best = (self.niches or Niches(self.rows, count)) if self._has_rivals and count else super()._kept()
-        self._kept_back = KeptFront(self.rows, fronts.ids, best) if fronts else best
+        kept = KeptFront(self.rows, fronts.ids, best) if fronts else best
+        self._kept_back: Kept | None = keeping.EvenShares(self.index, kept) if kept and self._has_rivals else kept
         return self._kept_back
 
     def close(self) -> None:
