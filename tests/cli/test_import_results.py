@@ -264,8 +264,25 @@ def test_groups_that_were_made_by_key_survive_an_export(db, name, tmp_path, give
     assert groups_of(db, copy) == [[0, 2], [1, 3], *given_whole, [8, 9]]
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stray_row_joins_no_whole_group_on_import(db, name, tmp_path, format):
+    queue = db.buffer(name, group_by="key", group_size=2)
+    queue.add({"key": 0, "x": 0})
+    queue.extend({"key": [0, 0], "x": [1, 2]})
+    db.export(name, path := tmp_path / f"queue.{format}")
+    assert db.import_file(path, copy := f"{name}_copy").kept == 3
+    assert groups_of(db, copy) == [[0], [1, 2]]
+
+
 def test_a_group_whose_rows_lie_apart_is_refused(db, name, load):
     lines, plain = "x,_group / 1,7 / 2,8 / 3,7", {"action": None, "score": None, "goal": ...}
     with pytest.raises(InvalidInput, match="--skip _group"):
         load(lines, **plain)
     assert name not in db and load(lines, skip="_group", **plain).kept == 3
+
+
+def test_the_format_that_is_named_is_the_one_read(db, name, tmp_path):
+    (path := tmp_path / "rows.json").write_text("x,y\n1,2\n")
+    assert db.import_file(path, name, format="csv").kept == 1 and list(db[name]) == [{"x": 1, "y": 2}]
+    with pytest.raises(InvalidInput):
+        db.import_file(path, f"{name}_other", format="parquet")

@@ -66,6 +66,7 @@ def test_what_could_be_read_in_two_ways_is_refused(read, content, message):
         ('run,n\nx,"1,200"\ny,900\nTotal,"2,100"\n', {"n": [1200, 900]}),
         ("a,b\n-,-\n+,-\n", {"a": ["-", "+"]}),
         ("a,b\nx,1\n,-\n-,-\n", {"a": ["x", None, "-"], "b": [1, None, None]}),
+        ("a,b\n1,2\n--,--\n3,4\n", {"a": [1, None, 3]}),
         ("a,b\n++,--\n--,--\n--,\n", {"a": ["++", "--", "--"]}),
         ("a,b\nx,y\n---,---\n", {"a": ["x", "---"]}),
         ("a,b\nx,y\na,b\n", {"a": ["x", "a"]}),

@@ -16,7 +16,7 @@ from replaydb._files.chunk import FieldPath, blank, shown
 from replaydb._files.limits import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, TOO_MANY_COLUMNS
 
 # Among numbers these mean "no value". Among text they are text: "none" is a common choice of setting.
-MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "-"])
+MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--"])
 # JSON has no spelling for these numbers, so our exports and many others quote them.
 _QUOTED_FLOATS = frozenset(["NaN", "Infinity", "-Infinity"])
 

@@ -49,7 +49,8 @@ def export(
     if not columns:
         raise InvalidInput(f"{collection.name!r} has no fields yet, so there is nothing to export.")
     groups, waiting = None, NO_POSITIONS
-    if description.settings.grouped:  # its groups are written one after another, and then the unfinished ones' rows
+    if description.settings.grouped or description.settings.group_by is not None:
+        # Its groups are written one after another, and then the unfinished ones' rows.
         (groups,) = distinct(["_group"], (column.path[0] for column in columns))
         complete = from_bytes(collection._connection.call(ListGroups(collection.name)), "int64")
         waiting = ids[~np.isin(ids, complete)]

@@ -74,7 +74,7 @@ def _import_rows(
         if options[option] is not None:
             arguments.one_of(option, options[option], choices)
     shrink, repeats = (arguments.flag(option, options[option]) for option in ("shrink", "repeats"))
-    with open_source(path, **reading) as source:
+    with open_source(path, format=options["format"], **reading) as source:
         importer = _importer_for(connection, source, name, options["episodes"], options["action"])
         meaning = Options(shrink, repeats, options["conflicts"], options["ends"])
         job = importer(connection, source, name, options["score"], options["action"], changes, meaning)
