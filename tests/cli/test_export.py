@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,6 +106,23 @@ def test_a_run_of_large_rows_is_fetched_a_few_at_a_time(db, name, tmp_path):
     done = [0]
     assert db.export(name, tmp_path / "rows.parquet", progress=lambda rows, total: done.append(rows)) == 20_016
     assert np.diff(np.maximum(done, 20_000)).max() <= 4
+
+
+def test_a_file_that_cannot_be_read_is_not_written_over(db, name, tmp_path, monkeypatch):
+    """It may be another user's store. File modes would not stop root, so the refusal is made up."""
+    db.buffer(name).add({"x": 1})
+    db.backup(theirs := tmp_path / "theirs.duckdb")
+    before, opened = theirs.read_bytes(), Path.open
+
+    def refusing(path, *arguments, **options):
+        if path.name == theirs.name:
+            raise PermissionError(13, "Permission denied")
+        return opened(path, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(replaydb.AccessDenied):
+        patch.setattr(Path, "open", refusing)
+        db.export(name, theirs, format="csv")
+    assert theirs.read_bytes() == before
 
 
 def test_a_store_is_never_written_over_or_read_as_text(db, store, name, tmp_path):

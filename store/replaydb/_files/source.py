@@ -4,7 +4,7 @@ import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -187,14 +187,14 @@ class Source(ABC):
 
 
 def is_database(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        if (path := Path(os.path.realpath(path))).is_file():
-            if path.with_name(f".{path.name}.scratch").is_dir():
-                return True  # it is open, and reading it would drop the lock of an engine in this process
-            with path.open("rb") as file:
-                head = file.read(20)
-            return head[8:12] == b"DUCK" and b"\0" in head[12:]  # a CSV file may have that word there, but no NUL
-    return False
+    """It raises OSError for a file that cannot be read, which may well be one."""
+    if not os.path.isfile(path):
+        return False
+    if (path := path.resolve()).with_name(f".{path.name}.scratch").is_dir():
+        return True  # it is open, and reading it would drop the lock of an engine in this process
+    with path.open("rb") as file:
+        head = file.read(20)
+    return head[8:12] == b"DUCK" and b"\0" in head[12:]  # a CSV file may have that word there, but no NUL
 
 
 def belongs_to_database(path: Path) -> bool:

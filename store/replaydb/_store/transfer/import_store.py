@@ -38,9 +38,9 @@ def names_stores(path: object) -> bool:
 
 def _is_store(name: str) -> bool:
     with suppress(OSError, ValueError):
-        if Seat(Path(os.path.realpath(name))).holder()[0]:  # a look would drop this process's own lock
-            return True
-    return is_database(Path(name))
+        is_held = bool(Seat(Path(os.path.realpath(name))).holder()[0])  # a look would drop this process's own lock
+        return is_held or is_database(Path(name))
+    return False
 
 
 def import_store(

@@ -4,6 +4,7 @@ import glob
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from json import loads
 from pathlib import Path
 from typing import Annotated, Any
@@ -73,7 +74,9 @@ def _stores_and_name(first: str, more: list[str] | None) -> tuple[list[str], str
 
 def _is_of_a_store(name: str) -> bool:
     """A shell's glob also matches the logs beside a store."""
-    return belongs_to_database(Path(os.path.expanduser(name)))
+    with suppress(OSError):
+        return belongs_to_database(Path(os.path.expanduser(name)))
+    return False
 
 
 @app.command()
