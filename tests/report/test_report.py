@@ -193,6 +193,14 @@ def test_runs_are_compared_on_one_plot(tmp_path, template):
         assert "'max' in s0 but 'min' in s1" in Report(con, "").problems[0]
 
 
+def test_runs_are_compared_although_a_field_of_one_is_a_dict_in_another(tmp_path):
+    for run, info in enumerate([1.0, {"loss": 2.0}]):
+        with replaydb.open(tmp_path / f"s{run}.duckdb") as db:
+            db.buffer("b", score="score").add({"score": float(run), "info": info})
+    with replaydb.connect(tmp_path / "s*.duckdb") as con:
+        assert column(panel(page_of(con, "b"), "Top"), 1) == ["s1", "s0"]
+
+
 def test_the_median_is_over_the_runs_that_have_got_that_far():
     runs = [[(1, 0.0), (3, 4.0)], [(1, 2.0), (2, 2.0), (4, 2.0), (5, 2.0)], [(2, 10.0), (4, 20.0)]]
     assert [(row[0], row[2]) for row in median_and_spread(runs, held=True)] == [(1, 1), (2, 2), (3, 4), (4, 11)]

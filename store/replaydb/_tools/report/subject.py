@@ -181,6 +181,9 @@ def subject_of(con: Connection, contents: Contents, name: str) -> Subject:
     if con._is_union:
         every = [spec for _, description in runs.values() for spec in _specs_of(description)]
         forms = {(spec.path, spec.numeric, spec.shape == ()) for spec in every}
+        dicts = {spec.path[:depth] for spec in every for depth in range(1, len(spec.path))}
+        mixed = dicts & {spec.path for spec in every}  # a value in one run, and a dict of values in another
+        every = [spec for spec in every if not any(spec.path[: len(path)] == path for path in mixed)]
         alike = {spec.path: spec for spec in every if sum(form[0] == spec.path for form in forms) == 1}
         subject.runs, subject.specs = runs, list(alike.values())
     return subject
