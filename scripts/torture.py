@@ -46,6 +46,16 @@ def every_role(db: replaydb.Store, me: int, note: Note) -> Iterator[None]:
         yield
 
 
+def connected(address: str) -> replaydb.Store:
+    """A first connection does not wait for a server that is being restarted."""
+    deadline = time.monotonic() + STALL_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(replaydb.ConnectionFailed):
+            return replaydb.open(address, token=TOKEN)
+        time.sleep(0.1)
+    return replaydb.open(address, token=TOKEN)
+
+
 def work(role: Role, path: Path, address: str | None, me: int) -> None:
     note = notebook(path.parent, me)
 
@@ -58,7 +68,7 @@ def work(role: Role, path: Path, address: str | None, me: int) -> None:
 
     try:
         signal(SIGINT, default_int_handler)
-        db = replaydb.open(address, token=TOKEN) if address else replaydb.open(path, in_process=role is every_role)
+        db = connected(address) if address else replaydb.open(path, in_process=role is every_role)
         with db, suppress(KeyboardInterrupt, SystemExit):
             signal(SIGTERM, save_and_exit)
             for _ in role(db, me, note):

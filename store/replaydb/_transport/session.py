@@ -131,6 +131,9 @@ class Session:
             try:
                 reply = self._link.exchange(hello, envelope, patience)
             except LinkDown as error:
+                self._engine_version = -1  # the next engine counts afresh
+                if error.unreached and request is None and not envelope.writes:
+                    return None  # it is a heartbeat, or another thread has sent the writes
                 deaths += not error.unreached
                 deadline = deadline or time.monotonic() + self._patience
                 self._pause_or_give_up(error, deaths, deadline)
@@ -138,7 +141,7 @@ class Session:
             outbox.acknowledge(reply)
             if reply.applied + 1 >= envelope.first:
                 break
-        if reply.settings_version != self._engine_version or deadline is not None:
+        if reply.settings_version != self._engine_version:
             self._engine_version = reply.settings_version
             self.settings_version += 1
         if reply.id_floor > self._next_id:

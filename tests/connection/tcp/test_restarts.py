@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import replaydb
+from replaydb._transport.outbox import Outbox
 from served import Served
 from support import eventually, start_python
 from writers import Writers
@@ -31,6 +32,21 @@ def test_killing_the_server_in_mid_write_loses_and_doubles_nothing(server):
                 server.start()
             writers.await_progress()
         writers.verify()
+
+
+@pytest.mark.parametrize("call", [replaydb.Store.flush, replaydb.Store.check])
+def test_a_call_rides_out_a_restart_when_the_sender_has_just_taken_its_writes(server, monkeypatch, call):
+    with server.open() as db:
+        (buffer := db.buffer(call.__name__)).add({"x": 1})
+        assert len(buffer) == 1
+        server.kill()
+        monkeypatch.setattr(Outbox, "unsent", True)  # as the caller saw it, before it got its turn
+        (restart := threading.Timer(0.5, server.start)).start()
+        try:
+            assert not call(db)
+        finally:
+            restart.join()
+        assert len(buffer) == 1
 
 
 def test_dropped_connections_lose_and_double_nothing(server):

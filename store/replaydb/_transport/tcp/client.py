@@ -84,8 +84,8 @@ class TcpLink(SocketLink):
         try:
             return super().exchange(hello, envelope, patience)
         except LinkDown as error:
-            if error.unreached and not envelope.writes and isinstance(envelope.request, Goodbye | None):
-                # Nothing is at stake in a heartbeat or a goodbye, so close() need not wait for the server.
+            if error.unreached and not envelope.writes and isinstance(envelope.request, Goodbye):
+                # Nothing is at stake in a goodbye, so close() need not wait for the server.
                 raise ConnectionFailed(f"Lost {self._address.location}: {error}.") from None
             raise
 
