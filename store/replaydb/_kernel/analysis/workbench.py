@@ -37,7 +37,7 @@ class Workbench:
     def __init__(self, folder: Path, scratch: Path, files: Iterable[Path], memory_limit: int) -> None:
         """`scratch` is for this workbench alone, and is inside the folder."""
         share = store_file.share_of(memory_limit)
-        self.scratch, self.path, self.query_memory = scratch, Path(), share // 2
+        self.scratch, self.path, self.query_memory = scratch, Path(), store_file.query_memory_for(share)
         self.files_at_once = min(16, share // (16 * _MiB))
         self.spools: set[IO[bytes]] = set()
         self.input_bytes = 0  # of the files and results that it has been given

@@ -300,7 +300,7 @@ class Database:
 
     @property
     def query_memory(self) -> int:
-        return self.share // 2
+        return store_file.query_memory_for(self.share)
 
     def cancel(self, which: Callable[[Reader], bool], reason: Error) -> bool:
         """Stop these readers and wait for them. Returns whether there were any."""

@@ -112,6 +112,11 @@ def share_of(memory_limit: int) -> int:
     return max(3 * memory_limit // 8, 48 * 2**20)
 
 
+def query_memory_for(share: int) -> int:
+    """Beyond this one operator of a query spills. A search's history alone holds three joins at once."""
+    return share // 4
+
+
 def threads_for(share: int) -> int:
     return max(1, min(os.cpu_count() or 1, 8, share // 2**25))  # each holds its own vectors
 
