@@ -3,11 +3,12 @@
 import pickle
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 
 import replaydb
+
+pd = pytest.importorskip("pandas")
 
 WHOLE = {
     "real": np.float32(1.5), "image": np.ones((2, 2), "float16"), "text": "a", "blob": b"b", "json": ["c"],

@@ -6,6 +6,9 @@ import shutil
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
+
+pytest.importorskip("torchrl")
+
 import torch
 from tensordict import NonTensorStack, TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
