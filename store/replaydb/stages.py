@@ -37,9 +37,10 @@ class StagedMemory:
     """
 
     def __init__(self, db: Store, name: str = "memory", capacity: int | Omitted | None = ..., **settings: Any) -> None:
+        own_embeddings = None, "state", "label", settings.get("embedding")
         if name not in db:  # an existing one keeps its stored settings
             capacity, settings = _CAPACITY if capacity is ... else capacity, {"evict": "fifo"} | settings
-        elif (embedding := db[name]._encoder.current().settings.embedding) not in (None, "state", "label"):
+        elif (embedding := db[name]._encoder.current().settings.embedding) not in own_embeddings:
             # A MemoryBounded environment has the same name by default, and clears its buffer at each reset.
             raise InvalidInput(f"{name!r} is in use for rows with the embedding {embedding!r}. Give another name=.")
         self.buffer = db.buffer(name, capacity=capacity, **settings)

@@ -177,3 +177,8 @@ def test_collected_rows_survive_a_kill_unpublished(tmp_path):
     with replaydb.open(path) as db:
         memory = StagedMemory(db)
         assert (len(memory), memory.refresh(), db.check()) == (0, 15, [])
+
+
+def test_a_memory_that_names_its_own_embedding_opens_again(db):
+    replaydb.stages.StagedMemory(db, "embedded", embedding="e").buffer.add({"state": 1.0, "e": np.ones(8, "float32")})
+    assert len(replaydb.stages.StagedMemory(db, "embedded", embedding="e")) == 1
